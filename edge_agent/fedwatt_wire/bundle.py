@@ -1,0 +1,51 @@
+"""A bundle on disk: a folder with a manifest and the files that it lists."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.files import blob_of, holds
+from fedwatt_wire.manifest import (
+    FROZEN_FILE,
+    MANIFEST_FILE,
+    MAX_MANIFEST_BYTES,
+    WEIGHTS_FILE,
+    Array,
+    Manifest,
+    parse_manifest,
+    unpack,
+)
+from fedwatt_wire.messages import Blob
+from fedwatt_wire.schema import SchemaError
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    manifest_blob: Blob
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        """Read the manifest and check every file against its hash."""
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            cause = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "no such folder"
+            raise FedwattError(f"{folder}: not a bundle ({cause}); make one with `fedwatt export`")
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise FedwattError(f"{path}: larger than {MAX_MANIFEST_BYTES} bytes; export the model again")
+        payload = path.read_bytes()
+        try:
+            manifest = parse_manifest(payload)
+        except SchemaError as error:
+            raise FedwattError(f"{path}: {error}; or export the model again") from None
+        for name, blob in manifest.files.items():
+            if not holds(folder / name, blob):
+                raise FedwattError(f"{folder / name}: missing or changed since export; export the model again")
+        return cls(folder, manifest, blob_of(payload))
+
+    def initial_weights(self) -> list[Array]:
+        return unpack(self.manifest.weights, (self.folder / WEIGHTS_FILE).read_bytes())
+
+    def frozen(self) -> list[Array]:
+        return unpack(self.manifest.frozen, (self.folder / FROZEN_FILE).read_bytes())

@@ -1,0 +1,52 @@
+"""Files that survive a crash, and folders that have one owner."""
+
+import fcntl
+import hashlib
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.messages import Blob
+
+
+def blob_of(data: bytes) -> Blob:
+    return Blob(hashlib.sha256(data).hexdigest(), len(data))
+
+
+def blob_at(path: Path) -> Blob:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+        return Blob(digest.hexdigest(), file.tell())
+
+
+def holds(path: Path, blob: Blob) -> bool:
+    return path.is_file() and path.stat().st_size == blob.size_bytes and blob_at(path) == blob
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash or power cut, `path` has its old content or all of `data`."""
+    draft = path.with_name(f".{path.name}.draft")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def lock_folder(folder: Path, if_taken: str) -> BinaryIO:
+    """Own `folder` until the returned file is closed or the process dies."""
+    file = (folder / "lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise FedwattError(f"{folder}: {if_taken}") from None
+    return file

@@ -1,0 +1,209 @@
+"""The MQTT connection. Network callbacks only enqueue; everything else runs on the caller's thread."""
+
+import logging
+import queue
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import paho.mqtt.client as mqtt
+from paho.mqtt.enums import CallbackAPIVersion
+
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.messages import MAX_PAYLOAD_BYTES, Bye, Message, decode, encode
+from fedwatt_wire.schema import SchemaError
+from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
+
+log = logging.getLogger(__name__)
+
+KEEPALIVE_S = 60
+CONNECT_TIMEOUT_S = 5.0
+MAX_QUEUED_MESSAGES = 10_000
+MAX_UNACKNOWLEDGED = 32
+
+
+class BrokerUnreachableError(FedwattError):
+    """Nothing answered. Unlike a refusal, this may pass."""
+
+
+@dataclass(frozen=True)
+class Connected:
+    """The link is up and subscribed, for the first time or again."""
+
+
+@dataclass(frozen=True)
+class Received:
+    device: str
+    message: Message
+
+
+class Link:
+    """One end of the protocol: a device's if `device` is given, else the coordinator's."""
+
+    def __init__(self, broker: Broker, topics: Topics, client_id: str, device: str | None = None) -> None:
+        self._broker, self._topics, self._device = broker, topics, device
+        self._inbox: queue.SimpleQueue[mqtt.MQTTMessage | Connected | None] = queue.SimpleQueue()
+        self._answered = threading.Event()
+        self._refusal: str | None = None
+        self._online = self._starved = self._closing = self._warned = False
+        # Each counter has one writer, so neither needs a lock.
+        self._published = self._acknowledged = 0
+        self._client = client = mqtt.Client(
+            CallbackAPIVersion.VERSION2,
+            client_id,
+            clean_session=True,
+            protocol=mqtt.MQTTv311,
+            transport="websockets" if broker.scheme == "wss" else "tcp",
+        )
+        if broker.scheme != "mqtt":
+            client.tls_set_context(ssl.create_default_context())
+        if broker.scheme == "wss":
+            client.ws_set_options(path=broker.path or "/mqtt")
+        if broker.username:
+            client.username_pw_set(broker.username, broker.password)
+        if device:
+            kind, payload = encode(Bye())
+            client.will_set(topics.of(UP, device, kind), payload, qos=1)
+        client.connect_timeout = CONNECT_TIMEOUT_S
+        client.reconnect_delay_set(1, 30)
+        client.max_queued_messages_set(MAX_QUEUED_MESSAGES)
+        client.on_socket_open = self._on_socket_open
+        client.on_connect = self._on_connect
+        client.on_subscribe = self._on_subscribe
+        client.on_disconnect = self._on_disconnect
+        client.on_message = self._on_message
+        client.on_publish = self._on_publish
+
+    def open(self) -> None:
+        """Connect, or raise. From then on the link reconnects by itself."""
+        deadline_s = time.monotonic() + CONNECT_TIMEOUT_S
+        while True:
+            try:
+                self._client.connect(self._broker.host, self._broker.port, KEEPALIVE_S)
+                break
+            except ssl.SSLError as error:
+                raise FedwattError(
+                    f"no TLS connection to the broker {self._broker} ({error}); check the scheme and the "
+                    "port, and name a private certificate authority in SSL_CERT_FILE"
+                ) from None
+            except (OSError, UnicodeError) as error:
+                # A broker that was started together with us needs a moment.
+                if time.monotonic() > deadline_s:
+                    raise self._unreachable(getattr(error, "strerror", None) or str(error)) from None
+                time.sleep(0.25)
+        self._client.loop_start()
+        if not self._answered.wait(CONNECT_TIMEOUT_S) or self._refusal:
+            self.close()
+            if not self._refusal:
+                raise self._unreachable("it does not answer in MQTT")
+            raise FedwattError(
+                f"the broker {self._broker} refused {self._refusal}; check the user name and password "
+                "in the URL, and the broker's access rules"
+            )
+
+    def keep_trying(self) -> None:
+        """Go on connecting in the background after `open` has failed."""
+        self._closing = False
+        self._client.connect_async(self._broker.host, self._broker.port, KEEPALIVE_S)
+        self._client.loop_start()
+
+    def close(self) -> None:
+        self._closing = True
+        deadline_s = time.monotonic() + 1
+        while self._online and self._published > self._acknowledged and time.monotonic() < deadline_s:
+            time.sleep(0.005)
+        self._client.disconnect()
+        self._client.loop_stop()
+
+    def send(self, device: str, message: Message) -> None:
+        """Publish to or as `device`. Offline this does nothing: the protocol repeats what matters."""
+        if not self._online:
+            return
+        kind, payload = encode(message)
+        topic = self._topics.of(UP if self._device else DOWN, device, kind)
+        if self._client.publish(topic, payload, qos=1).rc != mqtt.MQTT_ERR_QUEUE_SIZE:
+            self._published += 1
+
+    def has_room(self) -> bool:
+        """Whether to send another chunk. After a no, `poll` returns as soon as there is room."""
+        self._starved = True
+        if not self._online or self._published - self._acknowledged >= MAX_UNACKNOWLEDGED:
+            return False
+        self._starved = False
+        return True
+
+    def wake(self) -> None:
+        """End the current `poll`. Safe from any thread and from a signal handler."""
+        self._inbox.put(None)
+
+    def poll(self, timeout_s: float) -> Iterator[Connected | Received]:
+        """Wait for one event, then yield those that were queued behind it."""
+        try:
+            first = self._inbox.get(timeout=max(timeout_s, 0))
+        except queue.Empty:
+            return
+        for item in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+            if isinstance(item, Connected):
+                yield item
+            elif item is not None:
+                device, kind = self._topics.parse(item.topic)
+                try:
+                    message = decode(kind, bytes(item.payload))
+                except SchemaError as error:
+                    level = logging.DEBUG if self._warned else logging.WARNING
+                    log.log(level, "ignoring a bad message on %.200r: %s", item.topic, error)
+                    self._warned = True
+                else:
+                    yield Received(device, message)
+
+    def _unreachable(self, cause: str) -> BrokerUnreachableError:
+        return BrokerUnreachableError(
+            f"cannot reach the broker {self._broker} ({cause}); start it, or name another with --broker"
+        )
+
+    def _on_socket_open(self, _client: mqtt.Client, _userdata: None, stream: Any) -> None:
+        # Nagle's algorithm would add tens of milliseconds to every request.
+        raw = socket.socket(fileno=stream.fileno())
+        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        raw.detach()
+
+    def _on_connect(self, client: mqtt.Client, _userdata: None, _flags: Any, reason: Any, _: Any) -> None:
+        if reason.is_failure:
+            self._refusal = f"the connection ({reason})"
+            self._answered.set()
+            return
+        if self._device:
+            filters = [self._topics.of(DOWN, self._device), self._topics.of(DOWN, EVERYONE)]
+        else:
+            filters = [self._topics.of(UP, "+"), self._topics.of(DOWN, COORDINATORS)]
+        client.subscribe([(topic_filter, 1) for topic_filter in filters])
+
+    def _on_subscribe(self, _client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
+        if any(reason.is_failure for reason in reasons):
+            self._refusal = "a subscription"
+        else:
+            self._online = True
+            self._inbox.put(Connected())
+        self._answered.set()
+
+    def _on_disconnect(self, *_: Any) -> None:
+        if self._online and not self._closing:
+            log.warning("lost the broker %s; reconnecting", self._broker)
+        self._online = False
+
+    def _on_message(self, _client: mqtt.Client, _userdata: None, message: mqtt.MQTTMessage) -> None:
+        # Nothing of ours is retained, so a retained message is someone else's or stale.
+        fits = len(message.payload) <= MAX_PAYLOAD_BYTES and self._inbox.qsize() < MAX_QUEUED_MESSAGES
+        if fits and not message.retain:
+            self._inbox.put(message)
+
+    def _on_publish(self, *_: Any) -> None:
+        self._acknowledged += 1
+        if self._starved and self._published - self._acknowledged <= MAX_UNACKNOWLEDGED // 2:
+            self._starved = False
+            self.wake()

@@ -1,0 +1,227 @@
+"""Every message of protocol 1. `docs/protocol.md` is the specification."""
+
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+from fedwatt_wire.schema import (
+    Amount,
+    Count,
+    PositiveAmount,
+    PositiveCount,
+    Rule,
+    SchemaError,
+    Sha256,
+    Text,
+    between,
+    from_json,
+    matching,
+    to_json,
+)
+
+CHUNK_BYTES = 64 * 1024
+MAX_WANTED_CHUNKS = 16
+MAX_BLOB_BYTES = 2**32
+HELLO_EVERY_S = 20.0
+
+NAME = matching(
+    "[A-Za-z0-9][A-Za-z0-9._-]{0,63}",
+    "1 to 64 letters, digits, '.', '_' or '-', starting with a letter or digit",
+)
+Name = Annotated[str, NAME]
+Watts = Annotated[float, Rule("above 0 and at most 10,000", lambda watts: 0 < watts <= 10_000)]
+Basis = Literal["profile", "imputed"]
+Ending = Literal["completed", "cancelled", "timed_out", "failed", "dropped"]
+
+
+@dataclass(frozen=True)
+class Blob:
+    """A file, named by its content."""
+
+    sha256: Sha256
+    size_bytes: Annotated[int, between(0, MAX_BLOB_BYTES)]
+
+
+@dataclass(frozen=True)
+class Power:
+    """`cpu_w[k]` is the draw with k busy cores."""
+
+    cpu_w: Annotated[tuple[Watts, ...], Rule("2 to 1,025 values", lambda curve: 2 <= len(curve) <= 1025)]
+    wifi_rx_w: Watts
+    wifi_tx_w: Watts
+    cpu_basis: Basis
+    wifi_basis: Basis
+
+
+@dataclass(frozen=True)
+class Device:
+    model: Text
+    country: Annotated[str, matching("[A-Z]{2}", "an ISO 3166 alpha-2 code")] | None
+    threads: Annotated[int, between(1, 1024)]
+    power: Power
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Local training. Without `steps` it runs `epochs` passes over the data, by default one."""
+
+    batch_size: PositiveCount = 32
+    steps: PositiveCount | None = None
+    epochs: PositiveCount | None = None
+    lr: Amount = 0.05
+    momentum: Annotated[float, between(0, 1)] = 0.0
+    weight_decay: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise SchemaError("has both steps and epochs; keep one")
+
+    @property
+    def is_plain_sgd(self) -> bool:
+        return self.momentum == 0 and self.weight_decay == 0
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a session did and took. `examples` counts each row once; `loss` is the mean over steps."""
+
+    download_s: Amount = 0.0
+    compute_s: Amount = 0.0
+    upload_s: Amount = 0.0
+    cpu_s: Amount = 0.0
+    download_bytes: Count = 0
+    upload_bytes: Count = 0
+    examples: Count = 0
+    steps: Count = 0
+    loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """The coordinator names its run and asks devices to check in."""
+
+    run: Name
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A device checks in, with the run that it knows and the session that it is in."""
+
+    device: Device
+    run: Name | None = None
+    session: Name | None = None
+
+
+@dataclass(frozen=True)
+class Bye:
+    """A device has gone offline. Also its MQTT will."""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """A lease on one training session."""
+
+    run: Name
+    session: Name
+    version: Count
+    manifest: Blob
+    weights: Blob
+    recipe: Recipe
+    seed: Count
+    lease_s: PositiveAmount
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A device has a delta for the coordinator to pull."""
+
+    session: Name
+    delta: Blob
+    examples: Count
+    steps: Count
+    loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    """The lease is over. `verdict` is "received" if the delta arrived and is sound."""
+
+    session: Name
+    verdict: Name
+    detail: Text = ""
+
+
+@dataclass(frozen=True)
+class Log:
+    """A device's record of a finished session."""
+
+    run: Name
+    session: Name
+    device: Device
+    usage: Usage
+    outcome: Ending
+    detail: Text = ""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """The coordinator has a session's log on disk."""
+
+    session: Name
+
+
+@dataclass(frozen=True)
+class Want:
+    sha256: Sha256
+    chunks: Annotated[
+        tuple[Count, ...],
+        Rule(f"at most {MAX_WANTED_CHUNKS} numbers", lambda chunks: len(chunks) <= MAX_WANTED_CHUNKS),
+    ]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sha256: str
+    index: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Between coordinators: a starting one asks whether the fleet is taken, a serving one answers."""
+
+    instance: Name
+    serving: bool
+
+
+Message = Call | Hello | Bye | Assign | Offer | Release | Log | Receipt | Want | Chunk | Claim
+
+_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+_CHUNK_HEADER = struct.Struct("<32sII")
+MAX_PAYLOAD_BYTES = _CHUNK_HEADER.size + CHUNK_BYTES
+
+
+def encode(message: Message) -> tuple[str, bytes]:
+    """Return the message's kind, which ends its topic, and its payload."""
+    if isinstance(message, Chunk):
+        header = _CHUNK_HEADER.pack(bytes.fromhex(message.sha256), message.index, zlib.crc32(message.data))
+        return "chunk", header + message.data
+    return type(message).__name__.lower(), to_json(message).encode()
+
+
+def decode(kind: str, payload: bytes) -> Message:
+    """Raise `SchemaError` for anything but a valid message."""
+    if kind not in _KINDS:
+        raise SchemaError("unknown kind of message")
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise SchemaError(f"longer than {MAX_PAYLOAD_BYTES} bytes")
+    if kind != "chunk":
+        return from_json(payload, _KINDS[kind])
+    if len(payload) < _CHUNK_HEADER.size:
+        raise SchemaError("shorter than a chunk's header")
+    digest, index, crc = _CHUNK_HEADER.unpack_from(payload)
+    data = payload[_CHUNK_HEADER.size :]
+    if zlib.crc32(data) != crc:
+        raise SchemaError("wrong checksum")
+    return Chunk(digest.hex(), index, data)

@@ -1,0 +1,144 @@
+"""Strict conversion of parsed JSON or TOML into frozen dataclasses."""
+
+import difflib
+import json
+import math
+import re
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import cattrs
+from cattrs.errors import ForbiddenExtraKeysError
+
+from fedwatt_wire.errors import FedwattError
+
+T = TypeVar("T")
+MAX_TEXT_CHARS = 300
+
+
+class SchemaError(FedwattError):
+    """A document does not have the expected keys, types or ranges."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A condition on a field, given through `Annotated`."""
+
+    meaning: str
+    holds: Callable[[Any], object]
+
+
+def between(low: float, high: float) -> Rule:
+    return Rule(f"from {low:,} to {high:,}", lambda value: low <= value <= high)
+
+
+def matching(pattern: str, meaning: str) -> Rule:
+    return Rule(meaning, re.compile(pattern).fullmatch)
+
+
+# Counts stop at 2**53 so that every JSON library reads them exactly.
+Count = Annotated[int, between(0, 2**53)]
+PositiveCount = Annotated[int, between(1, 2**53)]
+Amount = Annotated[float, between(0, 10**9)]
+PositiveAmount = Annotated[float, Rule("above 0 and at most 1e9", lambda value: 0 < value <= 1e9)]
+Sha256 = Annotated[str, matching("[0-9a-f]{64}", "64 lower-case hex digits")]
+Text = Annotated[
+    str,
+    Rule(
+        f"at most {MAX_TEXT_CHARS} printable characters",
+        lambda text: len(text) <= MAX_TEXT_CHARS and text.isprintable(),
+    ),
+]
+
+
+def _expect(holds: object, meaning: str, value: object) -> None:
+    if not holds:
+        raise SchemaError(f"must be {meaning}, not {reprlib.repr(value)}")
+
+
+def _exactly(value: Any, kind: type) -> Any:
+    _expect(type(value) is kind, "true or false" if kind is bool else "text in quotes", value)
+    return value
+
+
+def _whole_number(value: Any, _: type) -> int:
+    _expect(type(value) is int or (type(value) is float and value.is_integer()), "a whole number", value)
+    return int(value)
+
+
+def _number(value: Any, _: type) -> float:
+    _expect(type(value) in (int, float) and math.isfinite(value), "a finite number", value)
+    return float(value)
+
+
+def _choice(value: Any, kind: Any) -> Any:
+    choice = value.lower() if isinstance(value, str) else value
+    _expect(choice in get_args(kind), " or ".join(map(repr, get_args(kind))), value)
+    return choice
+
+
+def _is(origin: object) -> Callable[[object], bool]:
+    return lambda kind: get_origin(kind) is origin
+
+
+def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
+    # cattrs would otherwise coerce: int(2.7), str(None), bool("false").
+    converter = cattrs.Converter(forbid_extra_keys=forbid_extra_keys)
+
+    def ruled(raw: Any, kind: Any) -> Any:
+        base, rule = get_args(kind)
+        value = converter.structure(raw, base)
+        _expect(rule.holds(value), rule.meaning, raw)
+        return value
+
+    converter.register_structure_hook(int, _whole_number)
+    converter.register_structure_hook(float, _number)
+    converter.register_structure_hook(str, _exactly)
+    converter.register_structure_hook(bool, _exactly)
+    converter.register_structure_hook_func(_is(Literal), _choice)
+    converter.register_structure_hook_func(_is(Annotated), ruled)
+    return converter
+
+
+_OPEN = _converter(forbid_extra_keys=False)
+_CLOSED = _converter(forbid_extra_keys=True)
+
+
+def _explain(error: BaseException, _: object) -> str:
+    if isinstance(error, ForbiddenExtraKeysError):
+        key = min(error.extra_fields)
+        known = [field.name for field in fields(error.cl)]
+        nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+        fix = f"did you mean {nearest[0]!r}?" if nearest else f"the keys here are {', '.join(known)}"
+        return f"unknown key {reprlib.repr(key)}; {fix}"
+    if isinstance(error, KeyError):
+        return "is missing"
+    return str(error) if isinstance(error, SchemaError) else "has the wrong form"
+
+
+def structure(data: object, kind: type[T], *, closed: bool = False) -> T:
+    """Build `kind` from `data`. Unknown keys are skipped unless `closed`."""
+    try:
+        return (_CLOSED if closed else _OPEN).structure(data, kind)
+    except (cattrs.BaseValidationError, SchemaError, TypeError, AttributeError) as error:
+        problems = cattrs.transform_error(error, format_exception=_explain)
+        # A misspelt key also shows up as a missing one; the spelling is the cause.
+        cause, _, path = min(problems, key=lambda text: "unknown key" not in text).rpartition(" @ $")
+        raise SchemaError(f"{path.lstrip('.')}: {cause}" if path else cause) from None
+
+
+def parse_json(payload: bytes | str) -> Any:
+    try:
+        return json.loads(payload)
+    except (ValueError, RecursionError) as error:
+        raise SchemaError(f"not JSON ({error})") from None
+
+
+def from_json(payload: bytes | str, kind: type[T]) -> T:
+    return structure(parse_json(payload), kind)
+
+
+def to_json(value: object, *, indent: int | None = None) -> str:
+    return json.dumps(_OPEN.unstructure(value), indent=indent, allow_nan=False)

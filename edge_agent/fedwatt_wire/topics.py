@@ -1,0 +1,37 @@
+"""Topic names. A sender's identity is its topic, never its payload, so that a broker can enforce it."""
+
+from dataclasses import dataclass
+
+from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.messages import NAME
+
+PROTOCOL = 1
+DEFAULT_FLEET = "default"
+UP, DOWN = "up", "down"
+# Device names cannot start with an underscore, so these never collide with one.
+EVERYONE, COORDINATORS = "_all", "_coordinators"
+
+
+def check_name(what: str, name: str) -> str:
+    if not NAME.holds(name):
+        raise FedwattError(f"{what} {name!r} cannot be used: it must be {NAME.meaning}")
+    return name
+
+
+@dataclass(frozen=True)
+class Topics:
+    """`fedwatt/1/<fleet>/<up or down>/<device>/<kind>`"""
+
+    fleet: str = DEFAULT_FLEET
+
+    def __post_init__(self) -> None:
+        check_name("the fleet name", self.fleet)
+
+    def of(self, direction: str, device: str, kind: str = "+") -> str:
+        return f"fedwatt/{PROTOCOL}/{self.fleet}/{direction}/{device}/{kind}"
+
+    @staticmethod
+    def parse(topic: str) -> tuple[str, str]:
+        """Return the device and the kind of a topic that matched one of our subscriptions."""
+        device, kind = topic.split("/")[-2:]
+        return device, kind

@@ -1,0 +1,100 @@
+"""Chunked transfer. The receiver pulls, so it alone decides how much is in flight and what to ask again."""
+
+from collections import OrderedDict
+from pathlib import Path
+
+from fedwatt_wire.files import holds
+from fedwatt_wire.messages import CHUNK_BYTES, MAX_WANTED_CHUNKS, Blob, Chunk, Want
+
+MIN_PATIENCE_S = 2.0
+MAX_PATIENCE_S = 30.0
+
+
+def chunk_count(blob: Blob) -> int:
+    return -(-blob.size_bytes // CHUNK_BYTES)
+
+
+class Inbound:
+    """Pulls one blob into a file."""
+
+    def __init__(self, blob: Blob, path: Path) -> None:
+        self.blob, self.path = blob, path
+        self._unasked = 0
+        self._awaited: set[int] = set()
+        self._heard_s = 0.0
+        self._gap_s = 0.5
+        self._backoff = 1.0
+        path.write_bytes(b"")
+
+    @property
+    def is_complete(self) -> bool:
+        return self._unasked == chunk_count(self.blob) and not self._awaited
+
+    def is_intact(self) -> bool:
+        return holds(self.path, self.blob)
+
+    def want(self, now_s: float, limit: int = MAX_WANTED_CHUNKS) -> Want | None:
+        """What to ask for now, if anything. Call it after each chunk and about once a second."""
+        if self._awaited and now_s - self._heard_s >= self._patience_s():
+            self._heard_s = now_s
+            self._backoff = min(self._backoff * 2, MAX_PATIENCE_S)
+            return Want(self.blob.sha256, tuple(sorted(self._awaited)))
+        # About two seconds of data: more would hold up the keepalive on a slow link.
+        window = min(limit, max(2, int(2 / max(self._gap_s, 0.01))))
+        if len(self._awaited) > window // 2:
+            return None
+        fresh = range(self._unasked, min(self._unasked + window - len(self._awaited), chunk_count(self.blob)))
+        if not fresh:
+            return None
+        if not self._awaited:
+            self._heard_s = now_s
+        self._unasked = fresh.stop
+        self._awaited.update(fresh)
+        return Want(self.blob.sha256, tuple(fresh))
+
+    def accept(self, chunk: Chunk, now_s: float) -> None:
+        """Store a chunk that was asked for; ignore any other."""
+        offset = chunk.index * CHUNK_BYTES
+        if (
+            chunk.sha256 != self.blob.sha256
+            or chunk.index not in self._awaited
+            or len(chunk.data) != min(CHUNK_BYTES, self.blob.size_bytes - offset)
+        ):
+            return
+        with self.path.open("r+b") as file:
+            file.seek(offset)
+            file.write(chunk.data)
+        self._awaited.remove(chunk.index)
+        self._gap_s += (now_s - self._heard_s - self._gap_s) / 2
+        self._heard_s, self._backoff = now_s, 1.0
+
+    def _patience_s(self) -> float:
+        return min(max(MIN_PATIENCE_S, 4 * self._gap_s) * self._backoff, MAX_PATIENCE_S)
+
+
+class Outbound:
+    """Chunks that peers have asked for. They stay on disk until the link has room, and peers take turns."""
+
+    def __init__(self) -> None:
+        self._owed: OrderedDict[str, dict[tuple[str, int], Path]] = OrderedDict()
+
+    def __bool__(self) -> bool:
+        return bool(self._owed)
+
+    def add(self, peer: str, want: Want, blob: Blob, path: Path) -> None:
+        for index in want.chunks:
+            if index < chunk_count(blob) and len(self._owed.get(peer, ())) < 2 * MAX_WANTED_CHUNKS:
+                self._owed.setdefault(peer, {})[blob.sha256, index] = path
+
+    def forget(self, peer: str) -> None:
+        self._owed.pop(peer, None)
+
+    def pop(self) -> tuple[str, Chunk]:
+        peer, owed = self._owed.popitem(last=False)
+        sha256, index = next(iter(owed))
+        path = owed.pop((sha256, index))
+        if owed:
+            self._owed[peer] = owed
+        with path.open("rb") as file:
+            file.seek(index * CHUNK_BYTES)
+            return peer, Chunk(sha256, index, file.read(CHUNK_BYTES))
