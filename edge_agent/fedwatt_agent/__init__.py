@@ -1,0 +1,1 @@
+"""The device's side: trains bundles on local data for a coordinator."""

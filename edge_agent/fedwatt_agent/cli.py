@@ -1,0 +1,89 @@
+"""The `fedwatt-agent` command."""
+
+import hashlib
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+import platformdirs
+
+from fedwatt_agent import console
+from fedwatt_agent.bench import bench as time_step
+from fedwatt_agent.device import default_threads, describe_device
+from fedwatt_agent.service import Agent, AgentSettings
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.topics import Topics
+
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    default=default_threads,
+    help="Training threads. [default: all cores]",
+)
+
+
+@click.group(cls=console.Commands)
+@click.version_option(package_name="fedwatt")
+def main() -> None:
+    """Train a coordinator's model on this device's data."""
+    console.log_to_stderr()
+
+
+@main.command()
+@click.option("--data", type=console.PATH, required=True, help="An .npz file with arrays x and y.")
+@console.broker_options
+@click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: made up once, and kept]")
+@click.option("--state", type=console.PATH, help="Folder for the cache and log. [default: the user's state folder]")
+@click.option("--power-profile", type=console.PATH, help="This phone's power_profile.xml.")
+@click.option("--device-model", help='Such as "Pixel 7". A known model needs no power profile.')
+@click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
+@threads_option
+@click.option("--stop-with-parent", is_flag=True, hidden=True)
+def run(
+    data: Path,
+    broker: str,
+    fleet: str,
+    allow_plain: bool,
+    name: str | None,
+    state: Path | None,
+    power_profile: Path | None,
+    device_model: str | None,
+    country: str | None,
+    threads: int,
+    stop_with_parent: bool,
+) -> None:
+    """Connect to the broker and train whenever asked, until stopped."""
+    folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
+    agent = Agent(
+        AgentSettings(
+            data=data,
+            state=state or platformdirs.user_state_path("fedwatt") / fleet / folder,
+            broker=Broker.parse(broker, allow_plain=allow_plain),
+            topics=Topics(fleet),
+            device=describe_device(device_model, country, power_profile, threads),
+            name=name,
+        )
+    )
+    if stop_with_parent:
+        console.stop_with_parent(agent.stop)
+    with console.stopping_on_signals(agent.stop):
+        agent.run()
+
+
+@main.command()
+@click.argument("bundle", type=console.PATH)
+@click.option("--batch", type=click.IntRange(1, 2**16), default=32, show_default=True)
+@threads_option
+@console.json_option
+def bench(bundle: Path, batch: int, threads: int, as_json: bool) -> None:
+    """Time BUNDLE's training step on this device."""
+    result = time_step(Bundle.open(bundle), batch, threads)
+    if as_json:
+        console.print_json(asdict(result))
+    else:
+        click.echo(
+            f"{result.step_s * 1000:.3f} ms a step, {batch / result.step_s:,.0f} examples/s "
+            f"(median of {result.steps} steps; batch {batch}, threads {threads})"
+        )

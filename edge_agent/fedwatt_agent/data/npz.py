@@ -1,0 +1,88 @@
+"""Reading an `.npz` file a block at a time, so that its size does not set the agent's memory."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from fedwatt_wire import FedwattError
+from fedwatt_wire.manifest import Array
+
+MAX_ARRAY_BYTES = 16 * 2**30
+MAX_ARRAYS = 1000
+BLOCK_BYTES = 2**20
+
+
+class DataError(FedwattError):
+    """A data file cannot be read, or does not fit the model."""
+
+
+@dataclass(frozen=True)
+class Header:
+    member: str
+    offset: int
+    shape: tuple[int, ...]
+    is_fortran: bool
+    dtype: np.dtype[Any]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    fix = "save the data with numpy.savez(FILE, x=..., y=...)"
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except OSError as error:
+        raise DataError(f"{path}: {error.strerror or error}; give the path of an .npz file") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        ValueError,
+        RuntimeError,
+        SyntaxError,
+        TokenError,
+    ) as error:
+        raise DataError(f"{path}: not a sound .npz file ({error}); {fix}") from None
+
+
+def read_headers(path: Path) -> dict[str, Header]:
+    """The arrays in the file, by name, without reading their values."""
+    headers = {}
+    with _opened(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not 0 < len(members) <= MAX_ARRAYS:
+            raise ValueError(f"it has {len(members)} arrays")
+        for member in members:
+            with archive.open(member) as file:
+                is_first = npy.read_magic(file) == (1, 0)
+                facts = npy.read_array_header_1_0(file) if is_first else npy.read_array_header_2_0(file)
+                header = headers[member.filename[:-4]] = Header(member.filename, file.tell(), *facts)
+            if header.size_bytes > MAX_ARRAY_BYTES:
+                raise DataError(f"{path}: {member.filename[:-4]} is larger than 16 GiB; use fewer examples")
+            if not header.dtype.hasobject and member.file_size != header.offset + header.size_bytes:
+                raise ValueError(f"{member.filename} does not have the size that it states")
+    return headers
+
+
+def read_blocks(path: Path, header: Header) -> Iterator[Array]:
+    """The array's values in row order, as flat blocks."""
+    with _opened(path) as archive, archive.open(header.member) as file:
+        if header.is_fortran:  # its rows are scattered, so it must be read whole
+            yield npy.read_array(file).ravel()
+            return
+        file.read(header.offset)
+        while block := file.read(BLOCK_BYTES):
+            yield np.frombuffer(block, header.dtype)

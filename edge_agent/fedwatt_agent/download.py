@@ -1,0 +1,77 @@
+"""Fetching what a session needs, through a cache of files named by their hashes."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedwatt_wire import FedwattError
+from fedwatt_wire.files import holds
+from fedwatt_wire.manifest import (
+    FROZEN_FILE,
+    MAX_MANIFEST_BYTES,
+    WEIGHTS_FILE,
+    Manifest,
+    graph_for,
+    parse_manifest,
+)
+from fedwatt_wire.messages import Assign, Blob, Chunk, Want
+from fedwatt_wire.transfer import Inbound
+
+
+class Cache:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._folder = folder
+
+    def path(self, blob: Blob) -> Path:
+        return self._folder / blob.sha256
+
+    def manifest(self, assign: Assign) -> Manifest:
+        return parse_manifest(self.path(assign.manifest).read_bytes())
+
+    def keep_only(self, blobs: list[Blob]) -> None:
+        for path in set(self._folder.glob("[0-9a-f]" * 64)) - set(map(self.path, blobs)):
+            path.unlink()
+
+
+class Downloader:
+    """Fetches the manifest, then whichever of the graph, the frozen tensors and the weights are not cached."""
+
+    def __init__(self, assign: Assign, cache: Cache) -> None:
+        self._cache = cache
+        self._needed = self._list_needs(assign)
+        self._inbound: Inbound | None = None
+        self._advance()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._inbound is None
+
+    def want(self, now_s: float) -> Want | None:
+        return self._inbound.want(now_s) if self._inbound else None
+
+    def accept(self, chunk: Chunk, now_s: float) -> None:
+        if self._inbound is None:
+            return
+        self._inbound.accept(chunk, now_s)
+        if self._inbound.is_complete:
+            if not self._inbound.is_intact():
+                raise FedwattError("a downloaded file does not match its hash")
+            self._advance()
+
+    def _list_needs(self, assign: Assign) -> Iterator[Blob]:
+        if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
+            raise FedwattError("the manifest is too large")
+        yield assign.manifest
+        files = self._cache.manifest(assign).files
+        if assign.weights.size_bytes != files[WEIGHTS_FILE].size_bytes:
+            raise FedwattError("the weights do not have the size that the manifest gives")
+        self._cache.keep_only([assign.manifest, assign.weights, *files.values()])
+        yield from (files[graph_for(assign.recipe)], files[FROZEN_FILE], assign.weights)
+
+    def _advance(self) -> None:
+        for blob in self._needed:
+            if not holds(self._cache.path(blob), blob):
+                self._inbound = Inbound(blob, self._cache.path(blob))
+                if not self._inbound.is_complete:  # an empty file needs no transfer
+                    return
+        self._inbound = None

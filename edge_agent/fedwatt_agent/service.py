@@ -1,0 +1,208 @@
+"""Drives the session logic with MQTT, the wall clock and a training thread."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from fedwatt_agent import session
+from fedwatt_agent.data import DataError, read_headers
+from fedwatt_agent.download import Cache, Downloader
+from fedwatt_agent.state import State
+from fedwatt_agent.training import DivergedError
+from fedwatt_agent.worker import Job, Worker
+from fedwatt_wire import FedwattError
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.link import BrokerUnreachableError, Connected, Link, Received
+from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Device, Log, Receipt, Release, Usage, Want
+from fedwatt_wire.topics import Topics, check_name
+from fedwatt_wire.transfer import Outbound
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    data: Path
+    state: Path
+    broker: Broker
+    topics: Topics
+    device: Device
+    name: str | None = None
+
+
+@dataclass
+class _Work:
+    """The moving parts of the current session."""
+
+    assign: Assign
+    usage: Usage
+    downloader: Downloader | None = None
+    job: Job | None = None
+    job_cpu_s: float = 0.0
+    delta: Blob | None = None
+
+
+class Agent:
+    def __init__(self, settings: AgentSettings) -> None:
+        read_headers(settings.data)
+        if settings.name is not None:
+            check_name("the device id", settings.name)
+        self._settings = settings
+        self._state = state = State(settings.state)
+        self.name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
+        self._cache = Cache(state.folder / "cache")
+        self._worker = Worker(settings.data, self._cache, state.folder, settings.device.threads)
+        self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
+        self._logic = session.SessionLogic(settings.device, state.logs(), Random())
+        self._events: deque[session.Event] = deque()
+        self._outbound = Outbound()
+        self._work: _Work | None = None
+        self._stopping = self._has_trained = False
+        self._complaint = ""
+        self._fatal: FedwattError | None = None
+
+    def stop(self) -> None:
+        """Make `run` return. Safe from any thread and from a signal handler."""
+        self._stopping = True
+        self._link.wake()
+
+    def run(self) -> None:
+        """Serve tasks until `stop` is called."""
+        with ExitStack() as stack:
+            stack.callback(self._state.close)
+            stack.callback(self._worker.close)
+            self._connect()
+            stack.callback(self._link.close)
+            stack.callback(self._dispatch, session.Stopping())
+            while not self._stopping:
+                wait_s = self._logic.wake_s - time.monotonic()
+                for event in self._link.poll(min(wait_s, 0.5) if self._work else wait_s):
+                    self._receive(event)
+                self._advance()
+                self._dispatch(session.Tick())
+        if self._fatal:
+            raise self._fatal
+
+    def _connect(self) -> None:
+        broker = str(self._settings.broker)
+        try:
+            self._link.open()
+        except BrokerUnreachableError:
+            # A broker that never answered is a typing error; one that did is an outage.
+            if self._state.recall("broker") != broker:
+                raise
+            log.warning("cannot reach the broker %s; waiting for it to come back", broker)
+            self._link.keep_trying()
+        self._state.remember("broker", broker)
+
+    def _receive(self, event: Connected | Received) -> None:
+        work = self._work
+        match event:
+            case Connected():
+                log.info("%s is connected to %s and waits for work", self.name, self._settings.broker)
+                self._dispatch(session.Online())
+            case Received(message=Call() | Assign() | Release() | Receipt() as message):
+                self._dispatch(message)
+            case Received(message=Want() as want) if work and work.delta and want.sha256 == work.delta.sha256:
+                self._outbound.add(self.name, want, work.delta, self._worker.delta_path)
+            case Received(message=Chunk() as chunk) if work and work.downloader:
+                work.usage = replace(work.usage, download_bytes=work.usage.download_bytes + len(chunk.data))
+                try:
+                    work.downloader.accept(chunk, time.monotonic())
+                except (FedwattError, OSError) as error:
+                    self._dispatch(self._fault(error))
+
+    def _advance(self) -> None:
+        """Move the current session on as far as it can go without waiting."""
+        work = self._work
+        if work is None:
+            return
+        if work.downloader and work.downloader.is_complete:
+            work.downloader = None
+            self._dispatch(session.Downloaded())
+        elif work.downloader and (want := work.downloader.want(time.monotonic())):
+            self._link.send(self.name, want)
+        elif work.job and work.job.result.done():
+            self._meter(work)
+            result, work.job = work.job.result, None
+            if error := result.exception():
+                self._dispatch(self._fault(error))
+            elif delta := result.result():
+                work.delta, self._has_trained, self._complaint = delta, True, ""
+                self._dispatch(session.Trained(delta))
+        while self._outbound and self._link.has_room():
+            _, chunk = self._outbound.pop()
+            self._link.send(self.name, chunk)
+            work.usage = replace(work.usage, upload_bytes=work.usage.upload_bytes + len(chunk.data))
+
+    def _meter(self, work: _Work) -> None:
+        if work.job:
+            done, cpu_s = work.job.progress, time.process_time() - work.job_cpu_s
+            work.usage = replace(work.usage, cpu_s=cpu_s, examples=done.examples, steps=done.steps, loss=done.loss)
+
+    def _dispatch(self, event: session.Event) -> None:
+        self._events.append(event)
+        while self._events:
+            if self._work:
+                self._meter(self._work)
+                self._logic.handle(session.Metered(self._work.usage), time.monotonic())
+            for action in self._logic.handle(self._events.popleft(), time.monotonic()):
+                self._perform(action)
+
+    def _perform(self, action: session.Action) -> None:
+        match action:
+            case session.Send(message):
+                self._link.send(self.name, message)
+            case session.Record(record):
+                self._state.record(record)
+            case session.Forget(name):
+                self._state.forget(name)
+            case session.Download(assign):
+                self._work = _Work(assign, Usage())
+                try:
+                    self._worker.refuse_known_misfit(assign)
+                    self._work.downloader = Downloader(assign, self._cache)
+                except (FedwattError, OSError) as error:
+                    self._events.append(self._fault(error))
+            case session.Train(assign) if self._work:
+                self._work.job_cpu_s = time.process_time()
+                self._work.job = self._worker.submit(assign, self._link.wake)
+            case session.Halt(record) if self._work:
+                if self._work.job:
+                    self._work.job.cancelled.set()
+                self._outbound.forget(self.name)
+                _announce(self._work.assign, record)
+                self._work = None
+
+    def _fault(self, error: BaseException) -> session.Faulted:
+        """Tell the device's owner everything, once, and the coordinator only the kind of fault."""
+        if isinstance(error, DataError) and not self._has_trained:
+            # Data that has never trained is a set-up mistake. Otherwise the next task may suit it again.
+            self._fatal, self._stopping = error, True
+        elif str(error) != self._complaint:
+            self._complaint = str(error)
+            log.error("%s", str(error) or type(error).__name__)
+        if isinstance(error, DataError):
+            return session.Faulted("its data does not fit the model; the agent's output says why")
+        if isinstance(error, DivergedError):
+            return session.Faulted(str(error))
+        return session.Faulted(f"{type(error).__name__}; the agent's output says why")
+
+
+def _announce(assign: Assign, record: Log) -> None:
+    usage = record.usage
+    if record.outcome != "failed":  # a fault has had its message
+        loss = "" if usage.loss is None else f", loss {usage.loss:.4f}"
+        log.info(
+            "version %d: %s, %d steps in %.2f s%s",
+            assign.version,
+            record.outcome,
+            usage.steps,
+            usage.compute_s,
+            loss,
+        )

@@ -1,0 +1,64 @@
+"""The agent's state folder: its name, and the logs that the coordinator does not have yet."""
+
+import sqlite3
+from pathlib import Path
+
+from fedwatt_wire import FedwattError
+from fedwatt_wire.files import lock_folder
+from fedwatt_wire.messages import Log
+from fedwatt_wire.schema import from_json, to_json
+
+STATE_FORMAT = 1
+MAX_LOGS = 10_000
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE facts (key TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE logs (session TEXT PRIMARY KEY, log TEXT NOT NULL);
+PRAGMA user_version = {STATE_FORMAT};
+COMMIT;
+"""
+
+
+class State:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder = folder
+        self._lock = lock_folder(folder, "another agent is using this folder; give each its own --state")
+        path = folder / "agent.db"
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None)
+            (found,) = self._db.execute("PRAGMA user_version").fetchone()
+        except sqlite3.DatabaseError as error:
+            raise FedwattError(f"{path}: {error}; move it away to start afresh") from None
+        if found > STATE_FORMAT:
+            raise FedwattError(f"{path}: state format {found} is newer than {STATE_FORMAT}; upgrade fedwatt")
+        self._db.execute("PRAGMA journal_mode = WAL")
+        if found == 0:
+            self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+        self._lock.close()
+
+    def recall(self, key: str) -> str | None:
+        row = self._db.execute("SELECT value FROM facts WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
+
+    def remember(self, key: str, value: str) -> str:
+        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
+        return value
+
+    def logs(self) -> list[Log]:
+        return [from_json(text, Log) for (text,) in self._db.execute("SELECT log FROM logs ORDER BY rowid")]
+
+    def record(self, log: Log) -> None:
+        self._db.execute("REPLACE INTO logs VALUES (?, ?)", (log.session, to_json(log)))
+        # Only logs of runs that never came back can pile up.
+        self._db.execute(
+            "DELETE FROM logs WHERE rowid IN (SELECT rowid FROM logs ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+            (MAX_LOGS,),
+        )
+
+    def forget(self, session: str) -> None:
+        self._db.execute("DELETE FROM logs WHERE session = ?", (session,))

@@ -1,0 +1,64 @@
+"""One session's local training."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+import numpy as np
+
+from fedwatt_agent.data import Dataset
+from fedwatt_agent.runtimes import Trainer
+from fedwatt_wire import FedwattError
+from fedwatt_wire.manifest import Array, Manifest
+from fedwatt_wire.messages import Recipe
+
+
+class DivergedError(FedwattError):
+    def __init__(self) -> None:
+        super().__init__("training diverged to NaN or infinity; lower local.lr or scale the data")
+
+
+@dataclass(frozen=True)
+class Progress:
+    examples: int = 0
+    steps: int = 0
+    loss: float | None = None
+
+
+def batches(size: int, recipe: Recipe, min_batch: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Row numbers, without replacement within each pass.
+
+    An epoch ends with a smaller batch of what is left. With `steps`, every batch is full.
+    """
+    batch_size = min(max(recipe.batch_size, min_batch), size)
+    smallest = batch_size if recipe.steps else min_batch
+    passes = count() if recipe.steps else range(recipe.epochs or 1)
+    orders = (rng.permutation(size) for _ in passes)
+    every = (order[at : at + batch_size] for order in orders for at in range(0, size - smallest + 1, batch_size))
+    return islice(every, recipe.steps)
+
+
+def train(
+    trainer: Trainer, manifest: Manifest, data: Dataset, weights: Sequence[Array], recipe: Recipe, seed: int
+) -> Iterator[Progress]:
+    """Yield after each step, so that the caller can report or stop."""
+    trainer.start(weights, recipe)
+    used = np.zeros(data.size, bool)
+    examples, loss_sum = 0, 0.0
+    rng = np.random.default_rng(seed)
+    for step, rows in enumerate(batches(data.size, recipe, manifest.min_batch, rng), start=1):
+        loss_sum += trainer.step(data.take(rows))
+        if not np.isfinite(loss_sum):
+            raise DivergedError
+        if examples < data.size:
+            examples += len(rows) - int(np.count_nonzero(used[rows]))
+            used[rows] = True
+        yield Progress(examples, step, loss_sum / step)
+
+
+def delta(trainer: Trainer, weights: Sequence[Array]) -> Iterator[Array]:
+    """What training added to each tensor."""
+    for new, old in zip(trainer.weights(), weights, strict=True):
+        if not np.isfinite(new).all():
+            raise DivergedError
+        yield np.asarray(new - old)

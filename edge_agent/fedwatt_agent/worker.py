@@ -1,0 +1,98 @@
+"""The thread that trains, so that the agent keeps answering the network meanwhile."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedwatt_agent.data import DataError, Dataset
+from fedwatt_agent.download import Cache
+from fedwatt_agent.runtimes import Trainer
+from fedwatt_agent.runtimes.onnx import GraphError, OnnxTrainer
+from fedwatt_agent.training import Progress, delta, train
+from fedwatt_wire.files import blob_at
+from fedwatt_wire.manifest import FROZEN_FILE, Manifest, graph_for, pack, unpack
+from fedwatt_wire.messages import Assign, Blob
+
+
+@dataclass
+class Job:
+    result: "Future[Blob | None]" = field(init=False)
+    progress: Progress = field(default_factory=Progress)
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+class Worker:
+    """Keeps the loaded graph and data between sessions, for as long as they stay the same."""
+
+    def __init__(self, data_path: Path, cache: Cache, folder: Path, threads: int) -> None:
+        self.delta_path = folder / "delta.bin"
+        self._data_path, self._cache, self._folder, self._threads = data_path, cache, folder, threads
+        self._executor = ThreadPoolExecutor(1, "training")
+        self._trainer: tuple[object, Trainer] | None = None
+        self._data: tuple[object, Dataset] | None = None
+        self._misfit: tuple[object, str] | None = None
+
+    def submit(self, assign: Assign, on_done: Callable[[], None]) -> Job:
+        job = Job()
+        job.result = self._executor.submit(self._run, assign, job)
+        job.result.add_done_callback(lambda _: on_done())
+        return job
+
+    def refuse_known_misfit(self, assign: Assign) -> None:
+        """Spare the download when this very file has already failed to fit this model."""
+        if self._misfit and self._misfit[0] == self._data_key(assign):
+            raise DataError(self._misfit[1])
+
+    def close(self) -> None:
+        self._executor.shutdown(cancel_futures=True)
+        if self._data:
+            self._data[1].close()
+
+    def _run(self, assign: Assign, job: Job) -> Blob | None:
+        if job.cancelled.is_set():
+            return None
+        manifest = self._cache.manifest(assign)
+        data, trainer = self._load_data(assign, manifest), self._load_trainer(assign, manifest)
+        weights = unpack(manifest.weights, self._cache.path(assign.weights).read_bytes())
+        try:
+            for job.progress in train(trainer, manifest, data, weights, assign.recipe, assign.seed):
+                if job.cancelled.is_set():
+                    return None
+        except GraphError as error:
+            raise DataError(f"{self._data_path} does not fit the model: {error}") from None
+        with self.delta_path.open("wb") as file:
+            file.writelines(pack([change]) for change in delta(trainer, weights))
+        return blob_at(self.delta_path)
+
+    def _data_key(self, assign: Assign) -> object:
+        try:
+            stat = self._data_path.stat()
+        except OSError:
+            return object()
+        return assign.manifest, stat.st_mtime_ns, stat.st_size
+
+    def _load_data(self, assign: Assign, manifest: Manifest) -> Dataset:
+        key = self._data_key(assign)
+        if self._data is None or self._data[0] != key:
+            if self._data:
+                self._data[1].close()
+            self._data = None
+            try:
+                self._data = key, Dataset(self._data_path, manifest, self._folder)
+            except DataError as error:
+                self._misfit = key, str(error)
+                raise
+        return self._data[1]
+
+    def _load_trainer(self, assign: Assign, manifest: Manifest) -> Trainer:
+        graph = manifest.files[graph_for(assign.recipe)]
+        if self._trainer is None or self._trainer[0] != (assign.manifest, graph):
+            self._trainer = None  # free the old one first
+            frozen = unpack(manifest.frozen, self._cache.path(manifest.files[FROZEN_FILE]).read_bytes())
+            self._trainer = (
+                (assign.manifest, graph),
+                OnnxTrainer(self._cache.path(graph), manifest, frozen, self._threads),
+            )
+        return self._trainer[1]
