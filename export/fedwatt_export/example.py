@@ -1,0 +1,61 @@
+"""The user's example batch: the shapes of the data, and rows to test with. None of it enters a bundle."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast, get_args
+
+import torch
+from torch import Tensor
+
+from fedwatt_export.errors import ExportError
+from fedwatt_wire.manifest import Column, DType
+from fedwatt_wire.messages import NAME
+
+
+def dtype_of(name: str, tensor: Tensor) -> DType:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in get_args(DType):
+        raise ExportError(f"{name} has type {dtype}, which devices do not support; convert it to float32")
+    return cast(DType, dtype)
+
+
+class Example:
+    """`x` is a tensor, a tuple of them for several arguments, or a dict for keyword arguments."""
+
+    def __init__(self, example: Any) -> None:
+        try:
+            x, y = example
+            if isinstance(x, Mapping):
+                named = dict(x)
+            elif isinstance(x, tuple | list):
+                named = {f"x{index}": part for index, part in enumerate(x)}
+            else:
+                named = {"x": x}
+            self._keywords = list(named) if isinstance(x, Mapping) else None
+            parts = [(name, torch.as_tensor(part).detach().cpu()) for name, part in (*named.items(), ("y", y))]
+        except (TypeError, ValueError, RuntimeError):
+            raise ExportError("the example must be a pair (x, y) of tensors") from None
+        self.tensors = [tensor for _, tensor in parts]
+        if "y" in named or not all(isinstance(name, str) and NAME.holds(name) for name in named):
+            raise ExportError("the example's inputs need plain names, other than y")
+        if not all(tensor.ndim and len(tensor) == len(self.tensors[0]) > 0 for tensor in self.tensors):
+            shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in parts)
+            raise ExportError(f"the example's shapes are {shapes}; all must start with the same batch size")
+        self.columns = tuple(Column(name, dtype_of(name, t), tuple(t.shape[1:])) for name, t in parts)
+
+    def arguments(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+        """How the model takes `inputs`."""
+        if self._keywords is None:
+            return tuple(inputs), {}
+        return (), dict(zip(self._keywords, inputs, strict=True))
+
+    def batch(self, size: int, seed: int = 0) -> list[Tensor]:
+        """`size` rows at random: the inputs, then the target."""
+        generator = torch.Generator().manual_seed(seed)
+        count = len(self.tensors[0])
+        rows = torch.randperm(max(size, count), generator=generator)[:size] % count
+        batch = [tensor[rows].contiguous() for tensor in self.tensors]
+        for whole, part in zip(self.tensors[:-1], batch, strict=False):
+            # An example of zeros, or of one row, would hide wrong gradients.
+            if whole.is_floating_point() and (whole == whole[0]).all():
+                part += torch.rand(part.shape, generator=generator, dtype=part.dtype)
+        return batch
