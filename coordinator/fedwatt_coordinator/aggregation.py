@@ -1,0 +1,44 @@
+"""FedAvg over updates spooled on disk, as a running sum: memory does not depend on their number."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from fedwatt_wire.manifest import Array, Manifest, unpack
+
+# Finite values near float32's limit could still add up to infinity.
+MAX_MAGNITUDE = 1e30
+
+
+def find_flaw(manifest: Manifest, path: Path) -> str | None:
+    """Why the update at `path`, which has the right size, must not be used."""
+    for tensor, change in zip(manifest.weights, unpack(manifest.weights, path.read_bytes()), strict=True):
+        if not -MAX_MAGNITUDE < change.min(initial=0) <= change.max(initial=0) < MAX_MAGNITUDE:
+            return f"non-finite or overflowing value in {tensor.name:.200}"
+    return None
+
+
+def mean_delta(manifest: Manifest, updates: Iterable[tuple[Path, int]]) -> list[Array]:
+    """The mean of the deltas, weighted by their examples."""
+    sums = [np.zeros(tensor.shape) for tensor in manifest.weights]
+    total = 0
+    for path, examples in updates:
+        for running, change in zip(sums, unpack(manifest.weights, path.read_bytes()), strict=True):
+            running += np.multiply(change, examples, dtype=np.float64)
+        total += examples
+    for running in sums:
+        running /= total
+    return sums
+
+
+def apply_delta(manifest: Manifest, weights: Sequence[Array], delta: Sequence[Array], lr: float) -> list[Array]:
+    """Buffers are statistics, not things to optimise: they take the plain mean, rounded if they are integers."""
+    updated = []
+    for index, (old, change) in enumerate(zip(weights, delta, strict=True)):
+        if index < len(manifest.parameters):
+            new = old + lr * change
+        else:
+            new = old + (change if old.dtype.kind == "f" else np.rint(change).astype(old.dtype))
+        updated.append(np.asarray(new, old.dtype))
+    return updated

@@ -1,0 +1,106 @@
+"""What the engine is told, and what it asks for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["discarded", "timed_out", "rejected", "failed", "dropped", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Lease:
+    session: str
+    device: str
+    version: int
+    seed: int
+    started_s: float
+    deadline_s: float
+
+
+@dataclass(frozen=True)
+class Update:
+    session: str
+    device: str
+    examples: int
+    loss: float | None
+
+
+@dataclass(frozen=True)
+class CheckedIn:
+    device: str
+
+
+@dataclass(frozen=True)
+class Left:
+    device: str
+
+
+@dataclass(frozen=True)
+class Delivered:
+    """A sound update is in the spool."""
+
+    update: Update
+
+
+@dataclass(frozen=True)
+class Failed:
+    session: str
+    verdict: Verdict
+    detail: str
+
+
+@dataclass(frozen=True)
+class Committed:
+    """A version is stored and evaluated. The first event of a run, and the answer to `Aggregate`."""
+
+    version: int
+    metrics: Mapping[str, float | None]
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Send one after each batch of events, and at `Engine.wake_s`."""
+
+    co2e_g: float
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    pass
+
+
+@dataclass(frozen=True)
+class Start:
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class Release:
+    """The update is held for the next version, and its device is free."""
+
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class End:
+    """The session will not contribute to the model."""
+
+    lease: Lease
+    verdict: Verdict
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    updates: tuple[Update, ...]
+
+
+@dataclass(frozen=True)
+class Finish:
+    """`reason` is None if the run was interrupted."""
+
+    reason: str | None
+
+
+Event = CheckedIn | Left | Delivered | Failed | Committed | Tick | Interrupted
+Action = Start | Release | End | Aggregate | Finish

@@ -1,0 +1,33 @@
+"""The synchronous policy: one round at a time, with over-selection."""
+
+from dataclasses import dataclass, field
+
+from fedwatt_coordinator.engine.events import Lease, Update
+from fedwatt_coordinator.settings import Server
+
+
+@dataclass
+class Round:
+    server: Server
+    deadline_s: float
+    tried: set[str] = field(default_factory=set)
+    delivered: list[tuple[Lease, Update]] = field(default_factory=list)
+    longest_s: float = 0.0
+
+    def deliver(self, lease: Lease, update: Update, now_s: float) -> None:
+        self.delivered.append((lease, update))
+        self.longest_s = max(self.longest_s, now_s - lease.started_s)
+
+    def vacancies(self, working: int, now_s: float) -> int:
+        """Fill the concurrency once; after that, replace only what the goal needs."""
+        if self.deadline_s - now_s < self.longest_s:
+            return 0  # a newcomer would spend energy and miss the deadline
+        short = (self.server.aggregation_goal or 0) - len(self.delivered) - working
+        return max(self.server.slots - len(self.tried), short, 0)
+
+    def has_reached_goal(self) -> bool:
+        return len(self.delivered) == self.server.aggregation_goal
+
+    def is_spent(self, leases: int) -> bool:
+        """Enough devices were started, and each has answered."""
+        return leases == 0 and len(self.tried) >= (self.server.aggregation_goal or 1)

@@ -1,0 +1,141 @@
+"""A run's durable state: the model, its versions and the ledger. It knows nothing of how updates travel."""
+
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from fedwatt_coordinator import aggregation, ledger
+from fedwatt_coordinator.engine.events import Update
+from fedwatt_coordinator.evaluation import Evaluation, Metrics
+from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.store.database import Database, Version
+from fedwatt_coordinator.store.folder import RunFolder
+from fedwatt_power.countries import grid_of
+from fedwatt_power.model import co2e_g
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.files import holds
+from fedwatt_wire.manifest import WEIGHTS_FILE, Array, unpack
+from fedwatt_wire.messages import Blob, Device, Ending, Usage
+from fedwatt_wire.schema import to_json
+
+# Like the stop rules, these decide how a run goes on, not what its stored figures mean.
+_MAY_CHANGE = ("concurrency", "aggregation_goal", "session_timeout_s")
+
+
+def _changed_keys(old_task: str, new_task: str) -> list[str]:
+    old, new = json.loads(old_task), json.loads(new_task)
+    changed = ["seed"] if old["seed"] != new["seed"] else []
+    for section in "local", "server", "carbon":
+        changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
+    return changed
+
+
+class Run:
+    """Creates the run in `out`, or takes it up at its last committed version."""
+
+    def __init__(self, task: Task, out: Path) -> None:
+        self.task = task
+        source = Bundle.open(Path(task.bundle))
+        if task.stop.target is not None and task.stop.metric == "accuracy" and not source.manifest.labels:
+            raise FedwattError(f'{source.folder}: this model has no accuracy; set stop.metric = "loss"')
+        with ExitStack() as stack:
+            self._evaluation = Evaluation(source, Path(task.eval_data)) if task.eval_data else None
+            if self._evaluation:
+                stack.callback(self._evaluation.close)
+            self.folder = RunFolder(out)
+            stack.callback(self.folder.close)
+            self.db = Database(out)
+            stack.callback(self.db.close)
+            self.folder.prepare()
+            self._server_g_per_kwh = grid_of(task.carbon.server_country).g_per_kwh
+            self._open(source)
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @property
+    def co2e_g(self) -> float:
+        server_j = ledger.server_energy_j(self.server_cpu_s, self.task.carbon)
+        return float(self.db.sessions_co2e_g + co2e_g(server_j, self._server_g_per_kwh))
+
+    @property
+    def weights_blob(self) -> Blob:
+        return Blob(self.latest.sha256, self.bundle.manifest.files[WEIGHTS_FILE].size_bytes)
+
+    def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
+        self.db.record(session, device, usage, ledger.price(device, usage, self.task.carbon), ending)
+
+    def save_clocks(self) -> None:
+        server_j = ledger.server_energy_j(self.server_cpu_s, self.task.carbon)
+        self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
+
+    def aggregate(self, updates: Sequence[Update]) -> None:
+        """Make the next version from spooled updates."""
+        manifest = self.bundle.manifest
+        delta = aggregation.mean_delta(manifest, ((self.folder.spool(u.session), u.examples) for u in updates))
+        weights = aggregation.apply_delta(manifest, self._weights, delta, self.task.server.lr)
+        del delta
+        self._commit(self.latest.version + 1, weights, updates)
+        for update in updates:
+            self.folder.spool(update.session).unlink()
+
+    def finish(self, reason: str | None) -> None:
+        self.folder.write_model(self.bundle, self._weights, self.latest.version)
+        self.db.update_run(stop_reason=reason)
+        self.save_clocks()
+        self.db.commit()
+
+    def _open(self, source: Bundle) -> None:
+        self.db.discard_unused_run()
+        row, task = self.db.run(), to_json(self.task)
+        self.id: str = row["id"] if row else secrets.token_hex(8)
+        self.elapsed_s: float = row["elapsed_s"] if row else 0.0
+        self.server_cpu_s: float = row["server_cpu_s"] if row else 0.0
+        if row is None:
+            self.bundle = self.folder.keep_bundle(source)
+            self.db.create_run(
+                id=self.id,
+                created_unix_s=time.time(),
+                manifest_sha256=source.manifest_blob.sha256,
+                task=task,
+                server_g_per_kwh=self._server_g_per_kwh,
+            )
+            self._commit(0, source.initial_weights(), ())
+            return
+        changed = _changed_keys(row["task"], task)
+        if row["manifest_sha256"] != source.manifest_blob.sha256:
+            changed.insert(0, "the bundle")
+        if changed:
+            raise FedwattError(
+                f"{self.folder.path}: this run was started with another task ({', '.join(changed)} changed); "
+                "undo the change to resume it, or choose a new folder for --out"
+            )
+        self.bundle = Bundle.open(self.folder.path / "bundle")
+        self.latest = self.db.latest_version()
+        checkpoint = self.folder.checkpoint(self.latest.version)
+        if not holds(checkpoint, self.weights_blob):
+            raise FedwattError(f"{checkpoint}: missing or damaged; restore it, or choose a new folder for --out")
+        self._weights = unpack(self.bundle.manifest.weights, checkpoint.read_bytes())
+        self.db.settle_abandoned()
+        self.db.update_run(task=task, stop_reason=None)
+
+    def _commit(self, number: int, weights: list[Array], updates: Sequence[Update]) -> None:
+        """The checkpoint is on disk before the row that names it, so a crash leaves one version or the other."""
+        metrics: Metrics = self._evaluation.score(weights) if self._evaluation else {}
+        blob = self.folder.write_checkpoint(number, weights)
+        examples = float(sum(update.examples for update in updates))
+        losses = [update.loss * (update.examples / examples) for update in updates if update.loss is not None]
+        train_loss = sum(losses) if updates and len(losses) == len(updates) else None
+        self.latest = Version(
+            number, blob.sha256, self.elapsed_s, self.co2e_g, len(updates), examples, train_loss, metrics
+        )
+        self._weights = weights
+        self.db.add_version(self.latest, (update.session for update in updates))
+        self.save_clocks()
+        self.db.commit()
+        self.folder.prune_checkpoints(number)

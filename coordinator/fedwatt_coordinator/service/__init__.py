@@ -1,0 +1,5 @@
+"""Serves a run to real devices, over MQTT and on the wall clock."""
+
+from fedwatt_coordinator.service.coordinator import Coordinator
+
+__all__ = ["Coordinator"]

@@ -1,0 +1,248 @@
+"""Drives the engine: turns messages into its events, and its actions into messages and stored state."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from fedwatt_coordinator import aggregation
+from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.ledger import Sighting
+from fedwatt_coordinator.run import Run
+from fedwatt_coordinator.service import claim
+from fedwatt_coordinator.service.progress import Progress
+from fedwatt_coordinator.service.sessions import Session, Sessions
+from fedwatt_coordinator.settings import Task
+from fedwatt_wire import messages
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.link import Connected, Link, Received
+from fedwatt_wire.manifest import MANIFEST_FILE
+from fedwatt_wire.messages import NAME, Device, Message, Usage
+from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.2
+SAVE_EVERY_S = 3.0
+LAST_LOGS_S = 10.0
+
+
+class Coordinator:
+    def __init__(self, task: Task, out: Path, broker: Broker, topics: Topics) -> None:
+        self._task, self._out, self._fleet = task, out, topics.fleet
+        self._instance = secrets.token_hex(6)
+        self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
+        self._engine = Engine(task, Random(task.seed), self._instance)
+        self._sessions = Sessions()
+        self._progress = Progress(task.server.aggregation_goal)
+        self._devices: dict[str, Device] = {}
+        self._usual: dict[str, Usage] = {}
+        self._outbox: list[tuple[str, Message]] = []
+        self._stopping = False
+        self._stop_reason: str | None = None
+        self._saved_s = 0.0
+
+    def stop(self) -> None:
+        """Make `serve` return with a run that can be resumed. Safe from any thread and from a signal handler."""
+        self._stopping = True
+        self._link.wake()
+
+    def serve(self) -> str | None:
+        """Return the stop rule that was met, or None if `stop` came first."""
+        cpu_s = time.process_time()
+        self._run = run = Run(self._task, self._out)
+        with closing(run):
+            self._clock_zero_s = time.monotonic() - run.elapsed_s
+            self._cpu_zero_s = cpu_s - run.server_cpu_s
+            self._dispatch(events.Committed(run.latest.version, run.latest.metrics))
+            self._dispatch(events.Tick(run.co2e_g))
+            if not self._engine.is_finished:
+                self._link.open()
+                with closing(self._link):
+                    claim.claim_fleet(self._link, self._instance, self._fleet)
+                    self._serve_fleet()
+        return self._stop_reason
+
+    def _serve_fleet(self) -> None:
+        self._progress.version(self._run.latest)
+        self._receive(Connected())
+        while not self._engine.is_finished:
+            self._flush()
+            for event in self._link.poll(min(POLL_S, self._engine.wake_s - self._now_s())):
+                self._receive(event)
+            self._dispatch(events.Interrupted() if self._stopping else events.Tick(self._run.co2e_g))
+            self._progress.waiting(self._engine, self._now_s())
+            self._save_estimates()
+        # The devices that are online now send the logs of their last sessions.
+        deadline_s = time.monotonic() + (1 if self._stopping else LAST_LOGS_S)
+        self._flush()
+        while time.monotonic() < deadline_s and any(d in self._engine.pool for d in self._run.db.devices_owing_logs()):
+            for event in self._link.poll(POLL_S):
+                self._receive(event)
+            self._flush()
+
+    def _now_s(self) -> float:
+        self._run.elapsed_s = time.monotonic() - self._clock_zero_s
+        self._run.server_cpu_s = time.process_time() - self._cpu_zero_s
+        return self._run.elapsed_s
+
+    def _flush(self) -> None:
+        """Nothing is said to a device before it is on disk."""
+        self._run.db.commit()
+        now_s = self._now_s()
+        for device, message in (*self._outbox, *self._sessions.wants(now_s)):
+            self._link.send(device, message)
+        self._outbox.clear()
+        while self._sessions.owes_chunks and self._link.has_room():
+            self._link.send(*self._sessions.next_chunk(now_s))
+
+    def _save_estimates(self) -> None:
+        """Keeps a live report, the CO2e budget and what a kill leaves behind up to date."""
+        if self._now_s() - self._saved_s >= SAVE_EVERY_S and not self._engine.is_finished:
+            self._saved_s = self._now_s()
+            for session in self._sessions:
+                self._impute(session)
+            self._run.save_clocks()
+
+    def _impute(self, session: Session) -> None:
+        usage = session.seen.impute(session.device, self._usual.get(session.lease.device), self._now_s())
+        self._run.record(session.lease.session, session.device, usage)
+
+    def _receive(self, event: Connected | Received) -> None:
+        if isinstance(event, Connected):
+            self._outbox.append((EVERYONE, messages.Call(self._run.id)))
+            return
+        device, session = event.device, self._sessions.get(event.device)
+        match event.message:
+            case messages.Claim() as other if device == COORDINATORS:
+                claim.answer(self._link, self._instance, other)
+            case messages.Hello() as hello if NAME.holds(device):
+                self._on_hello(device, hello, session)
+            case messages.Bye():
+                if session and session.seen.left_s is None:
+                    session.seen.left_s = self._now_s()
+                self._dispatch(events.Left(device))
+            case messages.Want() as want if session:
+                self._sessions.serve(session, want)
+            case messages.Offer() as offer:
+                self._on_offer(device, offer)
+            case messages.Chunk() as chunk if session:
+                self._on_chunk(session, chunk)
+            case messages.Log() as record if record.run == self._run.id:
+                self._on_log(device, record)
+
+    def _on_hello(self, device: str, hello: messages.Hello, session: Session | None) -> None:
+        if hello.run != self._run.id:
+            self._outbox.append((device, messages.Call(self._run.id)))
+            return
+        self._devices[device] = hello.device
+        self._dispatch(events.CheckedIn(device))
+        if session:
+            session.seen.left_s = None
+            lease_s = session.lease.deadline_s - self._now_s()
+            if hello.session != session.lease.session and lease_s > 0:  # the assignment may have been lost
+                self._outbox.append((device, replace(session.assign, lease_s=lease_s)))
+        elif hello.session:
+            self._repeat_release(device, hello.session)
+
+    def _repeat_release(self, device: str, name: str) -> None:
+        row = self._run.db.session(name, device)
+        outcome = row["outcome"] if row else "unknown"
+        verdict = "received" if outcome in ("running", "accepted") else outcome
+        self._outbox.append((device, messages.Release(name, verdict, row["detail"] if row else "")))
+
+    def _on_offer(self, device: str, offer: messages.Offer) -> None:
+        session = self._sessions.get(device, offer.session)
+        if session is None:
+            self._repeat_release(device, offer.session)
+        elif session.seen.offer is None:
+            session.seen.offer = offer
+            session.seen.offered_s = session.seen.uploaded_s = self._now_s()
+            size_bytes = session.assign.weights.size_bytes
+            if offer.delta.size_bytes != size_bytes:
+                self._reject(session, f"wrong size: {offer.delta.size_bytes} bytes instead of {size_bytes}")
+            elif not (offer.examples and offer.steps):
+                self._reject(session, "trained on no examples")
+            else:
+                self._sessions.begin_upload(session, offer, self._run.folder.spool(offer.session))
+
+    def _on_chunk(self, session: Session, chunk: messages.Chunk) -> None:
+        upload, offer = self._sessions.receive(session, chunk, self._now_s()), session.seen.offer
+        if upload is None or offer is None:
+            return
+        if not upload.is_intact():
+            self._reject(session, "the delta does not match its hash")
+        elif flaw := aggregation.find_flaw(self._run.bundle.manifest, upload.path):
+            self._reject(session, flaw)
+        else:
+            update = events.Update(offer.session, session.lease.device, offer.examples, offer.loss)
+            self._dispatch(events.Delivered(update))
+
+    def _reject(self, session: Session, flaw: str) -> None:
+        self._dispatch(events.Failed(session.lease.session, "rejected", flaw))
+
+    def _on_log(self, device: str, record: messages.Log) -> None:
+        if self._run.db.session(record.session, device):
+            self._run.record(record.session, record.device, record.usage, record.outcome)
+            if record.outcome == "completed":
+                self._usual[device] = record.usage
+            verdicts: dict[str, events.Verdict] = {"timed_out": "timed_out", "failed": "failed"}
+            self._dispatch(events.Failed(record.session, verdicts.get(record.outcome, "dropped"), record.detail))
+        self._outbox.append((device, messages.Receipt(record.session)))
+
+    def _dispatch(self, event: events.Event) -> None:
+        actions = deque(self._engine.handle(event, self._now_s()))
+        while actions:
+            match actions.popleft():
+                case events.Start(lease):
+                    self._start(lease)
+                case events.Release(lease):
+                    self._release(lease, "received", "")
+                case events.End(lease, verdict, detail) as end:
+                    self._run.db.settle(lease.session, verdict, detail)
+                    self._release(lease, verdict, detail)
+                    self._run.folder.spool(lease.session).unlink(missing_ok=True)
+                    self._progress.end(end)
+                case events.Aggregate(updates):
+                    self._flush()  # stragglers stop before the slow part begins
+                    self._run.aggregate(updates)
+                    latest = self._run.latest
+                    self._progress.version(latest)
+                    actions += self._engine.handle(events.Committed(latest.version, latest.metrics), self._now_s())
+                    self._link.wake()
+                case events.Finish(reason):
+                    self._stop_reason = reason
+                    self._run.finish(reason)
+
+    def _start(self, lease: events.Lease) -> None:
+        run, bundle = self._run, self._run.bundle
+        assign = messages.Assign(
+            run=run.id,
+            session=lease.session,
+            version=lease.version,
+            manifest=bundle.manifest_blob,
+            weights=run.weights_blob,
+            recipe=self._task.local,
+            seed=lease.seed,
+            lease_s=lease.deadline_s - lease.started_s,
+        )
+        served = [(blob, bundle.folder / name) for name, blob in bundle.manifest.files.items()]
+        served += [
+            (assign.manifest, bundle.folder / MANIFEST_FILE),
+            (assign.weights, run.folder.checkpoint(lease.version)),
+        ]
+        files = {blob.sha256: (blob, path) for blob, path in served}
+        session = Session(lease, assign, self._devices[lease.device], files, Sighting(lease.started_s, lease.started_s))
+        self._sessions.add(session)
+        run.db.add_session(lease)
+        self._impute(session)
+        self._outbox.append((lease.device, assign))
+
+    def _release(self, lease: events.Lease, verdict: str, detail: str) -> None:
+        if session := self._sessions.remove(lease):
+            self._impute(session)
+            self._outbox.append((lease.device, messages.Release(lease.session, verdict, detail)))

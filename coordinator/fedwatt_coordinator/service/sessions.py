@@ -1,0 +1,82 @@
+"""The open sessions, and the files moving to and from their devices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.ledger import Sighting
+from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
+from fedwatt_wire.transfer import Inbound, Outbound
+
+# Mosquitto silently drops what exceeds 1,000 queued messages for one client.
+MAX_CHUNKS_IN_FLIGHT = 256
+
+
+@dataclass
+class Session:
+    lease: Lease
+    assign: Assign
+    device: Device
+    files: dict[str, tuple[Blob, Path]]
+    seen: Sighting
+
+
+class Sessions:
+    """A device has at most one session, so they are kept by device."""
+
+    def __init__(self) -> None:
+        self._open: dict[str, Session] = {}
+        self._uploads: dict[str, Inbound] = {}
+        self._outbound = Outbound()
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(self._open.values())
+
+    def get(self, device: str, name: str | None = None) -> Session | None:
+        session = self._open.get(device)
+        return session if session and name in (None, session.lease.session) else None
+
+    def add(self, session: Session) -> None:
+        self._open[session.lease.device] = session
+
+    def remove(self, lease: Lease) -> Session | None:
+        self._uploads.pop(lease.device, None)
+        self._outbound.forget(lease.device)
+        return self._open.pop(lease.device, None)
+
+    def serve(self, session: Session, want: Want) -> None:
+        if want.sha256 in session.files:
+            self._outbound.add(session.lease.device, want, *session.files[want.sha256])
+
+    @property
+    def owes_chunks(self) -> bool:
+        return bool(self._outbound)
+
+    def next_chunk(self, now_s: float) -> tuple[str, Chunk]:
+        device, chunk = self._outbound.pop()
+        seen = self._open[device].seen
+        seen.download_bytes += len(chunk.data)
+        seen.downloaded_s = seen.downloaded_s if seen.offer else now_s
+        return device, chunk
+
+    def begin_upload(self, session: Session, offer: Offer, path: Path) -> None:
+        self._uploads[session.lease.device] = Inbound(offer.delta, path)
+
+    def receive(self, session: Session, chunk: Chunk, now_s: float) -> Inbound | None:
+        """Store a chunk. Return the upload once, when it is complete."""
+        upload = self._uploads.get(session.lease.device)
+        if upload is None:
+            return None
+        session.seen.upload_bytes += len(chunk.data)
+        session.seen.uploaded_s = now_s
+        upload.accept(chunk, now_s)
+        return self._uploads.pop(session.lease.device) if upload.is_complete else None
+
+    def wants(self, now_s: float) -> Iterator[tuple[str, Want]]:
+        """The earliest uploads share the chunks that may be in flight; the rest wait their turn."""
+        limit = min(max(MAX_CHUNKS_IN_FLIGHT // max(len(self._uploads), 1), 1), MAX_WANTED_CHUNKS)
+        for device, upload in islice(self._uploads.items(), MAX_CHUNKS_IN_FLIGHT):
+            if want := upload.want(now_s, limit):
+                yield device, want

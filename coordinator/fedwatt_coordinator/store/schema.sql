@@ -1,0 +1,59 @@
+-- Run format 1. Times are seconds on the run's clock, which stands still while no coordinator serves it.
+BEGIN;
+
+CREATE TABLE run (
+    id TEXT NOT NULL,
+    created_unix_s REAL NOT NULL,
+    manifest_sha256 TEXT NOT NULL,
+    task TEXT NOT NULL,                  -- JSON, with every default filled in
+    stop_reason TEXT,                    -- NULL until a stop rule is met
+    elapsed_s REAL NOT NULL DEFAULT 0,
+    server_cpu_s REAL NOT NULL DEFAULT 0,
+    server_j REAL NOT NULL DEFAULT 0,
+    server_g_per_kwh REAL NOT NULL
+);
+
+CREATE TABLE versions (
+    version INTEGER PRIMARY KEY,         -- 0 is the bundle's initial weights
+    sha256 TEXT NOT NULL,
+    elapsed_s REAL NOT NULL,
+    co2e_g REAL NOT NULL,                -- of the run so far, as known at the time
+    updates INTEGER NOT NULL,
+    examples REAL NOT NULL,
+    train_loss REAL,
+    metrics TEXT NOT NULL                -- JSON, from the held-out data
+);
+
+CREATE TABLE sessions (
+    session TEXT PRIMARY KEY,
+    device TEXT NOT NULL,
+    version INTEGER NOT NULL,            -- that it started from
+    started_s REAL NOT NULL,
+    outcome TEXT NOT NULL DEFAULT 'running',
+    detail TEXT NOT NULL DEFAULT '',
+    imputed INTEGER NOT NULL DEFAULT 1,  -- 0 once the device's own log has replaced the estimate
+    device_outcome TEXT,
+    device_model TEXT,
+    country TEXT,
+    threads INTEGER,
+    power TEXT,                          -- JSON: the watts that the device stated, and their basis
+    download_s REAL DEFAULT 0,
+    compute_s REAL DEFAULT 0,
+    upload_s REAL DEFAULT 0,
+    cpu_s REAL DEFAULT 0,
+    download_bytes INTEGER DEFAULT 0,
+    upload_bytes INTEGER DEFAULT 0,
+    examples INTEGER DEFAULT 0,
+    steps INTEGER DEFAULT 0,
+    loss REAL,
+    compute_j REAL DEFAULT 0,
+    download_j REAL DEFAULT 0,
+    upload_j REAL DEFAULT 0,
+    download_network_j REAL DEFAULT 0,
+    upload_network_j REAL DEFAULT 0,
+    g_per_kwh REAL DEFAULT 0,
+    co2e_g REAL DEFAULT 0
+);
+
+PRAGMA user_version = 1;
+COMMIT;
