@@ -34,7 +34,7 @@ def load_task(file: str | os.PathLike[str]) -> Task:
         raise FedwattError(f"{path}: {error}") from None
 
     def resolved(name: str) -> str:
-        return str(path.parent / Path(name).expanduser())
+        return str(path.parent / os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
 
     return replace(
         task,

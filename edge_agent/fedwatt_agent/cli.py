@@ -56,14 +56,16 @@ def run(
 ) -> None:
     """Connect to the broker and train whenever asked, until stopped."""
     folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
+    device, findings = describe_device(device_model, country, power_profile, threads)
     agent = Agent(
         AgentSettings(
             data=data,
             state=state or platformdirs.user_state_path("fedwatt") / fleet / folder,
             broker=Broker.parse(broker, allow_plain=allow_plain),
             topics=Topics(fleet),
-            device=describe_device(device_model, country, power_profile, threads),
+            device=device,
             name=name,
+            notes=findings,
         )
     )
     if stop_with_parent:

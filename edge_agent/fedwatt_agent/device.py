@@ -1,6 +1,5 @@
 """What this device tells the coordinator about itself."""
 
-import logging
 import os
 import platform
 from pathlib import Path
@@ -10,20 +9,19 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Power
 from fedwatt_wire.schema import MAX_TEXT_CHARS
 
-log = logging.getLogger(__name__)
-
 
 def default_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def describe_device(model: str | None, country: str | None, power_profile: Path | None, threads: int) -> Device:
+def describe_device(
+    model: str | None, country: str | None, power_profile: Path | None, threads: int
+) -> tuple[Device, tuple[str, ...]]:
+    """Also return what had to be mended or assumed for its watts."""
     model = " ".join((model or f"{platform.system()} {platform.machine()}").split())
     if len(model) > MAX_TEXT_CHARS or not model.isprintable():
         raise FedwattError(f"--device-model must be at most {MAX_TEXT_CHARS} printable characters")
     code = find_country(country).code if country else None
     power = read_profile(power_profile) if power_profile else find_phone(model) or DEFAULT_POWER
-    for finding in power.findings:
-        log.info("%s: %s", power_profile or model, finding)
     watts = Power(power.cpu_w, power.wifi_rx_w, power.wifi_tx_w, power.cpu_basis, power.wifi_basis)
-    return Device(model, code, threads, watts)
+    return Device(model, code, threads, watts), power.findings

@@ -65,7 +65,7 @@ class Downloader:
         files = self._cache.manifest(assign).files
         if assign.weights.size_bytes != files[WEIGHTS_FILE].size_bytes:
             raise FedwattError("the weights do not have the size that the manifest gives")
-        self._cache.keep_only([assign.manifest, assign.weights, *files.values()])
+        self._cache.keep_only([assign.manifest, *(files | {WEIGHTS_FILE: assign.weights}).values()])
         yield from (files[graph_for(assign.recipe)], files[FROZEN_FILE], assign.weights)
 
     def _advance(self) -> None:

@@ -33,6 +33,7 @@ class AgentSettings:
     topics: Topics
     device: Device
     name: str | None = None
+    notes: tuple[str, ...] = ()  # logged once connected, so that a failed start prints only its error
 
 
 @dataclass
@@ -78,6 +79,8 @@ class Agent:
             stack.callback(self._worker.close)
             self._connect()
             stack.callback(self._link.close)
+            for note in self._settings.notes:
+                log.info("%s", note)
             stack.callback(self._dispatch, session.Stopping())
             while not self._stopping:
                 wait_s = self._logic.wake_s - time.monotonic()

@@ -6,7 +6,7 @@ import math
 import re
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import cattrs
@@ -110,6 +110,9 @@ def _explain(error: BaseException, _: object) -> str:
     if isinstance(error, ForbiddenExtraKeysError):
         key = min(error.extra_fields)
         known = [field.name for field in fields(error.cl)]
+        for field in fields(error.cl):
+            if is_dataclass(field.type) and key in {inner.name for inner in fields(field.type)}:
+                return f"unknown key {key!r}; it belongs under [{field.name}]"
         nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
         fix = f"did you mean {nearest[0]!r}?" if nearest else f"the keys here are {', '.join(known)}"
         return f"unknown key {reprlib.repr(key)}; {fix}"

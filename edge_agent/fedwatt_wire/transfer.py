@@ -21,7 +21,7 @@ class Inbound:
         self.blob, self.path = blob, path
         self._unasked = 0
         self._awaited: set[int] = set()
-        self._heard_s = 0.0
+        self._heard_s = self._nudged_s = 0.0
         self._gap_s = 0.5
         self._backoff = 1.0
         path.write_bytes(b"")
@@ -35,8 +35,8 @@ class Inbound:
 
     def want(self, now_s: float, limit: int = MAX_WANTED_CHUNKS) -> Want | None:
         """What to ask for now, if anything. Call it after each chunk and about once a second."""
-        if self._awaited and now_s - self._heard_s >= self._patience_s():
-            self._heard_s = now_s
+        if self._awaited and now_s - max(self._heard_s, self._nudged_s) >= self._patience_s():
+            self._nudged_s = now_s
             self._backoff = min(self._backoff * 2, MAX_PATIENCE_S)
             return Want(self.blob.sha256, tuple(sorted(self._awaited)))
         # About two seconds of data: more would hold up the keepalive on a slow link.

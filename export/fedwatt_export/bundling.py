@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from fedwatt_export.errors import ExportError, summary
 from fedwatt_export.example import Example
@@ -67,6 +69,10 @@ def _write(subject: Subject, folder: Path) -> None:
         files = onnx_files(steps)
     except FedwattError:
         raise
+    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise ExportError(
+            "the model or its loss has a branch or shape that depends on the values of the data; use torch.where"
+        ) from error
     except Exception as error:
         raise ExportError(f"the model cannot be exported ({summary(error)})") from error
     for file, names in (WEIGHTS_FILE, steps.parameters + steps.buffers), (FROZEN_FILE, steps.frozen):

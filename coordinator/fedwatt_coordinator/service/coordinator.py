@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 POLL_S = 0.2
 SAVE_EVERY_S = 3.0
-LAST_LOGS_S = 10.0
+LAST_LOGS_S = 5.0
 
 
 class Coordinator:
@@ -77,10 +77,10 @@ class Coordinator:
             self._dispatch(events.Interrupted() if self._stopping else events.Tick(self._run.co2e_g))
             self._progress.waiting(self._engine, self._now_s())
             self._save_estimates()
-        # The devices that are online now send the logs of their last sessions.
+        # Devices that have not left still have the logs of their last sessions to send.
         deadline_s = time.monotonic() + (1 if self._stopping else LAST_LOGS_S)
         self._flush()
-        while time.monotonic() < deadline_s and any(d in self._engine.pool for d in self._run.db.devices_owing_logs()):
+        while time.monotonic() < deadline_s and any(d in self._devices for d in self._run.db.devices_owing_logs()):
             for event in self._link.poll(POLL_S):
                 self._receive(event)
             self._flush()
@@ -125,6 +125,7 @@ class Coordinator:
             case messages.Bye():
                 if session and session.seen.left_s is None:
                     session.seen.left_s = self._now_s()
+                self._devices.pop(device, None)
                 self._dispatch(events.Left(device))
             case messages.Want() as want if session:
                 self._sessions.serve(session, want)

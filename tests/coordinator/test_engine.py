@@ -1,0 +1,142 @@
+from collections import Counter
+from random import Random
+
+import pytest
+
+from fedwatt_coordinator.engine import Engine
+from fedwatt_coordinator.engine import events as e
+from fedwatt_coordinator.settings import Server, Stop, Task
+
+
+def only(actions, kind):
+    return [action for action in actions if isinstance(action, kind)]
+
+
+class Driver:
+    def __init__(self, devices, stop=None, seed=0, **server):
+        task = Task("bundle", "test.npz", server=Server(session_timeout_s=30, **server), stop=stop or Stop())
+        self.engine = Engine(task, Random(seed), "s")
+        self.engine.handle(e.Committed(0, {}), 0)
+        for device in devices:
+            self.engine.handle(e.CheckedIn(device), 0)
+
+    def tick(self, now_s, co2e_g=0):
+        return self.engine.handle(e.Tick(co2e_g), now_s)
+
+    def started(self, now_s):
+        return [start.lease for start in only(self.tick(now_s), e.Start)]
+
+    def deliver(self, lease, now_s):
+        return self.engine.handle(e.Delivered(e.Update(lease.session, lease.device, 10, 1.0)), now_s)
+
+
+def test_a_round_closes_at_its_goal_and_discards_the_rest():
+    driver = Driver("abcde", concurrency=3, aggregation_goal=2)
+    first, second, third = driver.started(0)
+    assert driver.deliver(first, 1) == [e.Release(first)]
+    assert driver.deliver(first, 1) == []
+    release, end, aggregate = driver.deliver(second, 2)
+    assert (release, end) == (e.Release(second), e.End(third, "discarded"))
+    assert {update.session for update in aggregate.updates} == {first.session, second.session}
+    assert driver.deliver(third, 3) == []
+
+
+def test_an_update_after_the_deadline_is_late_even_before_the_next_tick():
+    driver = Driver("ab", concurrency=2, aggregation_goal=2)
+    first, second = driver.started(0)
+    driver.deliver(first, 1)
+    assert driver.engine.wake_s == 30
+    end, aggregate = driver.deliver(second, 30.1)
+    assert (end, len(aggregate.updates)) == (e.End(second, "timed_out"), 1)
+    driver.engine.handle(e.Committed(1, {}), 31)
+    assert [lease.device for lease in driver.started(31)] == [first.device]
+
+
+def test_a_device_is_replaced_only_when_the_goal_needs_it():
+    driver = Driver("abcde", concurrency=3, aggregation_goal=2)
+    first, second, _ = driver.started(0)
+    driver.engine.handle(e.Failed(first.session, "failed", ""), 1)
+    assert driver.started(1) == []
+    driver.engine.handle(e.Left(second.device), 2)
+    assert len(driver.started(2)) == 1
+    assert driver.deliver(second, 3) == [e.Release(second)], "being offline for a while is no failure"
+
+
+def test_latecomers_join_unless_they_could_not_finish():
+    driver = Driver("a", concurrency=3, aggregation_goal=3)
+    assert driver.started(1) == []
+    [first] = driver.started(2)
+    driver.deliver(first, 12)
+    driver.engine.handle(e.CheckedIn("b"), 15)
+    assert [lease.deadline_s for lease in driver.started(15)] == [32]
+    driver.engine.handle(e.CheckedIn("c"), 25)
+    assert driver.started(25) == []
+
+
+def test_devices_that_keep_failing_are_asked_ever_less_often():
+    driver, starts_s = Driver("a", concurrency=1), []
+    for now_s in range(70):
+        driver.engine.handle(e.CheckedIn("a"), now_s)
+        for lease in driver.started(now_s):
+            starts_s.append(now_s)
+            driver.engine.handle(e.Failed(lease.session, "rejected", ""), now_s)
+            driver.tick(now_s)
+    assert starts_s == [0, 1, 3, 7, 15, 31, 63]
+
+
+def test_a_silent_device_is_not_selected():
+    assert Driver("a").started(1000) == []
+
+
+def test_selection_ignores_the_order_of_checking_in():
+    assert Driver("abcdef", concurrency=3).started(0) == Driver("fedcba", concurrency=3).started(0)
+
+
+@pytest.mark.parametrize(
+    ("stop", "event", "now_s", "reason"),
+    [
+        (Stop(target=0.8), e.Committed(1, {"accuracy": 0.8}), 1, "accuracy reached 0.8"),
+        (Stop(target=0.8), e.Committed(1, {"accuracy": 0.7}), 1, None),
+        (Stop("loss", 0.5), e.Committed(1, {"loss": 0.4}), 1, "loss reached 0.5"),
+        (Stop("loss", 0.5), e.Committed(1, {"loss": None}), 1, None),
+        (Stop(max_versions=3), e.Committed(3, {}), 1, "max_versions = 3"),
+        (Stop(max_hours=1), e.Tick(0), 3600, "max_hours = 1"),
+        (Stop(max_co2e_g=5), e.Tick(5.1), 1, "max_co2e_g = 5"),
+    ],
+)
+def test_stop_rules(stop, event, now_s, reason):
+    assert Driver("", stop).engine.handle(event, now_s) == ([e.Finish(reason)] if reason else [])
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_under_any_events_each_session_is_settled_once_and_in_time(seed):
+    rng = Random(seed)
+    slots = rng.randint(1, 5)
+    goal = rng.choice([None, rng.randint(1, slots)])
+    engine = Driver("", seed=seed, concurrency=slots, aggregation_goal=goal).engine
+    leases, settled, version, now_s = {}, Counter(), 0, 0.0
+    for step in range(401):
+        now_s += rng.expovariate(1)
+        device = rng.choice("abcdef")
+        choices = [e.CheckedIn(device)] * 2 + [e.Left(device)]
+        if leases:
+            lease = rng.choice(list(leases.values())[-6:])
+            choices += [e.Delivered(e.Update(lease.session, lease.device, 1, None))] * 2
+            choices += [e.Failed(lease.session, "failed", "")]
+        for event in [rng.choice(choices), e.Tick(0)] if step < 400 else [e.Interrupted()]:
+            for action in engine.handle(event, now_s):
+                match action:
+                    case e.Start(lease):
+                        leases[lease.session] = lease
+                    case e.End(lease):
+                        settled[lease.session] += 1
+                    case e.Aggregate(updates):
+                        assert 0 < len({update.device for update in updates}) == len(updates) <= (goal or slots)
+                        assert {leases[update.session].version for update in updates} == {version}
+                        settled.update(update.session for update in updates)
+                        version += 1
+                        engine.handle(e.Committed(version, {}), now_s)
+        assert all(lease.deadline_s > now_s for lease in engine.leases.values())
+        assert len({lease.device for lease in engine.leases.values()}) == len(engine.leases)
+    assert version > 0
+    assert settled == dict.fromkeys(leases, 1)

@@ -1,0 +1,105 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from fedwatt_coordinator.engine.events import Lease, Update
+from fedwatt_coordinator.ledger import Sighting
+from fedwatt_coordinator.report import summarise
+from fedwatt_coordinator.run import Run
+from fedwatt_coordinator.settings import Carbon, Task
+from fedwatt_coordinator.store.database import Database
+from fedwatt_power import find_country
+from fedwatt_wire import FedwattError
+from fedwatt_wire.messages import Offer, Usage
+from tests.support.samples import BLOB, DEVICE
+
+
+@pytest.fixture
+def task(mlp_bundle):
+    return Task(str(mlp_bundle.folder), carbon=Carbon("PL", server_core_w=20, server_pue=1.5, network_nj_per_bit=100))
+
+
+def add_version(run):
+    session = f"s-{run.latest.version}"
+    run.db.add_session(Lease(session, "a", run.latest.version, 0, 0, 1))
+    run.folder.spool(session).write_bytes(np.ones(run.weights_blob.size_bytes // 4, "<f4").tobytes())
+    run.aggregate([Update(session, "a", 1, 0.5)])
+
+
+def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):
+    with closing(Run(task, tmp_path)) as run:
+        run.db.add_session(Lease("s", "a", 0, 0, 0, 1))
+        run.record("s", DEVICE, Usage(compute_s=1000))
+        run.record("s", DEVICE, Usage(4, 10, 6, 15, download_bytes=10**6, upload_bytes=2 * 10**6), "completed")
+        run.record("s", DEVICE, Usage(compute_s=1000))
+        run.server_cpu_s = 2
+        run.finish("done")
+        budget_g = run.co2e_g
+    report = summarise(tmp_path)
+    joules = {"client_compute": 1.6 * 10, "upload": 1.0 * 6 + 1.6, "download": 0.5 * 4 + 0.8, "server": 2 * 20 * 1.5}
+    grams = {part: j / 3.6e6 * find_country("PL" if part == "server" else "FR").g_per_kwh for part, j in joules.items()}
+    assert report["energy_by_part_j"] == pytest.approx(joules | {"total": 86.4})
+    assert report["co2e_g"] == pytest.approx(grams | {"total": sum(grams.values())})
+    assert budget_g == pytest.approx(report["co2e_g"]["total"])
+    assert report["time_s"] == {"download": 4, "compute": 10, "upload": 6}
+
+
+@pytest.mark.parametrize(
+    ("seen", "usual", "compute_s", "cpu_s"),
+    [
+        ({}, None, 88, 88 * 4),
+        ({"left_s": 20}, None, 8, 8 * 4),
+        ({}, Usage(compute_s=5, cpu_s=10), 5, 10),
+        ({"offer": Offer("s", BLOB, 1, 1), "offered_s": 42, "uploaded_s": 43}, Usage(compute_s=5, cpu_s=10), 30, 60),
+    ],
+)
+def test_a_missing_log_is_imputed_from_what_was_seen(seen, usual, compute_s, cpu_s):
+    usage = Sighting(10, 12, download_bytes=7, **seen).impute(DEVICE, usual, 100)
+    assert (usage.download_s, usage.download_bytes, usage.compute_s, usage.cpu_s) == (2, 7, compute_s, cpu_s)
+
+
+def test_a_crash_between_checkpoint_and_row_keeps_the_earlier_version(task, tmp_path, monkeypatch):
+    with closing(Run(task, tmp_path)) as run, monkeypatch.context() as patch:
+        add_version(run)
+        committed = run.latest
+        patch.setattr(Database, "commit", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            add_version(run)
+    with closing(Run(task, tmp_path)) as run:
+        assert run.latest == committed
+        add_version(run)
+    assert summarise(tmp_path)["sessions"]["by_outcome"] == {"accepted": 2}
+
+
+def test_a_damaged_checkpoint_is_named(task, tmp_path):
+    with closing(Run(task, tmp_path)) as run:
+        add_version(run)
+    run.folder.checkpoint(1).write_bytes(bytes(run.weights_blob.size_bytes))
+    with pytest.raises(FedwattError, match=r"000001\.bin: missing or damaged"):
+        Run(task, tmp_path)
+
+
+def test_a_run_that_no_device_worked_for_takes_another_task(task, tmp_path, awkward_bundle):
+    Run(task, tmp_path).close()
+    with closing(Run(Task(str(awkward_bundle.folder)), tmp_path)) as run:
+        assert run.bundle.manifest == awkward_bundle.manifest
+        add_version(run)
+    with pytest.raises(FedwattError, match="the bundle"):
+        Run(task, tmp_path)
+
+
+def test_files_of_the_user_are_not_overwritten(task, tmp_path):
+    shutil.copytree(task.bundle, tmp_path / "bundle")
+    with pytest.raises(FedwattError, match="not a run's"):
+        Run(task, tmp_path)
+
+
+def test_a_newer_format_is_refused(task, tmp_path):
+    Run(task, tmp_path).close()
+    with closing(sqlite3.connect(tmp_path / "run.db")) as db:
+        db.execute("PRAGMA user_version = 99")
+    with pytest.raises(FedwattError, match="upgrade fedwatt"):
+        summarise(tmp_path)

@@ -1,0 +1,109 @@
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from fedwatt_export import ExportError, export, forms
+from fedwatt_export.source import load
+from tests.support import models
+from tests.support.fleet import command
+
+aten = torch.ops.aten
+
+
+def test_the_manifest_sorts_the_state(awkward_bundle):
+    manifest = awkward_bundle.manifest
+    assert [t.name for t in manifest.buffers] == ["norm.running_mean", "norm.running_var", "norm.num_batches_tracked"]
+    assert {t.name.split(".")[0] for t in manifest.frozen} == {"frozen", "unused", "floor", "scale"}
+    assert ("first.weight", "second.weight") in [tensor.keys for tensor in manifest.parameters]
+    assert manifest.min_batch == 2
+
+
+def test_export_leaves_no_trace_in_the_model_and_none_of_the_user_in_the_bundle(tmp_path):
+    model, (x, y) = models.awkward()
+    before, random_state = copy.deepcopy(model.eval().state_dict()), torch.get_rng_state()
+    bundle = export(model, (x, y), tmp_path / "bundle").bundle
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not model.training
+    assert torch.equal(torch.get_rng_state(), random_state)
+    for tensor, array in zip(bundle.manifest.weights, bundle.initial_weights(), strict=True):
+        np.testing.assert_array_equal(array, before[tensor.name].numpy(), strict=True)
+    for file in bundle.folder.iterdir():
+        assert x[0].numpy().tobytes()[:8] not in file.read_bytes()
+        assert str(Path(__file__).parents[2]).encode() not in file.read_bytes()
+
+
+def test_a_gradient_that_is_slightly_wrong_writes_nothing(tmp_path, monkeypatch, mlp_bundle):
+    monkeypatch.setitem(forms.table.LATE, aten.threshold_backward.default, lambda g, x, t: 1.05 * g * (x > t))
+    with pytest.raises(ExportError, match="disagrees with PyTorch"):
+        export(*models.mlp(), tmp_path / "bundle")
+    assert list(tmp_path.iterdir()) == []
+
+
+class FixedBatch(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(8, 20))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Linear(7, 4), "cannot train the model on its example"),
+        (FixedBatch(20, 4), "take the batch size from its input"),
+        (Branching(20, 4), "depends on the values"),
+        (nn.Linear(20, 4).double(), "float32"),
+        (nn.Linear(20, 4).requires_grad_(False), "no parameter gets a gradient"),
+        (nn.LazyLinear(4), "not initialised"),
+        (print, "torch.nn.Module"),
+    ],
+)
+def test_an_unfit_model_is_explained(tmp_path, model, message):
+    with pytest.raises(ExportError, match=message):
+        export(model, models.mlp()[1], tmp_path / "bundle")
+
+
+def test_a_folder_of_the_user_is_not_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(ExportError, match="something other than a bundle"):
+        export(*models.mlp(), tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("x = (", "SyntaxError"),
+        ("def other(): pass", "no function 'build'"),
+        ("def build(): return 1", "must return"),
+        ("def build():\n    return 1 / 0", "line 2: ZeroDivisionError"),
+    ],
+)
+def test_a_mistake_in_the_users_file_is_explained(tmp_path, source, message):
+    (tmp_path / "model.py").write_text(source)
+    with pytest.raises(ExportError, match=f"model.py.*{message}"):
+        load(f"{tmp_path}/model.py:build")
+
+
+def test_the_command_replaces_a_bundle_and_prints_only_json(tmp_path, mlp_bundle):
+    shutil.copytree(mlp_bundle.folder, tmp_path / "bundle")
+    (tmp_path / "sizes.py").write_text("FEATURES = 3")
+    (tmp_path / "export.py").write_text(
+        "import torch\nfrom sizes import FEATURES\n"
+        "def build():\n    print('hello')\n"
+        "    return torch.nn.Linear(FEATURES, 1), (torch.zeros(1, 3), torch.ones(1, 1)), torch.nn.MSELoss()"
+    )
+    result = command("fedwatt", "export", "export.py:build", "--out", "bundle", "--json", cwd=tmp_path)
+    assert result.stderr == "hello\n"
+    figures = json.loads(result.stdout)
+    assert figures["parameters"] == 4
+    assert figures["max_abs_diff"] < 1e-6

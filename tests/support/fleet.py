@@ -1,0 +1,107 @@
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.puppet import Puppet
+from tests.support.waiting import until
+
+BIN = Path(sys.executable).parent
+
+
+def command(*arguments, programs=BIN, **options):
+    name, *rest = map(str, arguments)
+    return subprocess.run([programs / name, *rest], capture_output=True, text=True, timeout=300, **options)
+
+
+def assert_one_message(result, *words):
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    [message] = [line for line in result.stderr.splitlines() if line.startswith("Error")]
+    for word in words:
+        assert str(word) in message
+
+
+class Process(subprocess.Popen):
+    def __init__(self, arguments, log, **options):
+        self._log = log
+        with log.open("w") as file:
+            super().__init__(list(map(str, arguments)), stdout=file, stderr=file, **options)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def says(self, text):
+        until(lambda: text in self.output or self.poll() is not None)
+        assert text in self.output
+
+    def ends(self, status=0, timeout_s=90):
+        assert self.wait(timeout_s) == status, self.output
+        assert "Traceback" not in self.output
+
+
+class Fleet:
+    """Real coordinator and agent processes in one folder."""
+
+    def __init__(self, folder, url, bundle):
+        self.folder, self.url, self.bundle = folder, url, bundle
+        self.run = folder / "run"
+        self._processes, self._puppets = [], []
+
+    def close(self):
+        for puppet in self._puppets:
+            puppet.close()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    @property
+    def output(self):
+        return "\n".join(f"--- {' '.join(process.args)}\n{process.output}" for process in self._processes)
+
+    def data(self, name, x, y):
+        np.savez(self.folder / f"{name}.npz", x=x, y=y)
+
+    def task(self, **sections):
+        lines = [f"bundle = {json.dumps(str(self.bundle))}"]
+        lines += ['eval_data = "test.npz"'] if (self.folder / "test.npz").exists() else []
+        for section, keys in sections.items():
+            lines += [f"[{section}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
+        (self.folder / "task.toml").write_text("\n".join(lines))
+
+    def serve(self, *options):
+        return self._start(BIN / "fedwatt", "serve", "task.toml", "--out", self.run, *options)
+
+    def agent(self, name, *options, programs=BIN):
+        identity = ["--id", name, "--data", f"{name}.npz", "--state", f"state-{name}", "--threads", 1]
+        return self._start(programs / "fedwatt-agent", "run", *identity, *options)
+
+    def puppet(self, name):
+        self._puppets.append(Puppet(self.url, name))
+        return self._puppets[-1]
+
+    def report(self):
+        result = command("fedwatt", "report", self.run, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def rows(self, query, *values):
+        try:
+            with closing(sqlite3.connect(f"file:{self.run}/run.db?mode=ro", uri=True)) as db:
+                db.row_factory = sqlite3.Row
+                return [dict(row) for row in db.execute(query, values)]
+        except sqlite3.OperationalError:  # not there yet
+            return []
+
+    def sessions(self, device):
+        return self.rows("SELECT * FROM sessions WHERE device = ? ORDER BY started_s", device)
+
+    def _start(self, *arguments):
+        log = self.folder / f"process-{len(self._processes)}.log"
+        self._processes.append(Process([*arguments, "--broker", self.url], log, cwd=self.folder))
+        return self._processes[-1]

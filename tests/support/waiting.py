@@ -1,0 +1,10 @@
+import time
+
+
+def until(condition, timeout_s=60):
+    """Poll until the condition gives something true, and return that."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "gave up waiting"
+        time.sleep(0.02)
+    return result

@@ -1,0 +1,48 @@
+"""The base package, built as a wheel and installed alone, away from the checkout."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+from tests.support.fleet import assert_one_message, command
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    python = Path(sys.executable).name
+    command(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT, check=True)
+    command(python, "-m", "venv", folder / "venv", check=True)
+    command("pip", "install", "--no-compile", *folder.glob("*.whl"), programs=folder / "venv/bin", check=True)
+    return folder / "venv/bin"
+
+
+def test_it_brings_no_heavy_library(base):
+    installed = {line.split("==")[0].lower() for line in command("pip", "freeze", programs=base).stdout.split()}
+    assert "onnxruntime" in installed
+    assert not installed & {"torch", "pandas", "onnx", "safetensors", "pydantic"}
+
+
+def test_its_agent_trains(base, fleet):
+    fleet.data("a", *models.blobs(50, 0))
+    fleet.task(server={"concurrency": 1}, stop={"max_versions": 1})
+    fleet.agent("a", "--device-model", "Pixel 7", "--country", "DE", programs=base)
+    fleet.serve().ends()
+    assert fleet.report()["sessions"]["by_outcome"] == {"accepted": 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [
+        ("export m.py:f --out b", "export"),
+        ("serve t.toml --out r", "coordinator"),
+        ("report r", "coordinator"),
+        ("demo", "demo"),
+    ],
+)
+def test_a_command_names_its_missing_extra(base, tmp_path, arguments, extra):
+    assert_one_message(command("fedwatt", *arguments.split(), programs=base, cwd=tmp_path), f"fedwatt[{extra}]")

@@ -1,0 +1,37 @@
+import json
+import shutil
+
+import pytest
+
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+
+
+@pytest.fixture
+def folder(mlp_bundle, tmp_path):
+    return shutil.copytree(mlp_bundle.folder, tmp_path / "bundle")
+
+
+def test_a_changed_file_is_named(folder):
+    data = (folder / "weights.bin").read_bytes()
+    (folder / "weights.bin").write_bytes(data[::-1])
+    with pytest.raises(FedwattError, match=r"weights\.bin: missing or changed"):
+        Bundle.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda manifest: manifest.update(format=99), "upgrade fedwatt"),
+        (lambda manifest: manifest.pop("target"), "target: is missing"),
+        (lambda manifest: manifest["parameters"].pop(), "do not add up"),
+        (lambda manifest: manifest["files"].pop("evaluate.onnx"), "files: must be"),
+        (lambda manifest: manifest["files"].update({"../secret": manifest["files"]["weights.bin"]}), "letters"),
+    ],
+)
+def test_a_bad_manifest_is_explained(folder, edit, message):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    edit(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(FedwattError, match=message):
+        Bundle.open(folder)

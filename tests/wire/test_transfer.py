@@ -1,0 +1,68 @@
+from random import Random
+
+import pytest
+
+from fedwatt_wire.files import blob_of
+from fedwatt_wire.messages import CHUNK_BYTES, MAX_WANTED_CHUNKS, Chunk, Want
+from fedwatt_wire.transfer import Inbound, Outbound
+
+
+def endpoints(tmp_path, size_bytes):
+    data = Random(0).randbytes(size_bytes)
+    (tmp_path / "source").write_bytes(data)
+    return data, Inbound(blob_of(data), tmp_path / "copy"), Outbound()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_blob_arrives_whole_despite_loss_duplicates_and_reordering(tmp_path, seed):
+    rng = Random(seed)
+    size_bytes = rng.choice([1, CHUNK_BYTES, CHUNK_BYTES + 1, rng.randrange(40 * CHUNK_BYTES)])
+    data, inbound, outbound = endpoints(tmp_path, size_bytes)
+    in_flight, now_s = [], 0.0
+    while not inbound.is_complete:
+        now_s += 0.1
+        assert now_s < 3000
+        if (want := inbound.want(now_s)) and rng.random() > 0.2:
+            assert len(want.chunks) <= MAX_WANTED_CHUNKS
+            outbound.add("peer", want, inbound.blob, tmp_path / "source")
+        while outbound:
+            in_flight += [outbound.pop()[1]] * rng.choice([0, 1, 1, 1, 2])
+        if in_flight:
+            inbound.accept(in_flight.pop(rng.randrange(len(in_flight))), now_s)
+    assert inbound.is_intact()
+    assert inbound.path.read_bytes() == data
+
+
+def test_a_slow_link_is_not_flooded_with_repeats(tmp_path):
+    data, inbound, _ = endpoints(tmp_path, 30 * CHUNK_BYTES)
+    asked, sent = [], 0
+    for now_s in range(1, 1000):
+        asked += want.chunks if (want := inbound.want(now_s)) else ()
+        assert len(asked) - sent <= 12
+        if now_s % 5 == 0 and sent < len(asked):  # 100 kbit/s
+            index, sent = asked[sent], sent + 1
+            inbound.accept(Chunk(inbound.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), now_s)
+    assert inbound.is_intact()
+    assert len(asked) <= 38
+
+
+def test_chunks_that_were_not_asked_for_are_ignored(tmp_path):
+    _, inbound, _ = endpoints(tmp_path, 10)
+    inbound.want(0)
+    for chunk in (
+        Chunk("0" * 64, 0, bytes(10)),
+        Chunk(inbound.blob.sha256, 10**6, b""),
+        Chunk(inbound.blob.sha256, 0, b"x"),
+    ):
+        inbound.accept(chunk, 0)
+    assert not inbound.is_complete
+    assert inbound.path.stat().st_size == 0
+
+
+def test_peers_take_turns_and_repeats_are_sent_once(tmp_path):
+    _, inbound, outbound = endpoints(tmp_path, 2 * CHUNK_BYTES)
+    for peer in "aab":
+        outbound.add(peer, Want(inbound.blob.sha256, (0, 1, 99)), inbound.blob, tmp_path / "source")
+    sent = [outbound.pop() for _ in range(4)]
+    assert [(peer, chunk.index) for peer, chunk in sent] == [("a", 0), ("b", 0), ("a", 1), ("b", 1)]
+    assert not outbound
