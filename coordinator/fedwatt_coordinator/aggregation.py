@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedwatt_wire.manifest import Array, Manifest, unpack
+from fedwatt_wire.bundle import read_tensors
+from fedwatt_wire.manifest import Array, Manifest
 
 # Finite values near float32's limit could still add up to infinity.
 MAX_MAGNITUDE = 1e30
@@ -13,7 +14,7 @@ MAX_MAGNITUDE = 1e30
 
 def find_flaw(manifest: Manifest, path: Path) -> str | None:
     """Why the update at `path`, which has the right size, must not be used."""
-    for tensor, change in zip(manifest.weights, unpack(manifest.weights, path.read_bytes()), strict=True):
+    for tensor, change in zip(manifest.weights, read_tensors(manifest.weights, path), strict=True):
         if not -MAX_MAGNITUDE < change.min(initial=0) <= change.max(initial=0) < MAX_MAGNITUDE:
             return f"non-finite or overflowing value in {tensor.name:.200}"
     return None
@@ -24,7 +25,7 @@ def mean_delta(manifest: Manifest, updates: Iterable[tuple[Path, int]]) -> list[
     sums = [np.zeros(tensor.shape) for tensor in manifest.weights]
     total = 0
     for path, examples in updates:
-        for running, change in zip(sums, unpack(manifest.weights, path.read_bytes()), strict=True):
+        for running, change in zip(sums, read_tensors(manifest.weights, path), strict=True):
             running += np.multiply(change, examples, dtype=np.float64)
         total += examples
     for running in sums:

@@ -16,9 +16,9 @@ from fedwatt_coordinator.store.folder import RunFolder
 from fedwatt_power.countries import grid_of
 from fedwatt_power.model import co2e_g
 from fedwatt_wire import FedwattError
-from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.bundle import Bundle, read_tensors
 from fedwatt_wire.files import holds
-from fedwatt_wire.manifest import WEIGHTS_FILE, Array, unpack
+from fedwatt_wire.manifest import WEIGHTS_FILE, Array
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
 from fedwatt_wire.schema import to_json
 
@@ -120,7 +120,7 @@ class Run:
         checkpoint = self.folder.checkpoint(self.latest.version)
         if not holds(checkpoint, self.weights_blob):
             raise FedwattError(f"{checkpoint}: missing or damaged; restore it, or choose a new folder for --out")
-        self._weights = unpack(self.bundle.manifest.weights, checkpoint.read_bytes())
+        self._weights = list(read_tensors(self.bundle.manifest.weights, checkpoint))
         self.db.settle_abandoned()
         self.db.update_run(task=task, stop_reason=None)
 

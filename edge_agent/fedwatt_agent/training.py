@@ -1,6 +1,6 @@
 """One session's local training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
 
@@ -39,7 +39,7 @@ def batches(size: int, recipe: Recipe, min_batch: int, rng: np.random.Generator)
 
 
 def train(
-    trainer: Trainer, manifest: Manifest, data: Dataset, weights: Sequence[Array], recipe: Recipe, seed: int
+    trainer: Trainer, manifest: Manifest, data: Dataset, weights: Iterable[Array], recipe: Recipe, seed: int
 ) -> Iterator[Progress]:
     """Yield after each step, so that the caller can report or stop."""
     trainer.start(weights, recipe)
@@ -56,9 +56,9 @@ def train(
         yield Progress(examples, step, loss_sum / step)
 
 
-def delta(trainer: Trainer, weights: Sequence[Array]) -> Iterator[Array]:
-    """What training added to each tensor."""
+def delta(trainer: Trainer, weights: Iterable[Array]) -> Iterator[Array]:
+    """What training added to each tensor. It overwrites `weights`, which are those that training began with."""
     for new, old in zip(trainer.weights(), weights, strict=True):
         if not np.isfinite(new).all():
             raise DivergedError
-        yield np.asarray(new - old)
+        yield np.subtract(new, old, out=old)

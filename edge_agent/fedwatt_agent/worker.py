@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from fedwatt_agent.data import DataError, Dataset
@@ -11,8 +12,9 @@ from fedwatt_agent.download import Cache
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_agent.runtimes.onnx import GraphError, OnnxTrainer
 from fedwatt_agent.training import Progress, delta, train
+from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.files import blob_at
-from fedwatt_wire.manifest import FROZEN_FILE, Manifest, graph_for, pack, unpack
+from fedwatt_wire.manifest import FROZEN_FILE, Manifest, graph_for
 from fedwatt_wire.messages import Assign, Blob
 
 
@@ -55,15 +57,16 @@ class Worker:
             return None
         manifest = self._cache.manifest(assign)
         data, trainer = self._load_data(assign, manifest), self._load_trainer(assign, manifest)
-        weights = unpack(manifest.weights, self._cache.path(assign.weights).read_bytes())
+        weights = partial(read_tensors, manifest.weights, self._cache.path(assign.weights))
         try:
-            for job.progress in train(trainer, manifest, data, weights, assign.recipe, assign.seed):
+            for job.progress in train(trainer, manifest, data, weights(), assign.recipe, assign.seed):
                 if job.cancelled.is_set():
                     return None
         except GraphError as error:
             raise DataError(f"{self._data_path} does not fit the model: {error}") from None
         with self.delta_path.open("wb") as file:
-            file.writelines(pack([change]) for change in delta(trainer, weights))
+            for change in delta(trainer, weights()):
+                change.tofile(file)
         return blob_at(self.delta_path)
 
     def _data_key(self, assign: Assign) -> object:
@@ -90,7 +93,7 @@ class Worker:
         graph = manifest.files[graph_for(assign.recipe)]
         if self._trainer is None or self._trainer[0] != (assign.manifest, graph):
             self._trainer = None  # free the old one first
-            frozen = unpack(manifest.frozen, self._cache.path(manifest.files[FROZEN_FILE]).read_bytes())
+            frozen = list(read_tensors(manifest.frozen, self._cache.path(manifest.files[FROZEN_FILE])))
             self._trainer = (
                 (assign.manifest, graph),
                 OnnxTrainer(self._cache.path(graph), manifest, frozen, self._threads),

@@ -1,7 +1,10 @@
 """A bundle on disk: a folder with a manifest and the files that it lists."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.files import blob_of, holds
@@ -12,11 +15,18 @@ from fedwatt_wire.manifest import (
     WEIGHTS_FILE,
     Array,
     Manifest,
+    Tensor,
     parse_manifest,
-    unpack,
 )
 from fedwatt_wire.messages import Blob
 from fedwatt_wire.schema import SchemaError
+
+
+def read_tensors(tensors: Sequence[Tensor], path: Path) -> Iterator[Array]:
+    """One tensor at a time, so that a whole copy of the model need not be in memory."""
+    with path.open("rb") as file:
+        for tensor in tensors:
+            yield np.fromfile(file, np.dtype(tensor.dtype).newbyteorder("<"), tensor.size).reshape(tensor.shape)
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Bundle:
         return cls(folder, manifest, blob_of(payload))
 
     def initial_weights(self) -> list[Array]:
-        return unpack(self.manifest.weights, (self.folder / WEIGHTS_FILE).read_bytes())
+        return list(read_tensors(self.manifest.weights, self.folder / WEIGHTS_FILE))
 
     def frozen(self) -> list[Array]:
-        return unpack(self.manifest.frozen, (self.folder / FROZEN_FILE).read_bytes())
+        return list(read_tensors(self.manifest.frozen, self.folder / FROZEN_FILE))

@@ -1,7 +1,7 @@
 """A bundle's manifest. It fixes tensor names, shapes and types, so weights travel as bare bytes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -102,16 +102,6 @@ def parse_manifest(payload: bytes) -> Manifest:
 
 def graph_for(recipe: Recipe) -> str:
     return SGD_GRAPH if recipe.is_plain_sgd else MOMENTUM_GRAPH
-
-
-def unpack(tensors: Sequence[Tensor], data: bytes | bytearray) -> list[Array]:
-    """View `data` as one array per tensor, without copying."""
-    arrays, offset = [], 0
-    for tensor in tensors:
-        dtype = np.dtype(tensor.dtype).newbyteorder("<")
-        arrays.append(np.frombuffer(data, dtype, tensor.size, offset).reshape(tensor.shape))
-        offset += tensor.size_bytes
-    return arrays
 
 
 def pack(arrays: Iterable[Array]) -> bytes:

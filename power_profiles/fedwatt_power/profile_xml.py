@@ -4,8 +4,6 @@ import contextlib
 import math
 from pathlib import Path
 
-from lxml import etree
-
 from fedwatt_power.errors import PowerError
 
 MAX_PROFILE_BYTES = 2**20
@@ -23,6 +21,8 @@ def _number(text: str) -> float:
 
 def read_values(path: Path) -> Values:
     """As on Android, the last of duplicate keys wins and empty elements are skipped."""
+    from lxml import etree  # 5 MB that an agent without a profile need not hold
+
     try:
         with path.open("rb") as file:
             content = file.read(MAX_PROFILE_BYTES + 1)

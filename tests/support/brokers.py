@@ -30,7 +30,7 @@ class Mosquitto:
         return shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
 
     def start(self):
-        self.process = subprocess.Popen([self.program(), "-c", self._config])
+        self.process = subprocess.Popen([self.program(), "-c", self._config], stderr=subprocess.DEVNULL)
         until(self._listens, 10)
 
     def kill(self):

@@ -1,6 +1,6 @@
 """What runs a bundle's graphs on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from fedwatt_wire.manifest import Array
@@ -8,7 +8,7 @@ from fedwatt_wire.messages import Recipe
 
 
 class Trainer(Protocol):
-    def start(self, weights: Sequence[Array], recipe: Recipe) -> None:
+    def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
         """Begin a session from `weights`, with no momentum carried over."""
 
     def step(self, batch: Sequence[Array]) -> float:

@@ -1,8 +1,9 @@
 """Training and evaluation on stock ONNX Runtime."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,8 @@ def _explained() -> Iterator[None]:
 def _session(graph: Path, threads: int) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    # The pattern planner keeps a second copy of every intermediate value, for no gain in speed.
+    options.enable_mem_pattern = False
     options.log_severity_level = 4
     # A spinning thread burns the battery and would be billed as work.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -42,10 +45,6 @@ def _session(graph: Path, threads: int) -> ort.InferenceSession:
 
 def _named(prefix: str, arrays: Sequence[Array]) -> dict[str, Array]:
     return {f"{prefix}{index}": array for index, array in enumerate(arrays)}
-
-
-def _aligned(arrays: Sequence[Array]) -> list[Array]:
-    return [np.require(array, requirements=["ALIGNED", "C_CONTIGUOUS"]) for array in arrays]
 
 
 class OnnxTrainer:
@@ -62,7 +61,7 @@ class OnnxTrainer:
             {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in tensors.items()} for _ in range(2)
         ]
         self._fixed = {name: np.zeros((), np.float32) for name in HYPERPARAMETERS}
-        self._fixed |= _named("f", _aligned(frozen))
+        self._fixed |= _named("f", frozen)
         self._loss = np.zeros((), np.float32)
         self._turn = 0
         self._bindings = [self._session.io_binding() for _ in range(2)]
@@ -74,10 +73,9 @@ class OnnxTrainer:
                 for name, array in {"loss": self._loss, **{f"next_{n}": a for n, a in new.items()}}.items():
                     binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
-    def start(self, weights: Sequence[Array], recipe: Recipe) -> None:
-        given = _named("w", weights)
-        for name, array in self._states[self._turn].items():
-            array[...] = given.get(name, 0)
+    def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
+        for array, value in zip_longest(self._states[self._turn].values(), weights, fillvalue=0):
+            array[...] = value
         for name in HYPERPARAMETERS:
             self._fixed[name][...] = getattr(recipe, name)
 
@@ -98,11 +96,11 @@ class OnnxEvaluator:
     def __init__(self, graph: Path, frozen: Sequence[Array], threads: int) -> None:
         self._session = _session(graph, threads)
         self._inputs = {value.name for value in self._session.get_inputs()}
-        self._frozen = _named("f", _aligned(frozen))
+        self._frozen = _named("f", frozen)
 
     def run(self, weights: Sequence[Array], batch: Sequence[Array]) -> tuple[float, Array | None]:
         """Return the batch's loss and, for a classifier, the predicted classes."""
-        feeds = _named("d", batch) | self._frozen | _named("w", _aligned(weights))
+        feeds = _named("d", batch) | self._frozen | _named("w", weights)
         with _explained():
             loss, *predicted = self._session.run(None, {name: feeds[name] for name in self._inputs})
         return float(loss), predicted[0] if predicted else None
