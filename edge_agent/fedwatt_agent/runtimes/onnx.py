@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -74,7 +74,7 @@ class OnnxTrainer:
                     binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
     def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
-        for array, value in zip_longest(self._states[self._turn].values(), weights, fillvalue=0):
+        for array, value in zip(self._states[self._turn].values(), chain(weights, repeat(0)), strict=False):
             array[...] = value
         for name in HYPERPARAMETERS:
             self._fixed[name][...] = getattr(recipe, name)
