@@ -6,10 +6,21 @@ from pathlib import Path
 import numpy as np
 
 from fedwatt_wire.bundle import read_tensors
-from fedwatt_wire.manifest import Array, Manifest
+from fedwatt_wire.manifest import WEIGHTS_FILE, Array, Manifest
+from fedwatt_wire.messages import Offer, Recipe
 
 # Finite values near float32's limit could still add up to infinity.
 MAX_MAGNITUDE = 1e30
+
+
+def find_false_claim(manifest: Manifest, recipe: Recipe, offer: Offer) -> str | None:
+    """Why an offered update is not worth fetching."""
+    if offer.delta.size_bytes != (size_bytes := manifest.files[WEIGHTS_FILE].size_bytes):
+        return f"wrong size: {offer.delta.size_bytes} bytes instead of {size_bytes}"
+    steps = min(offer.steps, recipe.steps or offer.steps)
+    if not 0 < offer.examples <= steps * max(recipe.batch_size, manifest.min_batch):
+        return f"{offer.examples} examples cannot come from {steps} steps"
+    return None
 
 
 def find_flaw(manifest: Manifest, path: Path) -> str | None:

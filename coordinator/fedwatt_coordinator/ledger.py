@@ -1,11 +1,12 @@
 """What a session cost, and what to assume when its device never says."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 
 from fedwatt_coordinator.settings import Carbon
 from fedwatt_power.countries import grid_of
 from fedwatt_power.model import co2e_g, compute_energy_j, network_energy_j
-from fedwatt_wire.messages import Device, Offer, Usage
+from fedwatt_wire.messages import RADIO_TAIL_S, SNAPSHOT_EVERY_S, Device, Offer, Usage, radio_s
 
 
 @dataclass(frozen=True)
@@ -40,34 +41,59 @@ def server_energy_j(cpu_s: float, carbon: Carbon) -> float:
 
 @dataclass
 class Sighting:
-    """What the coordinator itself saw of a session, on the run's clock."""
+    """What the coordinator itself saw of a session, on the run's clock. `moved_s` is when a byte last moved."""
 
-    started_s: float
-    downloaded_s: float
-    download_bytes: int = 0
+    moved_s: float
+    has_weights: bool = False
+    transfers: Usage = field(default_factory=Usage)
     offer: Offer | None = None
-    offered_s: float = 0.0
-    uploaded_s: float = 0.0
-    upload_bytes: int = 0
+    offered_after_s: float = 0.0
     left_s: float | None = None
 
-    def impute(self, device: Device, usual: Usage | None, now_s: float) -> Usage:
-        """Transfers as seen. Compute lasts until the offer; without one, until the device left or the lease
-        ended, but no longer than in the device's `usual` session, its last complete one."""
-        ended_s = self.offered_s if self.offer else self.left_s or now_s
-        compute_s = max(ended_s - self.downloaded_s, 0.0)
-        busy_cores = float(device.threads)
-        if usual and usual.compute_s:
-            busy_cores = min(usual.cpu_s / usual.compute_s, busy_cores)
-            compute_s = compute_s if self.offer else min(compute_s, usual.compute_s)
-        return Usage(
-            download_s=self.downloaded_s - self.started_s,
-            compute_s=compute_s,
-            upload_s=self.uploaded_s - self.offered_s,
-            cpu_s=compute_s * busy_cores,
-            download_bytes=self.download_bytes,
-            upload_bytes=self.upload_bytes,
-            examples=self.offer.examples if self.offer else 0,
-            steps=self.offer.steps if self.offer else 0,
-            loss=self.offer.loss if self.offer else None,
+    def saw_download(self, size_bytes: int, now_s: float) -> None:
+        old = self.transfers
+        self.transfers = replace(
+            old, download_s=old.download_s + self._gap_s(now_s), download_bytes=old.download_bytes + size_bytes
         )
+
+    def saw_offer(self, offer: Offer, now_s: float) -> None:
+        self.offer, self.offered_after_s, self.moved_s = offer, now_s - self.moved_s, now_s
+
+    def saw_upload(self, size_bytes: int, now_s: float) -> None:
+        old = self.transfers
+        self.transfers = replace(
+            old, upload_s=old.upload_s + self._gap_s(now_s), upload_bytes=old.upload_bytes + size_bytes
+        )
+
+    def impute(self, device: Device, usual: Usage | None, now_s: float) -> Usage:
+        """Transfers are as seen. Compute runs from the last of the weights to the offer. Without an offer it runs
+        until the device left or the lease ended, but no longer than in its `usual` session, the last complete one."""
+        usage = self.transfers
+        if self.offer:
+            compute_s = self.offered_after_s
+            usage = replace(usage, examples=self.offer.examples, steps=self.offer.steps, loss=self.offer.loss)
+        elif self.has_weights:
+            compute_s = min(max((self.left_s or now_s) - self.moved_s, 0.0), usual.compute_s if usual else math.inf)
+        else:
+            return replace(usage, download_s=usage.download_s + RADIO_TAIL_S)
+        busy_cores = min(usual.cpu_s / usual.compute_s if usual and usual.compute_s else math.inf, device.threads)
+        return replace(usage, compute_s=compute_s, cpu_s=compute_s * busy_cores)
+
+    def _gap_s(self, now_s: float) -> float:
+        gap_s, self.moved_s = now_s - self.moved_s, now_s
+        return radio_s(gap_s)
+
+
+def with_last_moments(snapshot: Usage, estimate: Usage) -> Usage:
+    """A device that died reports its last snapshot. What came after that, only the coordinator saw."""
+    extra_s = min(max(estimate.compute_s - snapshot.compute_s, 0.0), SNAPSHOT_EVERY_S)
+    best = snapshot if snapshot.compute_s >= 1 else estimate
+    return replace(
+        snapshot,
+        compute_s=snapshot.compute_s + extra_s,
+        cpu_s=snapshot.cpu_s + (extra_s and extra_s * best.cpu_s / best.compute_s),
+        download_s=max(snapshot.download_s, estimate.download_s),
+        upload_s=max(snapshot.upload_s, estimate.upload_s),
+        download_bytes=max(snapshot.download_bytes, estimate.download_bytes),
+        upload_bytes=max(snapshot.upload_bytes, estimate.upload_bytes),
+    )

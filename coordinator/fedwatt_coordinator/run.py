@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from fedwatt_coordinator import aggregation, ledger
@@ -68,6 +69,8 @@ class Run:
         return Blob(self.latest.sha256, self.bundle.manifest.files[WEIGHTS_FILE].size_bytes)
 
     def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
+        if ending == "died":
+            usage = ledger.with_last_moments(usage, self.db.usage(session))
         self.db.record(session, device, usage, ledger.price(device, usage, self.task.carbon), ending)
 
     def save_clocks(self) -> None:
@@ -91,42 +94,40 @@ class Run:
         self.db.commit()
 
     def _open(self, source: Bundle) -> None:
-        self.db.discard_unused_run()
-        row, task = self.db.run(), to_json(self.task)
-        self.id: str = row["id"] if row else secrets.token_hex(8)
-        self.elapsed_s: float = row["elapsed_s"] if row else 0.0
-        self.server_cpu_s: float = row["server_cpu_s"] if row else 0.0
-        if row is None:
+        if self.db.run() is None:
+            self.db.create_run(id=secrets.token_hex(8), created_unix_s=time.time())
+        row, latest = self.db.run(), self.db.latest_version()
+        self.id: str = row["id"]
+        self.elapsed_s: float = row["elapsed_s"]
+        self.server_cpu_s: float = row["server_cpu_s"]
+        self.db.settle_abandoned()
+        self.db.update_run(task=to_json(self.task), stop_reason=None, server_g_per_kwh=self._server_g_per_kwh)
+        # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.
+        if latest is None or latest.version == 0:
             self.bundle = self.folder.keep_bundle(source)
-            self.db.create_run(
-                id=self.id,
-                created_unix_s=time.time(),
-                manifest_sha256=source.manifest_blob.sha256,
-                task=task,
-                server_g_per_kwh=self._server_g_per_kwh,
-            )
             self._commit(0, source.initial_weights(), ())
             return
-        changed = _changed_keys(row["task"], task)
-        if row["manifest_sha256"] != source.manifest_blob.sha256:
-            changed.insert(0, "the bundle")
-        if changed:
+        self.bundle, self.latest = Bundle.open(self.folder.path / "bundle"), latest
+        changed = ["the bundle"] if self.bundle.manifest_blob != source.manifest_blob else []
+        if changed := changed + _changed_keys(row["task"], to_json(self.task)):
             raise FedwattError(
                 f"{self.folder.path}: this run was started with another task ({', '.join(changed)} changed); "
                 "undo the change to resume it, or choose a new folder for --out"
             )
-        self.bundle = Bundle.open(self.folder.path / "bundle")
-        self.latest = self.db.latest_version()
-        checkpoint = self.folder.checkpoint(self.latest.version)
+        checkpoint = self.folder.checkpoint(latest.version)
         if not holds(checkpoint, self.weights_blob):
             raise FedwattError(f"{checkpoint}: missing or damaged; restore it, or choose a new folder for --out")
         self._weights = list(read_tensors(self.bundle.manifest.weights, checkpoint))
-        self.db.settle_abandoned()
-        self.db.update_run(task=task, stop_reason=None)
+        # The held-out data may have changed, and the stop rules must not judge an old score.
+        self.latest = replace(latest, metrics=self._score(self._weights))
+        self.db.add_version(self.latest, ())
+
+    def _score(self, weights: Sequence[Array]) -> Metrics:
+        return self._evaluation.score(weights) if self._evaluation else {}
 
     def _commit(self, number: int, weights: list[Array], updates: Sequence[Update]) -> None:
         """The checkpoint is on disk before the row that names it, so a crash leaves one version or the other."""
-        metrics: Metrics = self._evaluation.score(weights) if self._evaluation else {}
+        metrics = self._score(weights)
         blob = self.folder.write_checkpoint(number, weights)
         examples = float(sum(update.examples for update in updates))
         losses = [update.loss * (update.examples / examples) for update in updates if update.loss is not None]

@@ -63,7 +63,8 @@ class Agent:
         self._events: deque[session.Event] = deque()
         self._outbound = Outbound()
         self._work: _Work | None = None
-        self._stopping = self._has_trained = False
+        self._stopping = False
+        self._has_trained = state.recall("trained_on") == str(settings.data.resolve())
         self._complaint = ""
         self._fatal: FedwattError | None = None
 
@@ -136,6 +137,8 @@ class Agent:
             if error := result.exception():
                 self._dispatch(self._fault(error))
             elif delta := result.result():
+                if not self._has_trained:
+                    self._state.remember("trained_on", str(self._settings.data.resolve()))
                 work.delta, self._has_trained, self._complaint = delta, True, ""
                 self._dispatch(session.Trained(delta))
         while self._outbound and self._link.has_room():

@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from random import Random
-from typing import Literal
+from typing import Literal, get_args
 
 from fedwatt_wire.messages import (
     HELLO_EVERY_S,
+    RADIO_TAIL_S,
+    SNAPSHOT_EVERY_S,
     Assign,
     Blob,
     Bye,
@@ -27,9 +29,9 @@ from fedwatt_wire.messages import (
     Receipt,
     Release,
     Usage,
+    radio_s,
 )
 
-REPEAT_EVERY_S = 3.0
 LOGS_AT_ONCE = 50
 
 
@@ -114,26 +116,34 @@ Phase = Literal["download_s", "compute_s", "upload_s"]
 @dataclass
 class _Session:
     assign: Assign
+    started_s: float
     deadline_s: float
     since_s: float
     repeat_s: float
     phase: Phase = "download_s"
-    spent_s: dict[Phase, float] = field(default_factory=dict)
+    spent_s: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(get_args(Phase), 0.0))
     counters: Usage = field(default_factory=Usage)
     offer: Offer | None = None
 
     def usage(self, now_s: float) -> Usage:
-        spent_s = self.spent_s | {self.phase: now_s - self.since_s}
+        """A transfer's last gap led nowhere, so beyond the radio's tail it is waiting."""
+        gap_s = now_s - self.since_s
+        spent_s = self.spent_s | {
+            self.phase: self.spent_s[self.phase] + (gap_s if self.phase == "compute_s" else min(gap_s, RADIO_TAIL_S))
+        }
         return replace(
             self.counters,
             download_s=spent_s["download_s"],
-            compute_s=spent_s.get("compute_s", 0.0),
-            upload_s=spent_s.get("upload_s", 0.0),
+            compute_s=spent_s["compute_s"],
+            upload_s=spent_s["upload_s"],
+            waiting_s=max(now_s - self.started_s - sum(spent_s.values()), 0.0),
         )
 
-    def enter(self, phase: Phase, now_s: float) -> None:
-        self.spent_s[self.phase] = now_s - self.since_s
-        self.phase, self.since_s = phase, now_s
+    def progress(self, now_s: float, phase: Phase | None = None) -> None:
+        """Book the time since the last step forward, and perhaps enter the next phase."""
+        gap_s = now_s - self.since_s
+        self.spent_s[self.phase] += gap_s if self.phase == "compute_s" else radio_s(gap_s)
+        self.phase, self.since_s = phase or self.phase, now_s
 
 
 class SessionLogic:
@@ -171,18 +181,25 @@ class SessionLogic:
             return []
         match event:
             case Metered(usage):
+                if (
+                    usage.download_bytes + usage.upload_bytes
+                    > session.counters.download_bytes + session.counters.upload_bytes
+                ):
+                    session.progress(now_s)
                 session.counters = usage
             case Downloaded() if session.phase == "download_s":
-                session.enter("compute_s", now_s)
-                return [Train(session.assign)]
+                session.progress(now_s, "compute_s")
+                return [Train(session.assign), *self._repeat(session, now_s)]
             case Trained(delta) if session.phase == "compute_s":
-                session.enter("upload_s", now_s)
+                session.progress(now_s, "upload_s")
                 done = session.counters
                 session.offer = Offer(session.assign.session, delta, done.examples, done.steps, done.loss)
                 return self._repeat(session, now_s)
             case Faulted(detail):
                 return self._end("failed", detail, now_s)
             case Release(name, verdict, detail) if name == session.assign.session:
+                if verdict == "received":
+                    session.progress(now_s)
                 endings: dict[str, Ending] = {
                     "received": "completed",
                     "rejected": "failed",
@@ -200,7 +217,7 @@ class SessionLogic:
         if self._session and self._session.assign.session == assign.session:
             return []
         actions = self._join(assign.run, now_s) + self._end("cancelled", "a newer session began", now_s)
-        self._session = _Session(assign, now_s + assign.lease_s, since_s=now_s, repeat_s=now_s)
+        self._session = _Session(assign, now_s, now_s + assign.lease_s, since_s=now_s, repeat_s=now_s)
         return [*actions, *self._repeat(self._session, now_s), Download(assign)]
 
     def _end(self, outcome: Ending, detail: str, now_s: float) -> list[Action]:
@@ -211,7 +228,7 @@ class SessionLogic:
         self._ended.append(log.session)
         self._undelivered[log.session] = log
         # The coordinator stops counting on a device that failed until it checks in again.
-        self._hello_s = min(self._hello_s, now_s + (REPEAT_EVERY_S if outcome == "completed" else 0))
+        self._hello_s = min(self._hello_s, now_s + (SNAPSHOT_EVERY_S if outcome == "completed" else 0))
         return [Halt(log), Record(log), Send(log)]
 
     def _tick(self, now_s: float) -> list[Action]:
@@ -226,8 +243,8 @@ class SessionLogic:
 
     def _repeat(self, session: _Session, now_s: float) -> list[Action]:
         """Keep on disk what a kill would leave to report, and repeat an offer that may have been lost."""
-        session.repeat_s = now_s + REPEAT_EVERY_S
-        record = Record(self._log(session, "dropped", "the agent died", now_s))
+        session.repeat_s = now_s + SNAPSHOT_EVERY_S
+        record = Record(self._log(session, "died", "the agent died", now_s))
         return [Send(session.offer), record] if session.offer else [record]
 
     def _check_in(self, now_s: float) -> list[Action]:

@@ -1,5 +1,6 @@
 """The agent's state folder: its name, and the logs that the coordinator does not have yet."""
 
+import logging
 import sqlite3
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.files import lock_folder
 from fedwatt_wire.messages import Log
 from fedwatt_wire.schema import from_json, to_json
+
+logger = logging.getLogger(__name__)
 
 STATE_FORMAT = 1
 MAX_LOGS = 10_000
@@ -23,7 +26,7 @@ COMMIT;
 class State:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder = folder
+        self.folder, self._complaint = folder, ""
         self._lock = lock_folder(folder, "another agent is using this folder; give each its own --state")
         path = folder / "agent.db"
         try:
@@ -46,19 +49,28 @@ class State:
         return row[0] if row else None
 
     def remember(self, key: str, value: str) -> str:
-        self._db.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
+        self._write("REPLACE INTO facts VALUES (?, ?)", (key, value))
         return value
 
     def logs(self) -> list[Log]:
         return [from_json(text, Log) for (text,) in self._db.execute("SELECT log FROM logs ORDER BY rowid")]
 
     def record(self, log: Log) -> None:
-        self._db.execute("REPLACE INTO logs VALUES (?, ?)", (log.session, to_json(log)))
+        self._write("REPLACE INTO logs VALUES (?, ?)", (log.session, to_json(log)))
         # Only logs of runs that never came back can pile up.
-        self._db.execute(
+        self._write(
             "DELETE FROM logs WHERE rowid IN (SELECT rowid FROM logs ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
             (MAX_LOGS,),
         )
 
     def forget(self, session: str) -> None:
-        self._db.execute("DELETE FROM logs WHERE session = ?", (session,))
+        self._write("DELETE FROM logs WHERE session = ?", (session,))
+
+    def _write(self, statement: str, values: tuple[object, ...]) -> None:
+        """A full disk must not end the agent: it also holds its logs in memory, and goes on sending them."""
+        try:
+            self._db.execute(statement, values)
+        except sqlite3.OperationalError as error:
+            if str(error) != self._complaint:
+                logger.error("%s: %s; free some space there", self.folder, error)
+            self._complaint = str(error)

@@ -32,6 +32,8 @@ class Broker:
         usage = "write it as mqtt://HOST:PORT, mqtts://HOST:PORT or wss://HOST:PORT/PATH"
         try:
             parts = urlsplit(url.strip())
+            if "@" in parts.path + parts.query + parts.fragment:
+                raise FedwattError("the broker URL has '/', '?' or '#' in its password; write them as %2F, %3F and %23")
             port = parts.port
         except ValueError:
             raise FedwattError(f"the broker URL has a bad host or port; {usage}") from None

@@ -40,7 +40,13 @@ class Bundle:
         """Read the manifest and check every file against its hash."""
         path = folder / MANIFEST_FILE
         if not path.is_file():
-            cause = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "no such folder"
+            cause = (
+                f"it has no {MANIFEST_FILE}"
+                if folder.is_dir()
+                else "it is a file"
+                if folder.exists()
+                else "no such folder"
+            )
             raise FedwattError(f"{folder}: not a bundle ({cause}); make one with `fedwatt export`")
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise FedwattError(f"{path}: larger than {MAX_MANIFEST_BYTES} bytes; export the model again")

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.messages import MAX_PAYLOAD_BYTES, Bye, Message, decode, encode
+from fedwatt_wire.messages import KINDS, MAX_PAYLOAD_BYTES, Bye, Message, decode, encode
 from fedwatt_wire.schema import SchemaError
 from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
 
@@ -25,6 +26,7 @@ KEEPALIVE_S = 60
 CONNECT_TIMEOUT_S = 5.0
 MAX_QUEUED_MESSAGES = 10_000
 MAX_UNACKNOWLEDGED = 32
+WARN_EVERY_S = 60.0
 
 
 class BrokerUnreachableError(FedwattError):
@@ -50,7 +52,9 @@ class Link:
         self._inbox: queue.SimpleQueue[mqtt.MQTTMessage | Connected | None] = queue.SimpleQueue()
         self._answered = threading.Event()
         self._refusal: str | None = None
-        self._online = self._starved = self._closing = self._warned = False
+        self._online = self._starved = self._closing = self._is_open = False
+        self._warned_s: dict[str, float] = {}
+        self._lost_s: deque[float] = deque(maxlen=4)
         # Each counter has one writer, so neither needs a lock.
         self._published = self._acknowledged = 0
         self._client = client = mqtt.Client(
@@ -101,14 +105,12 @@ class Link:
             self.close()
             if not self._refusal:
                 raise self._unreachable("it does not answer in MQTT")
-            raise FedwattError(
-                f"the broker {self._broker} refused {self._refusal}; check the user name and password "
-                "in the URL, and the broker's access rules"
-            )
+            raise FedwattError(self._refusal)
+        self._is_open = True
 
     def keep_trying(self) -> None:
         """Go on connecting in the background after `open` has failed."""
-        self._closing = False
+        self._closing, self._is_open = False, True
         self._client.connect_async(self._broker.host, self._broker.port, KEEPALIVE_S)
         self._client.loop_start()
 
@@ -155,15 +157,27 @@ class Link:
                 try:
                     message = decode(kind, bytes(item.payload))
                 except SchemaError as error:
-                    level = logging.DEBUG if self._warned else logging.WARNING
-                    log.log(level, "ignoring a bad message on %.200r: %s", item.topic, error)
-                    self._warned = True
+                    if kind in KINDS:  # others may come from a newer peer
+                        self._warn(kind, f"ignoring a bad message on {item.topic!r:.200}: {error}")
                 else:
                     yield Received(device, message)
 
+    def _warn(self, subject: str, text: str) -> None:
+        if time.monotonic() >= self._warned_s.get(subject, -WARN_EVERY_S) + WARN_EVERY_S:
+            self._warned_s[subject] = time.monotonic()
+            log.warning("%s", text)
+
+    def _refused(self, what: str) -> None:
+        self._refusal = (
+            f"the broker {self._broker} refused {what}; check the user name and password in the URL, "
+            "and the broker's access rules"
+        )
+        if self._is_open:
+            self._warn("refusal", self._refusal)
+
     def _unreachable(self, cause: str) -> BrokerUnreachableError:
         return BrokerUnreachableError(
-            f"cannot reach the broker {self._broker} ({cause}); start it, or name another with --broker"
+            f"cannot reach the broker {self._broker} ({cause}); start it, or check the scheme, host and port of --broker"
         )
 
     def _on_socket_open(self, _client: mqtt.Client, _userdata: None, stream: Any) -> None:
@@ -174,7 +188,7 @@ class Link:
 
     def _on_connect(self, client: mqtt.Client, _userdata: None, _flags: Any, reason: Any, _: Any) -> None:
         if reason.is_failure:
-            self._refusal = f"the connection ({reason})"
+            self._refused(f"the connection ({reason})")
             self._answered.set()
             return
         if self._device:
@@ -185,7 +199,7 @@ class Link:
 
     def _on_subscribe(self, _client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
         if any(reason.is_failure for reason in reasons):
-            self._refusal = "a subscription"
+            self._refused("a subscription")
         else:
             self._online = True
             self._inbox.put(Connected())
@@ -193,7 +207,14 @@ class Link:
 
     def _on_disconnect(self, *_: Any) -> None:
         if self._online and not self._closing:
-            log.warning("lost the broker %s; reconnecting", self._broker)
+            self._lost_s.append(time.monotonic())
+            if len(self._lost_s) == self._lost_s.maxlen and self._lost_s[-1] - self._lost_s[0] < 30:
+                self._warn(
+                    "flapping",
+                    f"the broker {self._broker} keeps hanging up; is this --id also in use elsewhere?",
+                )
+            else:
+                log.warning("lost the broker %s; reconnecting", self._broker)
         self._online = False
 
     def _on_message(self, _client: mqtt.Client, _userdata: None, message: mqtt.MQTTMessage) -> None:

@@ -24,6 +24,9 @@ CHUNK_BYTES = 64 * 1024
 MAX_WANTED_CHUNKS = 16
 MAX_BLOB_BYTES = 2**32
 HELLO_EVERY_S = 20.0
+SNAPSHOT_EVERY_S = 3.0
+MAX_TRANSFER_GAP_S = 10.0
+RADIO_TAIL_S = 0.5
 
 NAME = matching(
     "[A-Za-z0-9][A-Za-z0-9._-]{0,63}",
@@ -32,7 +35,7 @@ NAME = matching(
 Name = Annotated[str, NAME]
 Watts = Annotated[float, Rule("above 0 and at most 10,000", lambda watts: 0 < watts <= 10_000)]
 Basis = Literal["profile", "imputed"]
-Ending = Literal["completed", "cancelled", "timed_out", "failed", "dropped"]
+Ending = Literal["completed", "cancelled", "timed_out", "failed", "dropped", "died"]
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,18 @@ class Usage:
     download_s: Amount = 0.0
     compute_s: Amount = 0.0
     upload_s: Amount = 0.0
+    waiting_s: Amount = 0.0
     cpu_s: Amount = 0.0
     download_bytes: Count = 0
     upload_bytes: Count = 0
     examples: Count = 0
     steps: Count = 0
     loss: float | None = None
+
+
+def radio_s(gap_s: float) -> float:
+    """How much of the time between two steps of a transfer the radio was at work. A long gap is waiting."""
+    return gap_s if gap_s <= MAX_TRANSFER_GAP_S else RADIO_TAIL_S
 
 
 @dataclass(frozen=True)
@@ -197,7 +206,7 @@ class Claim:
 
 Message = Call | Hello | Bye | Assign | Offer | Release | Log | Receipt | Want | Chunk | Claim
 
-_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 _CHUNK_HEADER = struct.Struct("<32sII")
 MAX_PAYLOAD_BYTES = _CHUNK_HEADER.size + CHUNK_BYTES
 
@@ -212,12 +221,12 @@ def encode(message: Message) -> tuple[str, bytes]:
 
 def decode(kind: str, payload: bytes) -> Message:
     """Raise `SchemaError` for anything but a valid message."""
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise SchemaError("unknown kind of message")
     if len(payload) > MAX_PAYLOAD_BYTES:
         raise SchemaError(f"longer than {MAX_PAYLOAD_BYTES} bytes")
     if kind != "chunk":
-        return from_json(payload, _KINDS[kind])
+        return from_json(payload, KINDS[kind])
     if len(payload) < _CHUNK_HEADER.size:
         raise SchemaError("shorter than a chunk's header")
     digest, index, crc = _CHUNK_HEADER.unpack_from(payload)

@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import cattrs
@@ -106,16 +107,21 @@ _OPEN = _converter(forbid_extra_keys=False)
 _CLOSED = _converter(forbid_extra_keys=True)
 
 
-def _explain(error: BaseException, _: object) -> str:
+def _advice(key: str, here: Any, root: Any) -> str:
+    tables = {f"under [{field.name}]": field.type for field in fields(root) if is_dataclass(field.type)}
+    for place, kind in ({"at the top, before any table": root} | tables).items():
+        if key in {field.name for field in fields(kind)}:
+            return f"it belongs {place}"
+    known = [field.name for field in fields(here)]
+    nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+    guess = f"did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}(the keys here are {', '.join(known)})"
+
+
+def _explain(root: Any, error: BaseException, _: object) -> str:
     if isinstance(error, ForbiddenExtraKeysError):
         key = min(error.extra_fields)
-        known = [field.name for field in fields(error.cl)]
-        for field in fields(error.cl):
-            if is_dataclass(field.type) and key in {inner.name for inner in fields(field.type)}:
-                return f"unknown key {key!r}; it belongs under [{field.name}]"
-        nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
-        fix = f"did you mean {nearest[0]!r}?" if nearest else f"the keys here are {', '.join(known)}"
-        return f"unknown key {reprlib.repr(key)}; {fix}"
+        return f"unknown key {reprlib.repr(key)}; {_advice(key, error.cl, root)}"
     if isinstance(error, KeyError):
         return "is missing"
     return str(error) if isinstance(error, SchemaError) else "has the wrong form"
@@ -126,7 +132,7 @@ def structure(data: object, kind: type[T], *, closed: bool = False) -> T:
     try:
         return (_CLOSED if closed else _OPEN).structure(data, kind)
     except (cattrs.BaseValidationError, SchemaError, TypeError, AttributeError) as error:
-        problems = cattrs.transform_error(error, format_exception=_explain)
+        problems = cattrs.transform_error(error, format_exception=partial(_explain, kind))
         # A misspelt key also shows up as a missing one; the spelling is the cause.
         cause, _, path = min(problems, key=lambda text: "unknown key" not in text).rpartition(" @ $")
         raise SchemaError(f"{path.lstrip('.')}: {cause}" if path else cause) from None

@@ -18,12 +18,12 @@ def logic():
 
 def test_a_session_is_timed_by_phase(logic):
     assert s.Download(assign()) in logic.handle(assign(), 10)
-    assert logic.handle(s.Downloaded(), 11) == [s.Train(assign())]
+    assert logic.handle(s.Downloaded(), 11)[0] == s.Train(assign())
     logic.handle(s.Metered(Usage(cpu_s=7, examples=64, steps=2, loss=0.5)), 13)
     assert sent(logic.handle(s.Trained(BLOB), 13), Offer) == [Offer("s-1", BLOB, 64, 2, 0.5)]
     assert sent(logic.handle(s.Tick(), 16), Offer), "an offer may be lost"
     [log] = sent(logic.handle(Release("s-1", "received"), 17), Log)
-    assert (log.outcome, log.usage) == ("completed", Usage(1, 2, 4, 7, examples=64, steps=2, loss=0.5))
+    assert (log.outcome, log.usage) == ("completed", Usage(1, 2, 4, cpu_s=7, examples=64, steps=2, loss=0.5))
 
 
 def test_a_repeated_assignment_starts_nothing(logic):
@@ -49,7 +49,15 @@ def test_every_ending_is_logged_before_it_is_sent(logic, event, now_s, outcome):
     logic.handle(assign(), 0)
     halt, record, send, *_ = logic.handle(event, now_s)
     assert (halt, send) == (s.Halt(record.log), s.Send(record.log))
-    assert (record.log.outcome, record.log.usage.download_s) == (outcome, now_s)
+    assert (record.log.outcome, record.log.usage) == (outcome, Usage(download_s=0.5, waiting_s=now_s - 0.5))
+
+
+def test_an_outage_is_not_billed_as_radio_time(logic):
+    logic.handle(assign(), 0)
+    for now_s, size_bytes in (2, 100), (30, 100), (40, 200), (41, 300):
+        logic.handle(s.Metered(Usage(download_bytes=size_bytes)), now_s)
+    _, record = logic.handle(s.Downloaded(), 41)
+    assert (record.log.usage.download_s, record.log.usage.waiting_s) == (3.5, 37.5)
 
 
 def test_a_log_waits_for_its_own_run_and_is_kept_until_its_receipt():

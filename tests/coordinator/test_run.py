@@ -1,12 +1,13 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from fedwatt_coordinator.engine.events import Lease, Update
-from fedwatt_coordinator.ledger import Sighting
+from fedwatt_coordinator.ledger import Sighting, with_last_moments
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Carbon, Task
@@ -14,6 +15,7 @@ from fedwatt_coordinator.store.database import Database
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Offer, Usage
+from tests.support import models
 from tests.support.samples import BLOB, DEVICE
 
 
@@ -33,7 +35,7 @@ def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):
     with closing(Run(task, tmp_path)) as run:
         run.db.add_session(Lease("s", "a", 0, 0, 0, 1))
         run.record("s", DEVICE, Usage(compute_s=1000))
-        run.record("s", DEVICE, Usage(4, 10, 6, 15, download_bytes=10**6, upload_bytes=2 * 10**6), "completed")
+        run.record("s", DEVICE, Usage(4, 10, 6, 100, 15, download_bytes=10**6, upload_bytes=2 * 10**6), "completed")
         run.record("s", DEVICE, Usage(compute_s=1000))
         run.server_cpu_s = 2
         run.finish("done")
@@ -44,21 +46,50 @@ def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):
     assert report["energy_by_part_j"] == pytest.approx(joules | {"total": 86.4})
     assert report["co2e_g"] == pytest.approx(grams | {"total": sum(grams.values())})
     assert budget_g == pytest.approx(report["co2e_g"]["total"])
-    assert report["time_s"] == {"download": 4, "compute": 10, "upload": 6}
+    assert report["time_s"] == {"download": 4, "compute": 10, "upload": 6, "waiting": 100}
 
 
 @pytest.mark.parametrize(
-    ("seen", "usual", "compute_s", "cpu_s"),
+    ("left_s", "offered_s", "usual", "compute_s", "cpu_s"),
     [
-        ({}, None, 88, 88 * 4),
-        ({"left_s": 20}, None, 8, 8 * 4),
-        ({}, Usage(compute_s=5, cpu_s=10), 5, 10),
-        ({"offer": Offer("s", BLOB, 1, 1), "offered_s": 42, "uploaded_s": 43}, Usage(compute_s=5, cpu_s=10), 30, 60),
+        (None, None, None, 88, 88 * 4),
+        (20, None, None, 8, 8 * 4),
+        (None, None, Usage(compute_s=5, cpu_s=10), 5, 10),
+        (None, 42, Usage(compute_s=5, cpu_s=10), 30, 60),
     ],
 )
-def test_a_missing_log_is_imputed_from_what_was_seen(seen, usual, compute_s, cpu_s):
-    usage = Sighting(10, 12, download_bytes=7, **seen).impute(DEVICE, usual, 100)
+def test_a_missing_log_is_imputed_from_what_was_seen(left_s, offered_s, usual, compute_s, cpu_s):
+    seen = Sighting(10, has_weights=True, left_s=left_s)
+    seen.saw_download(7, 12)
+    if offered_s:
+        seen.saw_offer(Offer("s", BLOB, 1, 1), offered_s)
+    usage = seen.impute(DEVICE, usual, 100)
     assert (usage.download_s, usage.download_bytes, usage.compute_s, usage.cpu_s) == (2, 7, compute_s, cpu_s)
+
+
+def test_a_device_that_never_had_the_weights_did_not_train():
+    assert Sighting(10).impute(DEVICE, None, 250) == Usage(download_s=0.5)
+
+
+def test_a_stale_snapshot_does_not_erase_what_was_seen():
+    estimate = Usage(1, 200, cpu_s=800, download_bytes=500)
+    assert with_last_moments(Usage(), estimate) == Usage(1, 3, cpu_s=12, download_bytes=500)
+    assert with_last_moments(Usage(2, 6, cpu_s=6, steps=9), estimate) == Usage(
+        2, 9, cpu_s=9, download_bytes=500, steps=9
+    )
+
+
+def test_new_held_out_data_is_scored_on_resuming(task, tmp_path):
+    x, y = models.blobs(50, 0)
+    task, losses = replace(task, eval_data=str(tmp_path / "test.npz")), []
+    for labels in y, y[::-1]:
+        np.savez(task.eval_data, x=x, y=labels)
+        with closing(Run(task, tmp_path / "run")) as run:
+            if not losses:
+                add_version(run)
+            run.finish("done")
+        losses.append(summarise(tmp_path / "run")["metrics"]["loss"])
+    assert losses[0] != losses[1]
 
 
 def test_a_crash_between_checkpoint_and_row_keeps_the_earlier_version(task, tmp_path, monkeypatch):
@@ -82,7 +113,7 @@ def test_a_damaged_checkpoint_is_named(task, tmp_path):
         Run(task, tmp_path)
 
 
-def test_a_run_that_no_device_worked_for_takes_another_task(task, tmp_path, awkward_bundle):
+def test_a_run_without_a_version_takes_another_task(task, tmp_path, awkward_bundle):
     Run(task, tmp_path).close()
     with closing(Run(Task(str(awkward_bundle.folder)), tmp_path)) as run:
         assert run.bundle.manifest == awkward_bundle.manifest

@@ -40,6 +40,8 @@ def test_a_file_as_people_type_it(tmp_path):
         ("[local]\nLR = 1", "local: unknown key 'LR'; did you mean 'lr'"),
         ("[local]\nlearning_rate = 1", "unknown key 'learning_rate'; .*lr"),
         ("max_versions = 3", r"unknown key 'max_versions'; it belongs under \[stop\]"),
+        ("[server]\neval_data = 1", "it belongs at the top"),
+        ("[stop]\nmax_rounds = 1", "max_versions"),
         ("[local]\nbatch_size = 0", "local.batch_size: must be from 1"),
         ("[local]\nbatch_size = 2.5", "whole number"),
         ("[local]\nbatch_size = true", "whole number"),

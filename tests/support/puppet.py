@@ -38,9 +38,9 @@ class Puppet:
         self._client.disconnect()
         self._client.loop_stop()
 
-    def send(self, kind, body):
+    def send(self, kind, body, name=None):
         payload = body if isinstance(body, bytes) else json.dumps(body)
-        self._client.publish(f"fedwatt/1/default/up/{self.name}/{kind}", payload, qos=1)
+        self._client.publish(f"fedwatt/1/default/up/{name or self.name}/{kind}", payload, qos=1)
 
     def hello(self):
         self.send("hello", {"device": DEVICE, "run": self.run})

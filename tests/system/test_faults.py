@@ -78,7 +78,7 @@ def test_a_killed_agent_is_imputed_until_its_own_log_arrives(fleet):
     fleet.agent("slow")
     until(lambda: not fleet.sessions("slow")[0]["imputed"])
     real = fleet.sessions("slow")[0]
-    assert (real["session"], real["outcome"], real["device_outcome"]) == (imputed["session"], "timed_out", "dropped")
+    assert (real["session"], real["outcome"], real["device_outcome"]) == (imputed["session"], "timed_out", "died")
     assert real["steps"] > 0
     until(lambda: not any(real["session"] + '"' in log for log in stored_logs(fleet, "slow")))
 
@@ -106,8 +106,8 @@ def test_over_selection_stops_the_devices_that_are_not_needed(fleet):
 
 
 def test_bad_updates_are_rejected_and_duplicates_count_once(fleet, mlp_bundle):
-    names = ["short", "nan", "infinite", "huge", "corrupt", "idle", "twice", "lossy"]
-    fleet.task(server={"concurrency": 8, "aggregation_goal": 8}, stop={"max_versions": 1})
+    names = ["short", "nan", "infinite", "huge", "corrupt", "idle", "boastful", "twice", "lossy"]
+    fleet.task(server={"concurrency": 9, "aggregation_goal": 9}, stop={"max_versions": 1})
     puppets = {name: fleet.puppet(name) for name in names}
     coordinator = fleet.serve()
     assigns = {name: puppet.expect("assign") for name, puppet in puppets.items()}
@@ -120,6 +120,12 @@ def test_bad_updates_are_rejected_and_duplicates_count_once(fleet, mlp_bundle):
     for kind in "hello", "offer", "log", "want", "chunk", "nonsense":
         for payload in b"", b"[" * 60000, b'{"session": 1}', b"\xff" * 100:
             twice.send(kind, payload)
+    for name in "_all", "x" * 65_490:
+        twice.send(
+            "offer",
+            {"session": assigns["nan"]["session"], "delta": assigns["nan"]["weights"], "examples": 1, "steps": 1},
+            name,
+        )
     assert twice.download(assigns["twice"]["weights"]) == pack(mlp_bundle.initial_weights())
     assert upload("twice", 0.5, examples=10, copies=2) == "received"
     assert upload("twice", 0.5, examples=10) == "received"
@@ -133,6 +139,7 @@ def test_bad_updates_are_rejected_and_duplicates_count_once(fleet, mlp_bundle):
     assert upload("huge", 3e38) == "rejected"
     assert upload("corrupt", 0.5, sha256="0" * 64) == "rejected"
     assert upload("idle", 0.5, examples=0) == "rejected"
+    assert upload("boastful", 0.5, examples=10**9) == "rejected"
     delta = constant_delta(assigns["lossy"], 0.1)
     assert puppets["lossy"].upload(assigns["lossy"], delta, examples=30, lose=[0])["verdict"] == "received"
     for name, puppet in puppets.items():
@@ -141,7 +148,7 @@ def test_bad_updates_are_rejected_and_duplicates_count_once(fleet, mlp_bundle):
 
     np.testing.assert_allclose(moved_by(fleet, mlp_bundle), (10 * 0.5 + 30 * 0.1) / 40, atol=1e-6)
     report = fleet.report()
-    assert report["sessions"]["by_outcome"] == {"accepted": 2, "rejected": 6}
+    assert report["sessions"]["by_outcome"] == {"accepted": 2, "rejected": 7}
     assert report["energy_by_part_j"]["client_compute"] == pytest.approx(21)
     causes = {problem["device"]: problem["detail"] for problem in report["problems"]}
     assert "wrong size" in causes["short"]
@@ -229,6 +236,25 @@ def test_a_second_coordinator_is_turned_away(fleet):
     assert "--fleet" in same_fleet.output
     fleet.serve("--fleet", "other").says("version 0")
     assert first.poll() is None
+
+
+def test_a_second_coordinator_gives_way_to_one_that_was_busy(fleet):
+    fleet.task()
+    first = fleet.serve()
+    first.says("version 0")
+    first.send_signal(signal.SIGSTOP)
+    fleet.run = fleet.folder / "other"
+    second = fleet.serve()
+    second.says("version 0")
+    first.send_signal(signal.SIGCONT)
+    second.ends(1)
+    assert first.poll() is None
+
+
+def test_two_agents_with_one_id_are_told(fleet):
+    fleet.data("a", *models.blobs(10, 0))
+    fleet.agent("a")
+    fleet.agent("a", "--state", "other").says("--id also in use")
 
 
 def test_divergence_is_reported_and_never_uploaded(fleet):

@@ -1,5 +1,6 @@
 """The demo's child processes. None outlives it, however it ends."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ class Children:
         self._log_folder = log_folder
         self._running: dict[str, subprocess.Popen[str]] = {}
 
-    def start(self, name: str, module: str, *arguments: object) -> subprocess.Popen[str]:
+    def start(self, name: str, module: str, *arguments: object, broker_url: str = "") -> subprocess.Popen[str]:
         """The child has its own session, so that Ctrl-C reaches only us. It ends when its input closes."""
         with (self._log_folder / f"{name}.log").open("w") as log:
             child = self._running[name] = subprocess.Popen(
@@ -21,6 +22,7 @@ class Children:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
+                env=os.environ | {"FEDWATT_BROKER": broker_url},  # it may hold a password
                 start_new_session=True,
             )
         return child

@@ -61,7 +61,7 @@ def _lay_out_task(folder: Path, devices: int) -> None:
     (folder / "task.toml").write_text(TASK.format(devices=devices, goal=devices - (devices > 4)))
 
 
-def _start_agents(children: Children, folder: Path, devices: int, options: list[str]) -> None:
+def _start_agents(children: Children, folder: Path, devices: int, broker_url: str, options: list[str]) -> None:
     for number, phone, country in zip(range(1, devices + 1), cycle(PHONES), cycle(COUNTRIES)):
         name = f"phone-{number}"
         children.start(
@@ -77,6 +77,7 @@ def _start_agents(children: Children, folder: Path, devices: int, options: list[
                 folder / name,
             ),
             *("--device-model", phone, "--country", country, "--threads", 1, "--stop-with-parent", *options),
+            broker_url=broker_url,
         )
         log.info("%s poses as a %s in %s", name, phone, country)
 
@@ -111,8 +112,8 @@ def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool)
             probe.open()
         log.info("the broker is %s", broker)
         _lay_out_task(folder, devices)
-        options = ["--broker", broker_url, "--fleet", topics.fleet, *["--allow-plain"] * allow_plain]
-        _start_agents(children, folder, devices, options)
+        options = ["--fleet", topics.fleet, *["--allow-plain"] * allow_plain]
+        _start_agents(children, folder, devices, broker_url, options)
         _export(folder)
         if failure := children.failure():
             raise failure

@@ -41,6 +41,7 @@ def _summarise(db: sqlite3.Connection, run: sqlite3.Row) -> dict[str, Any]:
         db,
         """SELECT count(*) AS sessions, count(nullif(imputed, 0)) AS imputed,
             total(download_s) AS download_s, total(compute_s) AS compute_s, total(upload_s) AS upload_s,
+            total(waiting_s) AS waiting_s,
             total(download_bytes) AS download_bytes, total(upload_bytes) AS upload_bytes FROM sessions""",
     )
     devices = _rows(
@@ -65,7 +66,7 @@ def _summarise(db: sqlite3.Connection, run: sqlite3.Row) -> dict[str, Any]:
             "imputed": totals["imputed"],
             "by_outcome": {row["outcome"]: row["sessions"] for row in outcomes},
         },
-        "time_s": {phase: totals[f"{phase}_s"] for phase in ("download", "compute", "upload")},
+        "time_s": {phase: totals[f"{phase}_s"] for phase in ("download", "compute", "upload", "waiting")},
         "bytes": {phase: int(totals[f"{phase}_bytes"]) for phase in ("download", "upload")},
         "energy_j": joules["total"],
         "energy_by_part_j": joules,
@@ -83,7 +84,9 @@ def summarise(run_folder: str | os.PathLike[str]) -> dict[str, Any]:
     """Read a finished, live or killed run. It changes nothing."""
     folder = Path(run_folder)
     if not (folder / DATABASE_FILE).is_file():
-        cause = f"it has no {DATABASE_FILE}" if folder.is_dir() else "no such folder"
+        cause = (
+            f"it has no {DATABASE_FILE}" if folder.is_dir() else "it is a file" if folder.exists() else "no such folder"
+        )
         raise FedwattError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve`")
     db, found = connect(folder, "ro")
     with closing(db):

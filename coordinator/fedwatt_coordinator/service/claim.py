@@ -10,9 +10,19 @@ from fedwatt_wire.topics import COORDINATORS
 ANSWER_WITHIN_S = 0.5
 
 
-def answer(link: Link, instance: str, claim: Claim) -> None:
-    if claim.instance != instance and not claim.serving:
-        link.send(COORDINATORS, Claim(instance, serving=True))
+def _taken(fleet: str) -> FedwattError:
+    return FedwattError(
+        f"another coordinator is serving the fleet {fleet!r} on this broker; "
+        "stop it, or use another --fleet here and on the agents"
+    )
+
+
+def answer(link: Link, instance: str, fleet: str, claim: Claim) -> None:
+    if claim.instance == instance:
+        return
+    if claim.serving:  # the answer to our own claim, from a coordinator that was busy evaluating
+        raise _taken(fleet)
+    link.send(COORDINATORS, Claim(instance, serving=True))
 
 
 def claim_fleet(link: Link, instance: str, fleet: str) -> None:
@@ -23,7 +33,4 @@ def claim_fleet(link: Link, instance: str, fleet: str) -> None:
             match event:
                 # Of two that start together, the one with the lower name stays.
                 case Received(message=Claim(other, serving)) if serving or other < instance:
-                    raise FedwattError(
-                        f"another coordinator is serving the fleet {fleet!r} on this broker; "
-                        "stop it, or use another --fleet here and on the agents"
-                    )
+                    raise _taken(fleet)

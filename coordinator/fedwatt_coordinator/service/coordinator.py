@@ -119,8 +119,10 @@ class Coordinator:
         device, session = event.device, self._sessions.get(event.device)
         match event.message:
             case messages.Claim() as other if device == COORDINATORS:
-                claim.answer(self._link, self._instance, other)
-            case messages.Hello() as hello if NAME.holds(device):
+                claim.answer(self._link, self._instance, self._fleet, other)
+            case _ if not NAME.holds(device):
+                pass
+            case messages.Hello() as hello:
                 self._on_hello(device, hello, session)
             case messages.Bye():
                 if session and session.seen.left_s is None:
@@ -161,13 +163,9 @@ class Coordinator:
         if session is None:
             self._repeat_release(device, offer.session)
         elif session.seen.offer is None:
-            session.seen.offer = offer
-            session.seen.offered_s = session.seen.uploaded_s = self._now_s()
-            size_bytes = session.assign.weights.size_bytes
-            if offer.delta.size_bytes != size_bytes:
-                self._reject(session, f"wrong size: {offer.delta.size_bytes} bytes instead of {size_bytes}")
-            elif not (offer.examples and offer.steps):
-                self._reject(session, "trained on no examples")
+            session.seen.saw_offer(offer, self._now_s())
+            if flaw := aggregation.find_false_claim(self._run.bundle.manifest, self._task.local, offer):
+                self._reject(session, flaw)
             else:
                 self._sessions.begin_upload(session, offer, self._run.folder.spool(offer.session))
 
@@ -188,6 +186,8 @@ class Coordinator:
 
     def _on_log(self, device: str, record: messages.Log) -> None:
         if self._run.db.session(record.session, device):
+            if session := self._sessions.get(device, record.session):
+                self._impute(session)
             self._run.record(record.session, record.device, record.usage, record.outcome)
             if record.outcome == "completed":
                 self._usual[device] = record.usage
@@ -237,7 +237,13 @@ class Coordinator:
             (assign.weights, run.folder.checkpoint(lease.version)),
         ]
         files = {blob.sha256: (blob, path) for blob, path in served}
-        session = Session(lease, assign, self._devices[lease.device], files, Sighting(lease.started_s, lease.started_s))
+        session = Session(
+            lease,
+            assign,
+            self._devices[lease.device],
+            files,
+            Sighting(lease.started_s, self._sessions.has_fetched(lease.device, assign.weights)),
+        )
         self._sessions.add(session)
         run.db.add_session(lease)
         self._impute(session)

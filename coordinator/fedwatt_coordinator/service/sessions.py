@@ -8,7 +8,7 @@ from pathlib import Path
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.ledger import Sighting
 from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
-from fedwatt_wire.transfer import Inbound, Outbound
+from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 
 # Mosquitto silently drops what exceeds 1,000 queued messages for one client.
 MAX_CHUNKS_IN_FLIGHT = 256
@@ -30,6 +30,7 @@ class Sessions:
         self._open: dict[str, Session] = {}
         self._uploads: dict[str, Inbound] = {}
         self._outbound = Outbound()
+        self._fetched: dict[str, Blob] = {}
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._open.values())
@@ -37,6 +38,9 @@ class Sessions:
     def get(self, device: str, name: str | None = None) -> Session | None:
         session = self._open.get(device)
         return session if session and name in (None, session.lease.session) else None
+
+    def has_fetched(self, device: str, weights: Blob) -> bool:
+        return self._fetched.get(device) == weights
 
     def add(self, session: Session) -> None:
         self._open[session.lease.device] = session
@@ -56,9 +60,10 @@ class Sessions:
 
     def next_chunk(self, now_s: float) -> tuple[str, Chunk]:
         device, chunk = self._outbound.pop()
-        seen = self._open[device].seen
-        seen.download_bytes += len(chunk.data)
-        seen.downloaded_s = seen.downloaded_s if seen.offer else now_s
+        seen, weights = self._open[device].seen, self._open[device].assign.weights
+        seen.saw_download(len(chunk.data), now_s)
+        if (chunk.sha256, chunk.index + 1) == (weights.sha256, chunk_count(weights)):
+            seen.has_weights, self._fetched[device] = True, weights
         return device, chunk
 
     def begin_upload(self, session: Session, offer: Offer, path: Path) -> None:
@@ -69,8 +74,7 @@ class Sessions:
         upload = self._uploads.get(session.lease.device)
         if upload is None:
             return None
-        session.seen.upload_bytes += len(chunk.data)
-        session.seen.uploaded_s = now_s
+        session.seen.saw_upload(len(chunk.data), now_s)
         upload.accept(chunk, now_s)
         return self._uploads.pop(session.lease.device) if upload.is_complete else None
 

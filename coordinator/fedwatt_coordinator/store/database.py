@@ -4,7 +4,7 @@ import contextlib
 import json
 import sqlite3
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -68,15 +68,9 @@ class Database:
             self._db.execute("PRAGMA journal_mode = DELETE")
         self._db.close()
 
-    def run(self) -> sqlite3.Row | None:
-        row: sqlite3.Row | None = self._db.execute("SELECT * FROM run").fetchone()
-        return row
-
-    def discard_unused_run(self) -> None:
-        """A run that no device has worked for holds nothing, and need not tie the folder to its task."""
-        if not self._db.execute("SELECT 1 FROM sessions").fetchone():
-            self._db.execute("DELETE FROM run")
-            self._db.execute("DELETE FROM versions")
+    def run(self) -> Any:
+        """The row of the run, or None."""
+        return self._db.execute("SELECT * FROM run").fetchone()
 
     def create_run(self, **columns: Any) -> None:
         self._insert("run", columns)
@@ -84,8 +78,9 @@ class Database:
     def update_run(self, **columns: Any) -> None:
         self._db.execute(f"UPDATE run SET {_assignments(columns)}", columns)
 
-    def latest_version(self) -> Version:
-        return Version.of(self._db.execute("SELECT * FROM versions ORDER BY version DESC LIMIT 1").fetchone())
+    def latest_version(self) -> Version | None:
+        row = self._db.execute("SELECT * FROM versions ORDER BY version DESC LIMIT 1").fetchone()
+        return Version.of(row) if row else None
 
     def add_version(self, version: Version, sessions: Iterable[str]) -> None:
         self._insert("versions", asdict(version) | {"metrics": json.dumps(version.metrics)})
@@ -96,6 +91,10 @@ class Database:
         query = "SELECT * FROM sessions WHERE session = ? AND device = ?"
         row: sqlite3.Row | None = self._db.execute(query, (session, device)).fetchone()
         return row
+
+    def usage(self, session: str) -> Usage:
+        row = self._db.execute("SELECT * FROM sessions WHERE session = ?", (session,)).fetchone()
+        return Usage(**{field.name: row[field.name] for field in fields(Usage)})
 
     def add_session(self, lease: Lease) -> None:
         self._insert("sessions", {key: getattr(lease, key) for key in ("session", "device", "version", "started_s")})
@@ -137,7 +136,7 @@ class Database:
 
     def _insert(self, table: str, columns: Mapping[str, Any]) -> None:
         values = ", ".join(f":{name}" for name in columns)
-        self._db.execute(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({values})", columns)
+        self._db.execute(f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({values})", columns)
 
 
 def _assignments(columns: Iterable[str]) -> str:

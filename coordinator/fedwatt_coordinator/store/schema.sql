@@ -4,13 +4,12 @@ BEGIN;
 CREATE TABLE run (
     id TEXT NOT NULL,
     created_unix_s REAL NOT NULL,
-    manifest_sha256 TEXT NOT NULL,
-    task TEXT NOT NULL,                  -- JSON, with every default filled in
+    task TEXT,                           -- JSON, with every default filled in
     stop_reason TEXT,                    -- NULL until a stop rule is met
     elapsed_s REAL NOT NULL DEFAULT 0,
     server_cpu_s REAL NOT NULL DEFAULT 0,
     server_j REAL NOT NULL DEFAULT 0,
-    server_g_per_kwh REAL NOT NULL
+    server_g_per_kwh REAL
 );
 
 CREATE TABLE versions (
@@ -40,6 +39,7 @@ CREATE TABLE sessions (
     download_s REAL DEFAULT 0,
     compute_s REAL DEFAULT 0,
     upload_s REAL DEFAULT 0,
+    waiting_s REAL DEFAULT 0,
     cpu_s REAL DEFAULT 0,
     download_bytes INTEGER DEFAULT 0,
     upload_bytes INTEGER DEFAULT 0,
