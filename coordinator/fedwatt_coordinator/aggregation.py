@@ -8,6 +8,7 @@ import numpy as np
 from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.manifest import WEIGHTS_FILE, Array, Manifest
 from fedwatt_wire.messages import Offer, Recipe
+from fedwatt_wire.schema import as_text
 
 # Finite values near float32's limit could still add up to infinity.
 MAX_MAGNITUDE = 1e30
@@ -27,7 +28,7 @@ def find_flaw(manifest: Manifest, path: Path) -> str | None:
     """Why the update at `path`, which has the right size, must not be used."""
     for tensor, change in zip(manifest.weights, read_tensors(manifest.weights, path), strict=True):
         if not -MAX_MAGNITUDE < change.min(initial=0) <= change.max(initial=0) < MAX_MAGNITUDE:
-            return f"non-finite or overflowing value in {tensor.name:.200}"
+            return as_text(f"non-finite or overflowing value in {tensor.name}")
     return None
 
 

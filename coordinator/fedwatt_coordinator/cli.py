@@ -3,12 +3,14 @@
 import logging
 import sys
 from pathlib import Path
+from typing import get_args
 
 import click
 
 from fedwatt_agent import console
 from fedwatt_coordinator.extras import require
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.manifest import Runtime
 from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -33,11 +35,24 @@ def _show_report(run: Path, as_json: bool) -> None:
 @main.command()
 @click.argument("source", metavar="FILE.py:FUNC")
 @click.option("--out", type=console.PATH, required=True, metavar="BUNDLE", help="The folder to write.")
-@click.option("--runtime", type=click.Choice(["onnx"]), default="onnx", show_default=True)
+@click.option(
+    "--runtime",
+    "runtimes",
+    type=click.Choice(get_args(Runtime)),
+    multiple=True,
+    default=["onnx"],
+    show_default=True,
+    help="Give it twice for both.",
+)
+@click.option(
+    "--max-batch", type=click.IntRange(1), default=128, show_default=True, help="The largest batch on ExecuTorch."
+)
 @console.json_option
-def export(source: str, out: Path, runtime: str, as_json: bool) -> None:
+def export(source: str, out: Path, runtimes: tuple[Runtime, ...], max_batch: int, as_json: bool) -> None:
     """Make a training bundle. FUNC() returns (model, (x, y)) or (model, (x, y), loss_fn)."""
     require("export")
+    if "executorch" in runtimes:
+        require("executorch")
     from contextlib import redirect_stdout
 
     from fedwatt_export import export as export_model
@@ -45,7 +60,7 @@ def export(source: str, out: Path, runtime: str, as_json: bool) -> None:
 
     with redirect_stdout(sys.stderr):  # the user's code may print
         model, example, *loss_fn = load(source)
-        exported = export_model(model, example, out, *loss_fn)
+        exported = export_model(model, example, out, *loss_fn, runtimes=runtimes, max_batch=max_batch)
     manifest = exported.bundle.manifest
     parameters = sum(tensor.size for tensor in manifest.parameters)
     size_bytes = sum(tensor.size_bytes for tensor in manifest.weights)

@@ -6,8 +6,13 @@ from importlib.util import find_spec
 from fedwatt_wire import FedwattError
 
 _COORDINATOR = ("rich", "safetensors", "tomllib" if sys.version_info >= (3, 11) else "tomli")
-_EXPORT = ("torch", "onnx", "onnxscript")
-_MODULES = {"coordinator": _COORDINATOR, "export": _EXPORT, "demo": ("amqtt", *_COORDINATOR, *_EXPORT)}
+_EXPORT = ("torch", "onnx")
+_MODULES = {
+    "coordinator": _COORDINATOR,
+    "export": _EXPORT,
+    "executorch": ("executorch",),
+    "demo": ("amqtt", *_COORDINATOR, *_EXPORT),
+}
 
 
 def require(extra: str) -> None:

@@ -41,10 +41,11 @@ class Run:
     def __init__(self, task: Task, out: Path) -> None:
         self.task = task
         source = Bundle.open(Path(task.bundle))
-        if task.stop.target is not None and task.stop.metric == "accuracy" and not source.manifest.labels:
-            raise FedwattError(f'{source.folder}: this model has no accuracy; set stop.metric = "loss"')
+        has = {"loss": True, "accuracy": source.manifest.labels, "perplexity": source.manifest.has_perplexity}
+        if task.stop.target is not None and not has[task.stop.metric]:
+            raise FedwattError(f'{source.folder}: this model has no {task.stop.metric}; set stop.metric = "loss"')
         with ExitStack() as stack:
-            self._evaluation = Evaluation(source, Path(task.eval_data)) if task.eval_data else None
+            self._evaluation = Evaluation(source, Path(task.eval_data), task.stop.metric) if task.eval_data else None
             if self._evaluation:
                 stack.callback(self._evaluation.close)
             self.folder = RunFolder(out)

@@ -32,7 +32,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Stop:
-    metric: Literal["accuracy", "loss"] = "accuracy"
+    metric: Literal["accuracy", "loss", "perplexity"] = "accuracy"
     target: float | None = None
     max_versions: PositiveCount = 100
     max_hours: PositiveAmount = 48.0

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedwatt_agent.runtimes.onnx import OnnxTrainer
+from fedwatt_agent.known_answer import made_up_batch
+from fedwatt_agent.runtimes.choice import AUTO, Choice
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.manifest import SGD_GRAPH, Array, Manifest
+from fedwatt_wire.manifest import draw
 from fedwatt_wire.messages import Recipe
 
 WARM_UP_STEPS = 3
@@ -23,33 +24,33 @@ class StepTime:
     steps: int
     batch: int
     threads: int
+    runtime: str
 
 
-def synthetic_batch(manifest: Manifest, size: int, rng: np.random.Generator) -> list[Array]:
-    """Values from 0 to 1, which any input accepts, and any class for a classifier's target."""
-    batch = []
-    for column in manifest.columns:
-        shape = (size, *column.shape)
-        limit = manifest.labels.classes if manifest.labels and column is manifest.target else 2
-        values = rng.random(shape) if column.dtype.startswith("float") else rng.integers(limit, size=shape)
-        batch.append(values.astype(column.dtype))
-    return batch
-
-
-def bench(bundle: Bundle, batch: int, threads: int, duration_s: float = 2.0) -> StepTime:
-    """The median time of a plain SGD step on synthetic data, and its mean CPU time."""
-    if batch < bundle.manifest.min_batch:
-        raise FedwattError(f"{bundle.folder}: this model needs --batch {bundle.manifest.min_batch} or more")
-    trainer = OnnxTrainer(bundle.folder / SGD_GRAPH, bundle.manifest, bundle.frozen(), threads)
+def bench(
+    bundle: Bundle, batch: int, threads: int, runtime: str = AUTO, provider: str = AUTO, duration_s: float = 2.0
+) -> StepTime:
+    """The median time of a plain SGD step on made-up data, and its mean CPU time. Drawing dropout masks is included."""
+    manifest = bundle.manifest
+    if batch < manifest.min_batch:
+        raise FedwattError(f"{bundle.folder}: this model needs --batch {manifest.min_batch} or more")
+    choice = Choice(threads, runtime, provider)
+    trainer = choice.open(choice.runtime(manifest, "sgd", batch), manifest, "sgd", bundle.folder.joinpath)
     # A tiny rate does the same arithmetic, and cannot diverge on meaningless data.
     trainer.start(bundle.initial_weights(), Recipe(lr=1e-6))
-    data = synthetic_batch(bundle.manifest, batch, np.random.default_rng(0))
+    seed = manifest.known_answers["sgd"].seed if manifest.known_answers else 0
+    columns, rng = made_up_batch(manifest, batch, seed)[: len(manifest.columns)], np.random.default_rng(0)
+
+    def step_s() -> float:
+        start_s = time.perf_counter()
+        trainer.step(columns + draw(manifest.train_noise, batch, rng))
+        return time.perf_counter() - start_s
+
     for _ in range(WARM_UP_STEPS):
-        trainer.step(data)
+        step_s()
     times_s: list[float] = []
     end_s, start_cpu_s = time.perf_counter() + duration_s, time.process_time()
-    while (start_s := time.perf_counter()) < end_s or len(times_s) < MIN_STEPS:
-        trainer.step(data)
-        times_s.append(time.perf_counter() - start_s)
+    while time.perf_counter() < end_s or len(times_s) < MIN_STEPS:
+        times_s.append(step_s())
     cpu_s = (time.process_time() - start_cpu_s) / len(times_s)
-    return StepTime(statistics.median(times_s), cpu_s, len(times_s), batch, threads)
+    return StepTime(statistics.median(times_s), cpu_s, len(times_s), batch, threads, trainer.label)

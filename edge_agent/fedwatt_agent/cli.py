@@ -1,7 +1,9 @@
 """The `fedwatt-agent` command."""
 
+import ctypes
 import hashlib
 import os
+import platform
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,18 +12,28 @@ import platformdirs
 
 from fedwatt_agent import console
 from fedwatt_agent.bench import bench as time_step
-from fedwatt_agent.device import default_threads, describe_device
+from fedwatt_agent.cores import big_cores
+from fedwatt_agent.device import describe_device
+from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.topics import Topics
 
 threads_option = click.option(
-    "--threads",
-    type=click.IntRange(1, 1024),
-    default=default_threads,
-    help="Training threads. [default: all cores]",
+    "--threads", type=click.IntRange(1, 1024), default=big_cores, help="Training threads. [default: all big cores]"
 )
+runtime_option = click.option("--runtime", type=click.Choice(RUNTIMES), default=AUTO, show_default=True)
+provider_option = click.option(
+    "--provider", type=click.Choice(PROVIDERS), default=AUTO, show_default=True, help="Where ONNX Runtime computes."
+)
+
+
+def _give_back_large_blocks() -> None:
+    """After one large block is freed, glibc keeps the next ones in its heap, and the agent stays that large."""
+    m_mmap_threshold = -3
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
 
 
 @click.group(cls=console.Commands)
@@ -40,6 +52,8 @@ def main() -> None:
 @click.option("--device-model", help='Such as "Pixel 7". A known model needs no power profile.')
 @click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
 @threads_option
+@runtime_option
+@provider_option
 @click.option("--stop-with-parent", is_flag=True, hidden=True)
 def run(
     data: Path,
@@ -52,9 +66,12 @@ def run(
     device_model: str | None,
     country: str | None,
     threads: int,
+    runtime: str,
+    provider: str,
     stop_with_parent: bool,
 ) -> None:
     """Connect to the broker and train whenever asked, until stopped."""
+    _give_back_large_blocks()
     folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
     device, findings = describe_device(device_model, country, power_profile, threads)
     agent = Agent(
@@ -65,6 +82,8 @@ def run(
             topics=Topics(fleet),
             device=device,
             name=name,
+            runtime=runtime,
+            provider=provider,
             notes=findings,
         )
     )
@@ -78,14 +97,16 @@ def run(
 @click.argument("bundle", type=console.PATH)
 @click.option("--batch", type=click.IntRange(1, 2**16), default=32, show_default=True)
 @threads_option
+@runtime_option
+@provider_option
 @console.json_option
-def bench(bundle: Path, batch: int, threads: int, as_json: bool) -> None:
+def bench(bundle: Path, batch: int, threads: int, runtime: str, provider: str, as_json: bool) -> None:
     """Time BUNDLE's training step on this device."""
-    result = time_step(Bundle.open(bundle), batch, threads)
+    result = time_step(Bundle.open(bundle), batch, threads, runtime, provider)
     if as_json:
         console.print_json(asdict(result))
     else:
         click.echo(
             f"{result.step_s * 1000:.3f} ms a step, {batch / result.step_s:,.0f} examples/s "
-            f"(median of {result.steps} steps; batch {batch}, threads {threads})"
+            f"(median of {result.steps} steps; batch {batch}, threads {threads}, {result.runtime})"
         )

@@ -1,6 +1,5 @@
 """What this device tells the coordinator about itself."""
 
-import os
 import platform
 from pathlib import Path
 
@@ -8,10 +7,6 @@ from fedwatt_power import DEFAULT_POWER, find_country, find_phone, read_profile
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Power
 from fedwatt_wire.schema import MAX_TEXT_CHARS
-
-
-def default_threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe_device(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedwatt_agent.runtimes.choice import Choice
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import holds
 from fedwatt_wire.manifest import (
@@ -10,8 +11,9 @@ from fedwatt_wire.manifest import (
     MAX_MANIFEST_BYTES,
     WEIGHTS_FILE,
     Manifest,
-    graph_for,
+    graph_file,
     parse_manifest,
+    step_kind,
 )
 from fedwatt_wire.messages import Assign, Blob, Chunk, Want
 from fedwatt_wire.transfer import Inbound
@@ -36,8 +38,8 @@ class Cache:
 class Downloader:
     """Fetches the manifest, then whichever of the graph, the frozen tensors and the weights are not cached."""
 
-    def __init__(self, assign: Assign, cache: Cache) -> None:
-        self._cache = cache
+    def __init__(self, assign: Assign, cache: Cache, choice: Choice) -> None:
+        self._cache, self._choice = cache, choice
         self._needed = self._list_needs(assign)
         self._inbound: Inbound | None = None
         self._advance()
@@ -62,11 +64,12 @@ class Downloader:
         if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
             raise FedwattError("the manifest is too large")
         yield assign.manifest
-        files = self._cache.manifest(assign).files
+        manifest, kind = self._cache.manifest(assign), step_kind(assign.recipe)
+        files, runtime = manifest.files, self._choice.runtime(manifest, kind, assign.recipe.batch_size)
         if assign.weights.size_bytes != files[WEIGHTS_FILE].size_bytes:
             raise FedwattError("the weights do not have the size that the manifest gives")
         self._cache.keep_only([assign.manifest, *(files | {WEIGHTS_FILE: assign.weights}).values()])
-        yield from (files[graph_for(assign.recipe)], files[FROZEN_FILE], assign.weights)
+        yield from (files[graph_file(runtime, kind)], files[FROZEN_FILE], assign.weights)
 
     def _advance(self) -> None:
         for blob in self._needed:

@@ -12,6 +12,8 @@ from random import Random
 from fedwatt_agent import session
 from fedwatt_agent.data import DataError, read_headers
 from fedwatt_agent.download import Cache, Downloader
+from fedwatt_agent.runtimes.choice import AUTO, Choice
+from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.state import State
 from fedwatt_agent.training import DivergedError
 from fedwatt_agent.worker import Job, Worker
@@ -19,6 +21,7 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.link import BrokerUnreachableError, Connected, Link, Received
 from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Device, Log, Receipt, Release, Usage, Want
+from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import Topics, check_name
 from fedwatt_wire.transfer import Outbound
 
@@ -33,6 +36,8 @@ class AgentSettings:
     topics: Topics
     device: Device
     name: str | None = None
+    runtime: str = AUTO
+    provider: str = AUTO
     notes: tuple[str, ...] = ()  # logged once connected, so that a failed start prints only its error
 
 
@@ -54,10 +59,11 @@ class Agent:
         if settings.name is not None:
             check_name("the device id", settings.name)
         self._settings = settings
+        self._choice = Choice(settings.device.threads, settings.runtime, settings.provider)
         self._state = state = State(settings.state)
         self.name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
         self._cache = Cache(state.folder / "cache")
-        self._worker = Worker(settings.data, self._cache, state.folder, settings.device.threads)
+        self._worker = Worker(settings.data, self._cache, state.folder, self._choice)
         self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
         self._logic = session.SessionLogic(settings.device, state.logs(), Random())
         self._events: deque[session.Event] = deque()
@@ -149,7 +155,14 @@ class Agent:
     def _meter(self, work: _Work) -> None:
         if work.job:
             done, cpu_s = work.job.progress, time.process_time() - work.job_cpu_s
-            work.usage = replace(work.usage, cpu_s=cpu_s, examples=done.examples, steps=done.steps, loss=done.loss)
+            work.usage = replace(
+                work.usage,
+                cpu_s=cpu_s,
+                examples=done.examples,
+                steps=done.steps,
+                loss=done.loss,
+                runtime=work.job.runtime,
+            )
 
     def _dispatch(self, event: session.Event) -> None:
         self._events.append(event)
@@ -172,7 +185,7 @@ class Agent:
                 self._work = _Work(assign, Usage())
                 try:
                     self._worker.refuse_known_misfit(assign)
-                    self._work.downloader = Downloader(assign, self._cache)
+                    self._work.downloader = Downloader(assign, self._cache, self._choice)
                 except (FedwattError, OSError) as error:
                     self._events.append(self._fault(error))
             case session.Train(assign) if self._work:
@@ -195,8 +208,8 @@ class Agent:
             log.error("%s", str(error) or type(error).__name__)
         if isinstance(error, DataError):
             return session.Faulted("its data does not fit the model; the agent's output says why")
-        if isinstance(error, DivergedError):
-            return session.Faulted(str(error))
+        if isinstance(error, DivergedError | UnusableError):
+            return session.Faulted(as_text(str(error)))
         return session.Faulted(f"{type(error).__name__}; the agent's output says why")
 
 

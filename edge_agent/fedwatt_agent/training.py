@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise
 
 import numpy as np
 
 from fedwatt_agent.data import Dataset
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_wire import FedwattError
-from fedwatt_wire.manifest import Array, Manifest
+from fedwatt_wire.manifest import Array, Manifest, draw
 from fedwatt_wire.messages import Recipe
 
 
@@ -46,8 +46,10 @@ def train(
     used = np.zeros(data.size, bool)
     examples, loss_sum = 0, 0.0
     rng = np.random.default_rng(seed)
-    for step, rows in enumerate(batches(data.size, recipe, manifest.min_batch, rng), start=1):
-        loss_sum += trainer.step(data.take(rows))
+    ahead = pairwise(chain(batches(data.size, recipe, manifest.min_batch, rng), [np.empty(0)]))
+    for step, (rows, following) in enumerate(ahead, start=1):
+        batch = data.take(rows) + draw(manifest.train_noise, len(rows), rng)
+        loss_sum += trainer.step(batch, is_last=not len(following))
         if not np.isfinite(loss_sum):
             raise DivergedError
         if examples < data.size:

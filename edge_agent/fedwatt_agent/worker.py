@@ -1,5 +1,6 @@
 """The thread that trains, so that the agent keeps answering the network meanwhile."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,27 +11,31 @@ from pathlib import Path
 from fedwatt_agent.data import DataError, Dataset
 from fedwatt_agent.download import Cache
 from fedwatt_agent.runtimes import Trainer
-from fedwatt_agent.runtimes.onnx import GraphError, OnnxTrainer
+from fedwatt_agent.runtimes.choice import Choice
+from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.training import Progress, delta, train
 from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.files import blob_at
-from fedwatt_wire.manifest import FROZEN_FILE, Manifest, graph_for
+from fedwatt_wire.manifest import Manifest, step_kind
 from fedwatt_wire.messages import Assign, Blob
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
 class Job:
     result: "Future[Blob | None]" = field(init=False)
     progress: Progress = field(default_factory=Progress)
+    runtime: str = ""
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
 class Worker:
     """Keeps the loaded graph and data between sessions, for as long as they stay the same."""
 
-    def __init__(self, data_path: Path, cache: Cache, folder: Path, threads: int) -> None:
+    def __init__(self, data_path: Path, cache: Cache, folder: Path, choice: Choice) -> None:
         self.delta_path = folder / "delta.bin"
-        self._data_path, self._cache, self._folder, self._threads = data_path, cache, folder, threads
+        self._data_path, self._cache, self._folder, self._choice = data_path, cache, folder, choice
         self._executor = ThreadPoolExecutor(1, "training")
         self._trainer: tuple[object, Trainer] | None = None
         self._data: tuple[object, Dataset] | None = None
@@ -57,6 +62,7 @@ class Worker:
             return None
         manifest = self._cache.manifest(assign)
         data, trainer = self._load_data(assign, manifest), self._load_trainer(assign, manifest)
+        job.runtime = trainer.label
         weights = partial(read_tensors, manifest.weights, self._cache.path(assign.weights))
         try:
             for job.progress in train(trainer, manifest, data, weights(), assign.recipe, assign.seed):
@@ -90,12 +96,11 @@ class Worker:
         return self._data[1]
 
     def _load_trainer(self, assign: Assign, manifest: Manifest) -> Trainer:
-        graph = manifest.files[graph_for(assign.recipe)]
-        if self._trainer is None or self._trainer[0] != (assign.manifest, graph):
+        kind = step_kind(assign.recipe)
+        runtime = self._choice.runtime(manifest, kind, assign.recipe.batch_size)
+        if self._trainer is None or self._trainer[0] != (assign.manifest, kind, runtime):
             self._trainer = None  # free the old one first
-            frozen = list(read_tensors(manifest.frozen, self._cache.path(manifest.files[FROZEN_FILE])))
-            self._trainer = (
-                (assign.manifest, graph),
-                OnnxTrainer(self._cache.path(graph), manifest, frozen, self._threads),
-            )
+            trainer = self._choice.open(runtime, manifest, kind, lambda name: self._cache.path(manifest.files[name]))
+            self._trainer = (assign.manifest, kind, runtime), trainer
+            log.info("training on %s", trainer.label)
         return self._trainer[1]

@@ -177,7 +177,7 @@ class Link:
 
     def _unreachable(self, cause: str) -> BrokerUnreachableError:
         return BrokerUnreachableError(
-            f"cannot reach the broker {self._broker} ({cause}); start it, or check the scheme, host and port of --broker"
+            f"cannot reach the broker {self._broker} ({cause}); start it, or check the URL in --broker"
         )
 
     def _on_socket_open(self, _client: mqtt.Client, _userdata: None, stream: Any) -> None:
@@ -211,7 +211,7 @@ class Link:
             if len(self._lost_s) == self._lost_s.maxlen and self._lost_s[-1] - self._lost_s[0] < 30:
                 self._warn(
                     "flapping",
-                    f"the broker {self._broker} keeps hanging up; is this --id also in use elsewhere?",
+                    "the broker keeps hanging up; is this --id also in use on another device?",
                 )
             else:
                 log.warning("lost the broker %s; reconnecting", self._broker)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,25 +13,40 @@ from fedwatt_wire.schema import Count, PositiveCount, Rule, SchemaError, parse_j
 
 Array = NDArray[Any]
 DType = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
+Runtime = Literal["onnx", "executorch"]
+StepKind = Literal["sgd", "momentum"]
 
 BUNDLE_FORMAT = 1
+HYPERPARAMETERS = ("lr", "momentum", "weight_decay")
 MAX_MANIFEST_BYTES = 16 * 2**20
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 FROZEN_FILE = "frozen.bin"
-SGD_GRAPH = "train_sgd.onnx"
-MOMENTUM_GRAPH = "train_momentum.onnx"
 EVAL_GRAPH = "evaluate.onnx"
-BUNDLE_FILES = (WEIGHTS_FILE, FROZEN_FILE, SGD_GRAPH, MOMENTUM_GRAPH, EVAL_GRAPH)
+_SUFFIXES: dict[Runtime, str] = {"onnx": "onnx", "executorch": "pte"}
+_ALWAYS = (WEIGHTS_FILE, FROZEN_FILE, EVAL_GRAPH)
+
+
+def graph_file(runtime: Runtime, kind: StepKind) -> str:
+    return f"train_{kind}.{_SUFFIXES[runtime]}"
+
+
+def step_kind(recipe: Recipe) -> StepKind:
+    return "sgd" if recipe.momentum == 0 and recipe.weight_decay == 0 else "momentum"
+
+
+BUNDLE_FILES = (*_ALWAYS, *(graph_file(runtime, kind) for runtime in _SUFFIXES for kind in get_args(StepKind)))
 
 
 @dataclass(frozen=True)
 class Column:
-    """An array of a data file. `shape` is that of one example."""
+    """An array of a data file. `shape` is that of one example. Indices into a table are below `limit`."""
 
     name: Name
     dtype: DType
     shape: tuple[Count, ...]
+    limit: PositiveCount | None = None
+    allows_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,30 @@ class Labels:
     classes: PositiveCount
     axis: PositiveCount
     ignored: int | None = None
+    is_cross_entropy: bool = False
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A flat float32 input of `fixed` + `per_example` x batch random values, fresh at every step."""
+
+    kind: Literal["uniform", "normal"]
+    fixed: int
+    per_example: Count
+
+    def size(self, batch_size: int) -> int:
+        return self.fixed + self.per_example * batch_size
+
+
+@dataclass(frozen=True)
+class KnownAnswer:
+    """What PyTorch gave on made-up weights and inputs; see `fedwatt_agent.known_answer`."""
+
+    recipe: Recipe
+    seed: Count
+    ranges: tuple[tuple[float, float], ...]
+    losses: tuple[float, ...]
+    sketches: tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -68,13 +107,17 @@ class Manifest:
     target: Column
     labels: Labels | None
     min_batch: PositiveCount
+    train_noise: tuple[Noise, ...]
+    eval_noise: tuple[Noise, ...]
     parameters: tuple[Tensor, ...]
     buffers: tuple[Tensor, ...]
     frozen: tuple[Tensor, ...]
     files: Annotated[
         dict[Name, Blob],
-        Rule(f"a table with {', '.join(BUNDLE_FILES)}", lambda files: files.keys() >= set(BUNDLE_FILES)),
+        Rule(f"a table with {', '.join(_ALWAYS)}", lambda files: files.keys() >= set(_ALWAYS)),
     ]
+    executorch_max_batch: PositiveCount | None
+    known_answers: dict[StepKind, KnownAnswer]
 
     def __post_init__(self) -> None:
         for name, tensors in (WEIGHTS_FILE, self.weights), (FROZEN_FILE, self.frozen):
@@ -85,6 +128,16 @@ class Manifest:
     def weights(self) -> tuple[Tensor, ...]:
         """What training changes, in the order in which it travels."""
         return self.parameters + self.buffers
+
+    @property
+    def runtimes(self) -> list[Runtime]:
+        """Those that the bundle has training graphs for, the faster first."""
+        return [r for r in _SUFFIXES if all(graph_file(r, kind) in self.files for kind in get_args(StepKind))]
+
+    @property
+    def has_perplexity(self) -> bool:
+        """Whether the loss is the mean cross-entropy of the labels."""
+        return self.labels is not None and self.labels.is_cross_entropy
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -100,8 +153,10 @@ def parse_manifest(payload: bytes) -> Manifest:
     return structure(data, Manifest)
 
 
-def graph_for(recipe: Recipe) -> str:
-    return SGD_GRAPH if recipe.is_plain_sgd else MOMENTUM_GRAPH
+def draw(noise: Iterable[Noise], batch_size: int, rng: np.random.Generator) -> list[Array]:
+    """The random inputs that follow a batch's data."""
+    sources: dict[str, Any] = {"uniform": rng.random, "normal": rng.standard_normal}
+    return [sources[each.kind](each.size(batch_size), np.float32) for each in noise]
 
 
 def pack(arrays: Iterable[Array]) -> bytes:

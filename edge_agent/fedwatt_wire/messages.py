@@ -80,10 +80,6 @@ class Recipe:
         if self.steps and self.epochs:
             raise SchemaError("has both steps and epochs; keep one")
 
-    @property
-    def is_plain_sgd(self) -> bool:
-        return self.momentum == 0 and self.weight_decay == 0
-
 
 @dataclass(frozen=True)
 class Usage:
@@ -99,6 +95,7 @@ class Usage:
     examples: Count = 0
     steps: Count = 0
     loss: float | None = None
+    runtime: Text = ""
 
 
 def radio_s(gap_s: float) -> float:

@@ -54,6 +54,11 @@ Text = Annotated[
 ]
 
 
+def as_text(text: str) -> str:
+    """Make any string a valid `Text`."""
+    return "".join(filter(str.isprintable, text))[:MAX_TEXT_CHARS]
+
+
 def _expect(holds: object, meaning: str, value: object) -> None:
     if not holds:
         raise SchemaError(f"must be {meaning}, not {reprlib.repr(value)}")

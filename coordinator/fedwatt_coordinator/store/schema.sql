@@ -46,6 +46,7 @@ CREATE TABLE sessions (
     examples INTEGER DEFAULT 0,
     steps INTEGER DEFAULT 0,
     loss REAL,
+    runtime TEXT DEFAULT '',             -- what really trained, such as onnx/cuda
     compute_j REAL DEFAULT 0,
     download_j REAL DEFAULT 0,
     upload_j REAL DEFAULT 0,

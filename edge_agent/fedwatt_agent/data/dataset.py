@@ -64,12 +64,16 @@ def _find(headers: dict[str, Header], column: Column) -> Header:
 def _checked(block: Array, column: Column, labels: Labels | None) -> Array:
     with np.errstate(all="ignore"):
         values = block.astype(column.dtype, copy=False)
-    if not np.isfinite(values if values.dtype.kind == "f" else block).all():
+    if not (np.isfinite(values if values.dtype.kind == "f" else block) | (column.allows_nan and np.isnan(block))).all():
         raise ValueError(f"{column.name} holds NaN, infinity or values too large for it; mend or drop those rows")
     if values.dtype.kind != "f" and (values != block).any():
         raise ValueError(
             f"{column.name} holds {block[values != block][0]}, but the model takes {column.dtype}; "
             "convert it as you did the model's example"
+        )
+    if column.limit and (stray := values[(values < 0) | (values >= column.limit)]).size:
+        raise ValueError(
+            f"{column.name} holds {stray[0]}, but the model looks it up in a table of {column.limit} rows; renumber it"
         )
     if labels:
         stray = values[((values < 0) | (values >= labels.classes)) & (values != labels.ignored)]

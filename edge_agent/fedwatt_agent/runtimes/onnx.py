@@ -1,95 +1,151 @@
-"""Training and evaluation on stock ONNX Runtime."""
+"""Training and evaluation on stock ONNX Runtime, on the CPU or a GPU."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, repeat
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.manifest import Array, Manifest
+from fedwatt_agent.runtimes.errors import UnusableError, explained
+from fedwatt_wire.manifest import HYPERPARAMETERS, Array, Manifest
 from fedwatt_wire.messages import Recipe
 
 # ONNX Runtime reads this when it is imported; its API for the same comes too late.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime as ort
 
-HYPERPARAMETERS = ("lr", "momentum", "weight_decay")
+_LIBRARY = "ONNX Runtime"
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
+_FIXES = {
+    "cuda": "install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it needs",
+    "webgpu": "install fedwatt[webgpu], libvulkan1 and the GPU's Vulkan driver",
+}
 
 
-class GraphError(FedwattError):
-    """ONNX Runtime could not load or run a graph. The message may quote values from the data."""
+def installed_providers() -> list[str]:
+    """The likely fastest first. An installed provider may still fail to start."""
+    found = {"cuda": _PROVIDERS["cuda"] in ort.get_available_providers(), "webgpu": find_spec("onnxruntime_ep_webgpu")}
+    return [*(name for name, is_there in found.items() if is_there), "cpu"]
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # ONNX Runtime's errors share no base class
-        raise GraphError(f"ONNX Runtime failed: {' '.join(str(error).split())}") from None
+def require_provider(provider: str) -> None:
+    if provider not in installed_providers():
+        raise UnusableError(f"the {provider} provider is not installed; {_FIXES[provider]}")
 
 
-def _session(graph: Path, threads: int) -> ort.InferenceSession:
+@functools.cache
+def _webgpu_devices() -> list[Any]:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return [device for device in ort.get_ep_devices() if device.ep_name == _PROVIDERS["webgpu"]][:1]
+
+
+def _session(graph: Path, threads: int, provider: str = "cpu") -> ort.InferenceSession:
+    require_provider(provider)
+    ort.set_default_logger_severity(4)
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # The pattern planner keeps a second copy of every intermediate value, for no gain in speed.
     options.enable_mem_pattern = False
-    options.log_severity_level = 4
     # A spinning thread burns the battery and would be billed as work.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    with _explained():
-        return ort.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    with explained(_LIBRARY):
+        providers: list[Any] | None = [_PROVIDERS[provider]]
+        if provider == "cuda":  # TF32 keeps only ten bits of each factor
+            providers = [(_PROVIDERS[provider], {"use_tf32": "0"})]
+        elif provider == "webgpu" and (devices := _webgpu_devices()):
+            options.add_provider_for_devices(devices, {})
+            providers = None
+        elif provider == "webgpu":
+            providers = [_PROVIDERS["cpu"]]
+        session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+    # Where a GPU cannot start, ONNX Runtime goes on with the CPU alone.
+    if session.get_providers()[0] != _PROVIDERS[provider]:
+        raise UnusableError(f"it found no GPU; {_FIXES[provider]}")
+    return session
 
 
-def _named(prefix: str, arrays: Sequence[Array]) -> dict[str, Array]:
+def _named(prefix: str, arrays: Iterable[Array]) -> dict[str, Array]:
     return {f"{prefix}{index}": array for index, array in enumerate(arrays)}
 
 
 class OnnxTrainer:
-    """Keeps the state inside two IO bindings, so a step copies nothing but its batch."""
+    """Keeps the state where the provider computes, inside two IO bindings, so a step copies nothing but its batch."""
 
-    def __init__(self, graph: Path, manifest: Manifest, frozen: Sequence[Array], threads: int) -> None:
-        self._session = _session(graph, threads)
-        inputs = {value.name for value in self._session.get_inputs()}
-        self._weight_names = [f"w{index}" for index in range(len(manifest.weights))]
-        tensors = dict(zip(self._weight_names, manifest.weights, strict=True))
-        tensors |= {f"m{i}": tensor for i, tensor in enumerate(manifest.parameters) if f"m{i}" in inputs}
-        # One buffer bound as both input and output corrupts the weights, so two sets take turns.
-        self._states = [
-            {name: np.zeros(tensor.shape, tensor.dtype) for name, tensor in tensors.items()} for _ in range(2)
-        ]
-        self._fixed = {name: np.zeros((), np.float32) for name in HYPERPARAMETERS}
-        self._fixed |= _named("f", frozen)
+    def __init__(
+        self, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int, provider: str = "cpu"
+    ) -> None:
+        self.label = f"onnx/{provider}"
+        self._session, self._manifest, self._device = _session(graph, threads, provider), manifest, provider
+        self._inputs = {value.name for value in self._session.get_inputs()}
+        outputs = {value.name for value in self._session.get_outputs()}
+        tensors = {f"w{index}": tensor for index, tensor in enumerate(manifest.weights)}
+        tensors |= {
+            f"m{index}": tensor for index, tensor in enumerate(manifest.parameters) if f"next_m{index}" in outputs
+        }
+        self._tensors = tensors
         self._loss = np.zeros((), np.float32)
         self._turn = 0
-        self._bindings = [self._session.io_binding() for _ in range(2)]
-        with _explained():
-            for binding, old, new in zip(self._bindings, self._states, self._states[::-1], strict=True):
-                for name, array in (self._fixed | old).items():
-                    if name in inputs:
-                        binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-                for name, array in {"loss": self._loss, **{f"next_{n}": a for n, a in new.items()}}.items():
-                    binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        self._freeing = ort.RunOptions()
+        self._freeing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        with explained(_LIBRARY):
+            # One buffer bound as both input and output corrupts the weights, so two sets take turns.
+            # A momentum is read only on the way to its own next value, so there one buffer is safe.
+            first = {name: self._allocate(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+            second = {name: self._allocate(t.shape, t.dtype) for name, t in tensors.items() if name.startswith("w")}
+            self._states = [first, first | second]
+            self._bindings = [self._session.io_binding() for _ in range(2)]
+            for binding, new in zip(self._bindings, self._states[::-1], strict=True):
+                binding.bind_output("loss", "cpu", 0, np.float32, (), self._loss.ctypes.data)
+                for name in tensors:
+                    binding.bind_ortvalue_output(f"next_{name}", new[name])
+            for turn in range(2):
+                self._bind_state(turn)
+        for index, array in enumerate(frozen):
+            self._fix(f"f{index}", array)
 
     def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
-        for array, value in zip(self._states[self._turn].values(), chain(weights, repeat(0)), strict=False):
-            array[...] = value
+        given = iter(weights)
+        for name, tensor in self._tensors.items():
+            array = next(given) if name.startswith("w") else np.zeros(tensor.shape, tensor.dtype)
+            with explained(_LIBRARY):
+                self._states[self._turn][name].update_inplace(array)
         for name in HYPERPARAMETERS:
-            self._fixed[name][...] = getattr(recipe, name)
+            self._fix(name, np.array(getattr(recipe, name), np.float32))
 
-    def step(self, batch: Sequence[Array]) -> float:
+    def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
         binding = self._bindings[self._turn]
-        with _explained():
-            for name, array in _named("d", batch).items():
-                binding.bind_cpu_input(name, array)
-            self._session.run_with_iobinding(binding)
+        with explained(_LIBRARY):
+            # Where a GPU leaves a node to the CPU, binding its input makes a copy, which would go stale.
+            if self._device != "cpu":
+                self._bind_state(self._turn)
+            for index, array in enumerate(batch):
+                binding.bind_cpu_input(f"d{index}", array)
+            self._session.run_with_iobinding(binding, self._freeing if is_last else None)
         self._turn ^= 1
         return float(self._loss)
 
-    def weights(self) -> list[Array]:
-        return [self._states[self._turn][name] for name in self._weight_names]
+    def weights(self) -> Iterator[Array]:
+        return (self._states[self._turn][f"w{index}"].numpy() for index in range(len(self._manifest.weights)))
+
+    def _bind_state(self, turn: int) -> None:
+        for name in self._inputs & self._tensors.keys():
+            self._bindings[turn].bind_ortvalue_input(name, self._states[turn][name])
+
+    def _allocate(self, shape: Sequence[int], dtype: Any) -> ort.OrtValue:
+        return ort.OrtValue.ortvalue_from_shape_and_type(list(shape), np.dtype(dtype), self._device, 0)
+
+    def _fix(self, name: str, array: Array) -> None:
+        if name in self._inputs:
+            with explained(_LIBRARY):
+                value = self._allocate(array.shape, array.dtype)
+                value.update_inplace(array)
+                for binding in self._bindings:
+                    binding.bind_ortvalue_input(name, value)
 
 
 class OnnxEvaluator:
@@ -101,6 +157,6 @@ class OnnxEvaluator:
     def run(self, weights: Sequence[Array], batch: Sequence[Array]) -> tuple[float, Array | None]:
         """Return the batch's loss and, for a classifier, the predicted classes."""
         feeds = _named("d", batch) | self._frozen | _named("w", weights)
-        with _explained():
+        with explained(_LIBRARY):
             loss, *predicted = self._session.run(None, {name: feeds[name] for name in self._inputs})
         return float(loss), predicted[0] if predicted else None

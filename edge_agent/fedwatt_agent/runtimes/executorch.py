@@ -1,0 +1,63 @@
+"""Training on ExecuTorch with XNNPACK. Its Python wheel needs PyTorch, so nothing else imports this at start-up."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime, Verification
+
+from fedwatt_agent.runtimes.errors import explained
+from fedwatt_wire.manifest import HYPERPARAMETERS, Array, Manifest
+from fedwatt_wire.messages import Recipe
+
+_LIBRARY = "ExecuTorch"
+
+
+def _use_threads(threads: int) -> None:
+    torch.set_num_threads(threads)  # it copies the program's inputs and outputs
+    # The call writes its debugging notes straight to standard error.
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            portable_lib._unsafe_reset_threadpool(threads)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+def _tensors(arrays: Iterable[Array]) -> list[torch.Tensor]:
+    return [torch.tensor(array) for array in arrays]
+
+
+class ExecuTorchTrainer:
+    """The program takes the batch, hyperparameters, frozen tensors and state, and returns the loss and the state."""
+
+    label = "executorch/xnnpack"
+
+    def __init__(self, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int) -> None:
+        self._manifest, self._frozen = manifest, _tensors(frozen)
+        self._hyperparameters: list[torch.Tensor] = []
+        self._state: list[torch.Tensor] = []
+        with explained(_LIBRARY):
+            _use_threads(threads)
+            self._program = Runtime.get().load_program(graph.read_bytes(), verification=Verification.Minimal)
+            self._step: Any = self._program.load_method("forward")
+        self._has_momentum = self._step.metadata.num_outputs() > 1 + len(manifest.weights)
+
+    def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
+        self._hyperparameters = [torch.tensor(float(getattr(recipe, name))) for name in HYPERPARAMETERS]
+        self._state = _tensors(weights)
+        if self._has_momentum:
+            self._state += [torch.zeros(tensor.shape) for tensor in self._manifest.parameters]
+
+    def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
+        with explained(_LIBRARY):
+            loss, *self._state = self._step.execute(
+                [*_tensors(batch), *self._hyperparameters, *self._frozen, *self._state]
+            )
+        return float(loss)
+
+    def weights(self) -> list[Array]:
+        return [tensor.numpy() for tensor in self._state[: len(self._manifest.weights)]]
