@@ -4,24 +4,22 @@ import logging
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from fedwatt_export.errors import ExportError, summary
+from fedwatt_export.errors import ExportError
 from fedwatt_export.example import Example
-from fedwatt_export.parity import check_parity
+from fedwatt_export.labels import LossFn
+from fedwatt_export.parity import Parity
 from fedwatt_export.step import trace_steps
-from fedwatt_export.subject import LossFn, Subject
-from fedwatt_export.to_onnx import onnx_files
-from fedwatt_wire import FedwattError
+from fedwatt_export.subject import Subject
+from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import (
@@ -32,9 +30,13 @@ from fedwatt_wire.manifest import (
     MANIFEST_FILE,
     WEIGHTS_FILE,
     Manifest,
+    Runtime,
+    graph_file,
     pack,
 )
 from fedwatt_wire.schema import to_json
+
+DEFAULT_MAX_BATCH = 128
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,10 @@ class Exported:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Keep PyTorch's notices about its own internals from the user, and their random state as it is."""
-    disabled = logging.root.manager.disable
+    disabled, fast_path = logging.root.manager.disable, torch.backends.mha.get_fastpath_enabled()
+    threads = torch.get_num_threads()
+    # PyTorch's inference-only attention kernels cannot be traced, and treat padding otherwise than training does.
+    torch.backends.mha.set_fastpath_enabled(False)
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -54,6 +59,8 @@ def _undisturbed() -> Iterator[None]:
             yield
     finally:
         logging.disable(disabled)
+        torch.set_num_threads(threads)
+        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def _check_replaceable(out: Path) -> None:
@@ -63,54 +70,72 @@ def _check_replaceable(out: Path) -> None:
         raise ExportError(f"{out}: it holds something other than a bundle; choose a new or empty folder")
 
 
-def _write(subject: Subject, folder: Path) -> None:
-    try:
-        steps = trace_steps(subject)
-        files = onnx_files(steps)
-    except FedwattError:
-        raise
-    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
-        raise ExportError(
-            "the model or its loss has a branch or shape that depends on the values of the data; use torch.where"
-        ) from error
-    except Exception as error:
-        raise ExportError(f"the model cannot be exported ({summary(error)})") from error
-    for file, names in (WEIGHTS_FILE, steps.parameters + steps.buffers), (FROZEN_FILE, steps.frozen):
-        files[file] = pack(subject.tensors[name].detach().numpy() for name in names)
-    manifest = Manifest(
-        format=BUNDLE_FORMAT,
-        inputs=subject.example.columns[:-1],
-        target=subject.example.columns[-1],
-        labels=subject.labels,
-        min_batch=subject.min_batch,
-        parameters=subject.describe(steps.parameters),
-        buffers=subject.describe(steps.buffers),
-        frozen=subject.describe(steps.frozen),
-        files={name: blob_of(data) for name, data in files.items()},
-    )
-    folder.mkdir()
+def _write(folder: Path, manifest: Manifest, files: dict[str, bytes]) -> Bundle:
+    folder.mkdir(exist_ok=True)
     for name, data in files.items():
         (folder / name).write_bytes(data)
     (folder / MANIFEST_FILE).write_text(to_json(manifest, indent=1))
+    return Bundle.open(folder)
 
 
-def export(model: nn.Module, example: Any, out: str | os.PathLike[str], loss_fn: LossFn | None = None) -> Exported:
+def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batch: int) -> float:
+    steps = trace_steps(subject)
+    files = {EVAL_GRAPH: to_onnx(steps.evaluate)}
+    for file, names in (WEIGHTS_FILE, subject.trained + steps.buffers), (FROZEN_FILE, steps.frozen):
+        files[file] = pack(subject.tensors[name].detach().numpy() for name in names)
+    manifest = Manifest(
+        format=BUNDLE_FORMAT,
+        inputs=subject.inputs,
+        target=subject.example.columns[-1],
+        labels=subject.labels,
+        min_batch=subject.min_batch,
+        train_noise=steps.train["sgd"].noise,
+        eval_noise=steps.evaluate.noise,
+        parameters=subject.describe(subject.trained),
+        buffers=subject.describe(steps.buffers),
+        frozen=subject.describe(steps.frozen),
+        files={name: blob_of(data) for name, data in files.items()},
+        executorch_max_batch=max_batch if "executorch" in runtimes else None,
+        known_answers={},
+    )
+    for kind, graph in steps.train.items():
+        if "onnx" in runtimes:
+            files[graph_file("onnx", kind)] = to_onnx(graph)
+        if "executorch" in runtimes:
+            from fedwatt_export.to_executorch import to_executorch
+
+            files[graph_file("executorch", kind)] = to_executorch(graph, manifest, max_batch)
+    manifest = replace(manifest, files={name: blob_of(data) for name, data in files.items()})
+    max_abs_diff, answers = Parity(subject, _write(folder, manifest, files), steps.doubtful_batches).check()
+    _write(folder, replace(manifest, known_answers=answers), {})
+    return max_abs_diff
+
+
+def export(
+    model: nn.Module,
+    example: Any,
+    out: str | os.PathLike[str],
+    loss_fn: LossFn | None = None,
+    *,
+    runtimes: Sequence[Runtime] = ("onnx",),
+    max_batch: int = DEFAULT_MAX_BATCH,
+) -> Exported:
     """Write a bundle for `model` to the folder `out`, replacing an earlier bundle there.
 
-    `example` is one batch, `(x, y)`. `loss_fn(output, y)` defaults to cross-entropy. The model is not changed.
-    Raises `ExportError`, and writes nothing, unless the bundle trains as PyTorch does.
+    `example` is one batch, `(x, y)`. `loss_fn(output, y)` defaults to cross-entropy. ExecuTorch plans its memory ahead,
+    for batches up to `max_batch`. The model is not changed. Raises `ExportError`, and writes nothing, unless the bundle
+    trains as PyTorch does on each of the `runtimes`.
     """
-    folder = Path(out)
-    _check_replaceable(folder)
+    if not runtimes or not set(runtimes) <= set(get_args(Runtime)):
+        raise ExportError(f"runtimes must be a list of some of {get_args(Runtime)}, not {runtimes!r}")
+    _check_replaceable(Path(out))
+    folder = Path(out).resolve()
     with _undisturbed():
         subject = Subject(model, Example(example), loss_fn)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".fedwatt-", dir=folder.resolve().parent) as scratch:
-            draft = Path(scratch, "new")
-            _write(subject, draft)
-            max_abs_diff = check_parity(subject, Bundle.open(draft))
-            target = folder.resolve()
-            if target.exists():
-                target.rename(Path(scratch, "old"))
-            draft.rename(target)
-    return Exported(Bundle.open(target), max_abs_diff)
+        with tempfile.TemporaryDirectory(prefix=".fedwatt-", dir=folder.parent) as scratch:
+            max_abs_diff = _build(subject, Path(scratch, "new"), runtimes, max_batch)
+            if folder.exists():
+                folder.rename(Path(scratch, "old"))
+            Path(scratch, "new").rename(folder)
+    return Exported(Bundle.open(folder), max_abs_diff)

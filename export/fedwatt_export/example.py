@@ -40,7 +40,9 @@ class Example:
         if not all(tensor.ndim and len(tensor) == len(self.tensors[0]) > 0 for tensor in self.tensors):
             shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in parts)
             raise ExportError(f"the example's shapes are {shapes}; all must start with the same batch size")
-        self.columns = tuple(Column(name, dtype_of(name, t), tuple(t.shape[1:])) for name, t in parts)
+        self.columns = tuple(
+            Column(name, dtype_of(name, t), tuple(t.shape[1:]), allows_nan=bool(t.isnan().any())) for name, t in parts
+        )
 
     def arguments(self, inputs: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         """How the model takes `inputs`."""

@@ -8,66 +8,66 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fedwatt_export import rewrites
+from fedwatt_export.errors import ExportError
+from fedwatt_export.passes.editing import results_of, with_results
+from fedwatt_export.passes.layout import sink_transposes
+from fedwatt_export.passes.simplify import simplify
 from fedwatt_export.subject import TRACED_BATCH, Subject
-from fedwatt_export.tracing import trace
+from fedwatt_export.tracing import Trace, trace
+from fedwatt_wire.manifest import HYPERPARAMETERS, Noise, StepKind
+
+_AVERAGEABLE = (torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A traced function with named inputs and outputs. The first `batched` inputs have a dynamic batch."""
+    """A traced function, with the names that docs/protocol.md gives its inputs and outputs."""
 
     module: GraphModule
-    example: tuple[Tensor, ...]
-    batched: int
     inputs: list[str]
     outputs: list[str]
+    noise: tuple[Noise, ...]
 
 
 @dataclass(frozen=True)
 class Steps:
-    """`train` has the outputs of plain SGD and, prefixed with `full_`, those of momentum and decay."""
-
-    train: Graph
+    train: dict[StepKind, Graph]
     evaluate: Graph
-    parameters: list[str]
     buffers: list[str]
     frozen: list[str]
+    doubtful_batches: set[int]
 
 
 def _bound(subject: Subject, state: dict[str, Tensor]) -> Callable[..., Any]:
     return lambda *args, **kwargs: torch.func.functional_call(subject.model, state, args, kwargs)
 
 
-def _train_step(subject: Subject, buffers: Sequence[str]) -> Callable[..., list[Tensor]]:
+def _trace_training(subject: Subject, buffers: Sequence[str]) -> Trace:
+    """Results: the loss; the parameters after plain SGD; after momentum and decay; the momentum; the buffers."""
     batched = len(subject.example.columns)
 
     def step(*args: Tensor) -> list[Tensor]:
         batch, (lr, momentum, decay, *rest) = args[:batched], args[batched:]
         state = dict(zip(subject.tensors, rest, strict=False))
-        velocities = rest[len(state) :]
-        weights = [state[name] for name in subject.trained]
+        velocities, weights = rest[len(state) :], [state[name] for name in subject.trained]
         leaves = [weight.detach().requires_grad_() for weight in weights]
-        state |= dict(zip(subject.trained, leaves, strict=True))
-        state |= {name: state[name].clone() for name in buffers}
-        with torch.enable_grad():
-            loss, _ = subject.run(_bound(subject, state), batch)
-            # Seeding the backward pass with -lr saves a pass over every gradient.
-            moves = torch.autograd.grad(loss, leaves, -lr)
-        shrink = -lr * decay
-        velocities = [momentum * v + move + shrink * w for v, move, w in zip(velocities, moves, weights, strict=True)]
-        return [
-            loss.detach(),
-            *(weight + move for weight, move in zip(weights, moves, strict=True)),
-            *(weight + velocity for weight, velocity in zip(weights, velocities, strict=True)),
-            *velocities,
-            *(state[name].detach() for name in buffers),
-        ]
+        state |= dict(zip(subject.trained, leaves, strict=True)) | {name: state[name].clone() for name in buffers}
+        loss, _ = subject.run(_bound(subject, state), batch)
+        # Seeding the backward pass with -lr saves a pass over every gradient. The momentum is scaled likewise.
+        moves = torch.autograd.grad(loss, leaves, -lr)
+        # As one chain, momentum * v - lr * decay * w needs two temporaries of a weight's size, not three.
+        kept = momentum.clamp(min=1e-12)
+        shrink = -lr * decay / kept
+        velocities = [(v + shrink * w) * kept + move for v, w, move in zip(velocities, weights, moves, strict=True)]
+        updated = [w + change for changes in (moves, velocities) for w, change in zip(weights, changes, strict=True)]
+        return [loss.detach(), *updated, *velocities, *(state[name].detach() for name in buffers)]
 
-    return step
+    hyperparameters = [torch.zeros(()) for _ in HYPERPARAMETERS]
+    velocities = [torch.zeros(subject.tensors[name].shape) for name in subject.trained]
+    return trace(subject, step, (*subject.example.batch(TRACED_BATCH), *hyperparameters, *_state(subject), *velocities))
 
 
-def _evaluation(subject: Subject) -> Callable[..., list[Tensor]]:
+def _trace_evaluation(subject: Subject) -> Trace:
     batched = len(subject.example.columns)
 
     def evaluate(*args: Tensor) -> list[Tensor]:
@@ -75,49 +75,62 @@ def _evaluation(subject: Subject) -> Callable[..., list[Tensor]]:
         loss, output = subject.run(_bound(subject, state), args[:batched])
         return [loss, output.argmax(subject.labels.axis)] if subject.labels else [loss]
 
-    return evaluate
+    with subject.evaluating():
+        return trace(subject, evaluate, (*subject.example.batch(TRACED_BATCH), *_state(subject)))
+
+
+def _state(subject: Subject) -> list[Tensor]:
+    return [tensor.detach().contiguous() for tensor in subject.tensors.values()]
+
+
+def _numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{index}" for index in range(count)]
+
+
+def _graph(traced: Trace, batched: int, state: list[str], outputs: dict[str, int]) -> Graph:
+    """The part of a trace that computes `outputs`, without the state that it does not read."""
+    module = with_results(traced.module, list(outputs.values()))
+    sink_transposes(module)
+    simplify(module)
+    data = _numbered("d", batched + len(traced.noise))
+    inputs = []
+    for name, node in zip(data + state, module.graph.find_nodes(op="placeholder"), strict=True):
+        if node.users or name in data:
+            inputs.append(name)
+        else:
+            module.graph.erase_node(node)
+    module.recompile()
+    return Graph(module, inputs, list(outputs), traced.noise)
 
 
 def trace_steps(subject: Subject) -> Steps:
-    batch = subject.example.batch(TRACED_BATCH)
-    state = [tensor.detach().contiguous() for tensor in subject.tensors.values()]
-    hyperparameters = {name: torch.tensor(0.1) for name in ("lr", "momentum", "weight_decay")}
-    velocities = [torch.zeros(subject.tensors[name].shape) for name in subject.trained]
-    candidates = [name for name, _ in subject.model.named_buffers()]
+    count, batched = len(subject.trained), len(subject.example.columns)
+    untrained = [name for name in subject.tensors if name not in subject.trained]
+    training, evaluation = _trace_training(subject, untrained), _trace_evaluation(subject)
 
-    example = (*batch, *hyperparameters.values(), *state, *velocities)
-    train = trace(_train_step(subject, candidates), example, len(batch))
-    # A buffer that the step hands back untouched is a constant: it need not travel every round.
-    first_state = len(batch) + len(hyperparameters)
-    position = {name: first_state + index for index, name in enumerate(subject.tensors)}
-    first_buffer = 1 + 3 * len(subject.trained)
-    changed = rewrites.drop_passed_through(
-        train, {first_buffer + index: position[name] for index, name in enumerate(candidates)}
-    )
-    buffers = [candidates[output - first_buffer] for output in changed]
-    weights = subject.trained + buffers
-    frozen = [name for name in subject.tensors if name not in weights]
+    # A tensor that the step hands back untouched is a constant, and need not travel every round.
+    given = training.module.graph.find_nodes(op="placeholder")[-count - len(subject.tensors) :]
+    sources, results = dict(zip(subject.tensors, given, strict=False)), results_of(training.module)
+    changed = {name: at for at, name in enumerate(untrained, 1 + 3 * count) if results[at] is not sources[name]}
+    for name in changed:
+        if subject.tensors[name].dtype not in _AVERAGEABLE:
+            raise ExportError(f"{name} changes in training, but its type cannot be averaged; make it float32 or int64")
+    frozen = [name for name in untrained if name not in changed]
+    alias = dict(zip([*subject.trained, *changed], _numbered("w", count + len(changed)), strict=True))
+    alias |= dict(zip(frozen, _numbered("f", len(frozen)), strict=True))
 
-    alias = {name: f"w{i}" for i, name in enumerate(weights)} | {name: f"f{i}" for i, name in enumerate(frozen)}
-    data_names = [f"d{index}" for index in range(len(batch))]
-    state_names = [alias[name] for name in subject.tensors]
-    velocity_names = [f"m{index}" for index in range(len(velocities))]
-    outputs = [
-        "loss",
-        *(f"next_{alias[name]}" for name in subject.trained),
-        *(f"full_next_{alias[name]}" for name in subject.trained),
-        *(f"full_next_{name}" for name in velocity_names),
-        *(f"next_{alias[name]}" for name in buffers),
-    ]
-    inputs = [*data_names, *hyperparameters, *state_names, *velocity_names]
+    def outputs(prefix: str, first: int) -> dict[str, int]:
+        return {f"next_{prefix}{index}": first + index for index in range(count)}
 
-    with subject.evaluating():
-        evaluate = trace(_evaluation(subject), (*batch, *state), len(batch))
-    results = ["loss", "predicted"] if subject.labels else ["loss"]
+    state = [alias[name] for name in subject.tensors]
+    inputs = [*HYPERPARAMETERS, *state, *_numbered("m", count)]
+    buffers = {f"next_{alias[name]}": at for name, at in changed.items()}
+    plain = {"loss": 0} | outputs("w", 1) | buffers
+    full = plain | outputs("w", 1 + count) | outputs("m", 1 + 2 * count)
     return Steps(
-        Graph(train, example, len(batch), inputs, outputs),
-        Graph(evaluate, (*batch, *state), len(batch), data_names + state_names, results),
-        subject.trained,
-        buffers,
+        {"sgd": _graph(training, batched, inputs, plain), "momentum": _graph(training, batched, inputs, full)},
+        _graph(evaluation, batched, state, {"loss": 0} | ({"predicted": 1} if subject.labels else {})),
+        list(changed),
         frozen,
+        training.doubtful_batches | evaluation.doubtful_batches,
     )

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,12 +11,10 @@ from torch import Tensor, nn
 
 from fedwatt_export.errors import ExportError, summary
 from fedwatt_export.example import Example, dtype_of
+from fedwatt_export.labels import LossFn, find_labels
 from fedwatt_wire import manifest
 
-LossFn = Callable[[Any, Tensor], Tensor]
-
 TRACED_BATCH = 5
-_CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 
 
 class Subject:
@@ -36,7 +35,8 @@ class Subject:
         output, self.trained = self._probe_any_batch()
         if not self.trained:
             raise ExportError("no parameter gets a gradient from the loss; check requires_grad")
-        self.labels = self._labels(output)
+        self.labels = find_labels(output, example, self.loss_fn)
+        self.inputs = tuple(map(self._with_limit, range(len(example.columns) - 1)))
         # BatchNorm on flat features, for one, cannot train on a single example.
         self.min_batch = 2 if self._failure(example.batch(1)) else 1
 
@@ -102,34 +102,18 @@ class Subject:
                 )
         return self._probe(self.example.batch(TRACED_BATCH))
 
-    def _labels(self, output: Any) -> manifest.Labels | None:
-        target = self.example.tensors[-1]
-        if target.is_floating_point() or not isinstance(output, Tensor):
-            return None
-        scores, wanted = tuple(output.shape), (TRACED_BATCH, *target.shape[1:])
-        # Class scores lie along dimension 1, as cross-entropy takes them, or along the last.
-        axes = [axis for axis in (1, output.ndim - 1) if scores[:axis] + scores[axis + 1 :] == wanted]
-        axis = max((axis for axis in axes if 0 < axis < output.ndim), key=scores.__getitem__, default=None)
-        if axis is None or scores[axis] < 2:
-            return None
-        standard = self.loss_fn in _CLASS_LOSSES or isinstance(self.loss_fn, nn.CrossEntropyLoss | nn.NLLLoss)
-        if standard:
-            return manifest.Labels(scores[1], 1, getattr(self.loss_fn, "ignore_index", -100))
-        return manifest.Labels(scores[axis], axis, self._ignored_label(output))
+    def _with_limit(self, index: int) -> manifest.Column:
+        """An integer input is bounded if the model rejects both -1 and the size of an embedding table."""
+        column, batch = self.example.columns[index], self.example.batch(TRACED_BATCH)
+        sizes = sorted({m.num_embeddings for m in self.model.modules() if isinstance(m, nn.Embedding)})
 
-    def _ignored_label(self, output: Tensor) -> int | None:
-        """The label, among the customary ones, for which a custom loss does not look at the output."""
-        for label in (-100, -1, 255, 0):
-            scores = output.detach().clone().requires_grad_()
-            target = torch.ones_like(self.example.batch(TRACED_BATCH)[-1])
-            try:
-                target[0] = label
-                (gradient,) = torch.autograd.grad(self.loss_fn(scores, target), scores)
-            except (IndexError, RuntimeError, ValueError):
-                continue
-            if not gradient[0].any() and gradient[1:].any():
-                return label
-        return None
+        def fails(value: int) -> bool:
+            return bool(self._failure([torch.full_like(t, value) if at == index else t for at, t in enumerate(batch)]))
+
+        if not sizes or column.dtype not in ("int32", "int64") or not fails(-1):
+            return column
+        # Several features in one array may each have a table of their own, so there only the largest is a bound.
+        return replace(column, limit=next(filter(fails, sizes[-1:] if column.shape else sizes), None))
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

@@ -1,42 +1,156 @@
-"""Trace a function of tensors into a graph of core ATen operators, with a symbolic batch."""
+"""Trace a function of tensors into a graph of simple operators, with a symbolic batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import getitem
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    StatelessSymbolicContext,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedwatt_export import forms, rewrites
+from fedwatt_export import forms
+from fedwatt_export.blame import Blame
+from fedwatt_export.errors import ExportError, summary
+from fedwatt_export.noise import Draws, lift_draws
+from fedwatt_export.passes.simplify import simplify
+from fedwatt_export.subject import Subject
+from fedwatt_export.to_onnx.operators import LOWERINGS
+from fedwatt_wire.manifest import Noise
+
+MAX_PROBED_BATCH = 512
+_DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
 
-def _fakes(example: Sequence[Tensor], batched: int) -> list[Tensor]:
+@dataclass(frozen=True)
+class Trace:
+    """At the `doubtful_batches`, some Python condition on the batch size comes out otherwise than when traced."""
+
+    module: GraphModule
+    noise: tuple[Noise, ...]
+    doubtful_batches: set[int]
+
+
+def _fakes(example: Sequence[Tensor], batched: int, sizes: ShapeEnv) -> list[Tensor]:
     """Plain symbolic tracing would make every dimension symbolic, and no fast form could apply."""
-    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    fakes = []
+    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
+    fakes: list[Tensor] = []
     for index, tensor in enumerate(example):
-        sizes = [DimDynamic.STATIC] * tensor.ndim
-        if index < batched:
-            sizes[0] = DimDynamic.DUCK
-        fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(sizes)))
-    return list(fakes)
+        dims = [DimDynamic.DUCK if index < batched and not dim else DimDynamic.STATIC for dim in range(tensor.ndim)]
+        fakes.append(mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dims)))
+    return fakes
 
 
-def trace(function: Callable[..., list[Tensor]], example: Sequence[Tensor], batched: int) -> GraphModule:
-    fakes = _fakes(example, batched)
+class _NoPacking:
+    def _pack_padded_sequence(self, *_: object) -> None:
+        raise NotImplementedError("pack_padded_sequence makes shapes depend on the data: pad, and mask the outputs")
 
-    def once(traced: Callable[..., Any], table: forms.Table) -> GraphModule:
-        return make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
 
-    with torch.backends.mkldnn.flags(enabled=False), enable_python_dispatcher():
-        module = once(function, forms.EARLY)
-        module = once(torch.func.functionalize(module), {})
-        rewrites.tidy(module)
-        module = once(module, forms.late())
-    rewrites.tidy(module)
-    rewrites.drop_copies(module)
-    return module
+def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
+    """BatchNorm with momentum=None, whose own code reads its counter into Python."""
+    mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
+    y = torch.nn.functional.batch_norm(x, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps)
+    norm.num_batches_tracked += 1
+    for running, latest in (norm.running_mean, mean), (norm.running_var, variance):
+        running += (latest - running) / norm.num_batches_tracked
+    return y
+
+
+@contextmanager
+def _traceable(subject: Subject) -> Iterator[None]:
+    """Steer around what would tie the trace to one batch size or to one kernel library."""
+
+    def symbolic_len(value: Any) -> Any:  # the built-in must return a plain int
+        return value.shape[0] if isinstance(value, Tensor) else len(value)
+
+    functions = [
+        subject.loss_fn,
+        getattr(subject.loss_fn, "forward", None),
+        *(m.forward for m in subject.model.modules()),
+    ]
+    scopes = {id(scope): scope for f in functions if (scope := getattr(f, "__globals__", None)) and "len" not in scope}
+    with ExitStack() as stack:
+        for scope in scopes.values():
+            scope["len"] = symbolic_len
+            stack.callback(scope.pop, "len")
+        for module in subject.model.modules():
+            if (
+                isinstance(module, _BatchNorm)
+                and module.momentum is None
+                and module.training
+                and module.track_running_stats
+            ):
+                stack.enter_context(patch.object(module, "forward", partial(_cumulative_batch_norm, module)))
+        # It compares the mask's values only to choose a faster kernel.
+        causal = "torch.nn.modules.transformer._detect_is_causal_mask"
+        stack.enter_context(patch(causal, lambda mask, is_causal=None, size=None: bool(is_causal)))
+        stack.enter_context(patch("torch.nn.utils.rnn._VF", _NoPacking()))
+        stack.enter_context(torch.backends.mkldnn.flags(enabled=False))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
+def _mutates(module: GraphModule) -> bool:
+    return any(hasattr(node.target, "_schema") and node.target._schema.is_mutable for node in module.graph.nodes)
+
+
+def _doubtful_batches(sizes: ShapeEnv, batch: Any) -> set[int]:
+    conditions = {guard.expr for guard in sizes.guards if guard.expr.free_symbols == {batch}}
+    firsts = (next((n for n in range(2, MAX_PROBED_BATCH + 1) if not c.xreplace({batch: n})), None) for c in conditions)
+    return set(filter(None, firsts))
+
+
+def trace(subject: Subject, function: Callable[..., list[Tensor]], example: Sequence[Tensor]) -> Trace:
+    batched, sizes, blame = len(subject.example.columns), ShapeEnv(), Blame(subject.model)
+    fakes, table = _fakes(example, batched, sizes), forms.operator_forms(LOWERINGS)
+
+    def watched(*args: Tensor) -> list[Tensor]:
+        with _traceable(subject), forms.layer_forms(), blame.following(), Draws():
+            return function(*args)
+
+    def once(traced: Callable[..., Any]) -> GraphModule:
+        module = make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
+        module.graph.set_codegen(torch.fx.graph.CodeGen())
+        return module
+
+    try:
+        with enable_python_dispatcher():
+            module = once(watched)
+            if _mutates(module):
+                module.recompile()
+                module = once(torch.func.functionalize(module))
+    except _DATA_DEPENDENT as error:
+        raise ExportError(
+            f"{blame.layer} has a branch or shape that depends on the values of the data; use masks and torch.where"
+        ) from error
+    except Exception as error:
+        raise ExportError(f"{blame.layer} cannot be traced ({summary(error)}); use other layers") from error
+    batch: Any = fakes[0].shape[0]
+    if isinstance(batch, int) or batch.node.expr.is_number:
+        raise ExportError(
+            "the model loops over the batch or turns its size into an int; use operations on the whole batch"
+        )
+
+    noise = lift_draws(module, module.graph.find_nodes(op="placeholder")[batched - 1])
+    simplify(module)
+    for node in module.graph.nodes:
+        is_tensor_work = isinstance(node.meta.get("val"), Tensor | list | tuple) and node.op == "call_function"
+        if is_tensor_work and node.target is not getitem and node.target not in LOWERINGS:
+            raise ExportError(
+                f"{blame.origin(node.target)} needs the operator {node.target}, which devices lack; use other layers"
+            )
+    return Trace(module, noise, _doubtful_batches(sizes, batch.node.expr))

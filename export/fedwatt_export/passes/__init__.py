@@ -1,0 +1,1 @@
+"""Edits to a traced graph that has no mutation left in it."""

@@ -1,0 +1,29 @@
+"""Folds a sum into the product or scatter before it. For a weight, the gradient is then never stored."""
+
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fedwatt_export.forms.table import aten
+from fedwatt_export.passes.editing import insert, is_tensor, prune, same_shape, value_of
+
+
+def _fused(node: Any, term: Any, addend: Any) -> Any:
+    if not (is_tensor(term) and is_tensor(addend) and len(term.users) == 1 and same_shape(term, node)):
+        return None
+    if value_of(term).dtype != value_of(addend).dtype:
+        return None
+    if term.target is aten.mm.default:
+        return insert(node, aten.addmm.default, addend, *term.args)
+    if term.target is aten.scatter_add.default and same_shape(addend, node):
+        base = term.args[0]
+        if base.target is aten.full.default and base.args[1] == 0:
+            return insert(node, aten.scatter_add.default, addend, *term.args[1:])
+    return None
+
+
+def fuse_sums(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if not node.kwargs and (fused := _fused(node, *node.args) or _fused(node, *node.args[::-1])):
+            node.replace_all_uses_with(fused)
+    prune(module)

@@ -1,0 +1,99 @@
+"""Moves transposes down through element-wise work and sums, until they meet their inverse and vanish."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fedwatt_export.forms.table import aten, is_static
+from fedwatt_export.passes.editing import insert, is_tensor, prune, same_shape, value_of
+
+_REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default, aten.argmax.default)
+
+
+def order_of(node: Node) -> list[int] | None:
+    """The permutation that the node applies, if it is one."""
+    args: Any = node.args
+    return [dim % len(args[1]) for dim in args[1]] if node.target is aten.permute.default else None
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _permuted(at: Node, x: Any, order: Sequence[int]) -> Any:
+    if inner := order_of(x):
+        x, order = x.args[0], [inner[dim] for dim in order]
+    if list(order) == sorted(order):
+        return x
+    if (
+        x.target is aten.mm.default
+        and len(x.users) == 1
+        and is_static(*value_of(x).shape)
+        and any(map(order_of, x.args))
+    ):
+        # A weight's gradient comes out the right way round, and the update can be fused into the product.
+        a, b = (_permuted(at, factor, order) for factor in x.args)
+        return insert(at, aten.mm.default, b, a)
+    return insert(at, aten.permute.default, x, list(order))
+
+
+def _elementwise(node: Node) -> Any:
+    def is_full(argument: Any) -> bool:
+        return is_tensor(argument) and same_shape(argument, node)
+
+    # A broadcast has no layout of its own, so it is left for last.
+    spread: Any = next((a for a in node.args if is_full(a) and a.target is aten.expand.default), None)  # type: ignore[union-attr]
+    args: list[Any] = [a.args[0] if is_full(a) and a.target is aten.expand.default else a for a in node.args]  # type: ignore[union-attr]
+    full = [argument for argument in args if is_full(argument)]
+    if spread and not full:
+        return insert(node, aten.expand.default, insert(node, node.target, *args, **node.kwargs), spread.args[1])
+    orders = [order_of(argument) for argument in full]
+    order = next(filter(None, orders), None)
+    # Where operands disagree, an activation follows the transposed one; a weight must end up as it is stored.
+    if order is None or (any(other != order for other in orders) and is_static(*value_of(node).shape)):
+        node.args = tuple(args)
+        return None
+    for index, argument in enumerate(args):
+        if is_tensor(argument) and value_of(argument).ndim:
+            for _ in range(len(order) - value_of(argument).ndim):
+                argument = insert(node, aten.unsqueeze.default, argument, 0)
+            args[index] = _permuted(node, argument, _inverse(order))
+    return insert(node, aten.permute.default, insert(node, node.target, *args, **node.kwargs), order)
+
+
+def _reduction(node: Any, order: list[int]) -> Any:
+    x, dims, *rest = node.args
+    reduced = [order[dim] for dim in ([dims] if isinstance(dims, int) else dims)]
+    inner = insert(node, node.target, x.args[0], reduced[0] if isinstance(dims, int) else reduced, *rest, **node.kwargs)
+    if value_of(inner).ndim < len(order):
+        kept = [dim for dim in order if dim not in reduced]
+        order = [sorted(kept).index(dim) for dim in kept]
+    return _permuted(node, inner, order)
+
+
+def _rewritten(node: Any) -> Any:
+    if (order := order_of(node)) is not None:
+        return _permuted(node, node.args[0], order)
+    if torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is aten._to_copy.default:
+        return _elementwise(node)
+    if node.target in _REDUCTIONS and len(node.args) > 1 and node.args[1] not in (None, []):
+        return _reduction(node, order) if (order := order_of(node.args[0])) else None
+    if node.target is aten.cat.default and (order := order_of(node.args[0][0])):
+        parts = [_permuted(node, part, _inverse(order)) for part in node.args[0]]
+        joined = insert(node, aten.cat.default, parts, order[node.args[1] if len(node.args) > 1 else 0])
+        return _permuted(node, joined, order) if all(order_of(part) == order for part in node.args[0]) else None
+    return None
+
+
+def sink_transposes(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and (replacement := _rewritten(node)) is not None:
+            node.replace_all_uses_with(replacement)
+            sources = node.all_input_nodes
+            module.graph.erase_node(node)
+            for source in sources:
+                if not source.users and order_of(source):
+                    module.graph.erase_node(source)
+    prune(module)

@@ -1,0 +1,65 @@
+"""From a traced graph to an ExecuTorch program, with XNNPACK for what it can take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from torch import Tensor
+
+from fedwatt_export.errors import ExportError, summary
+from fedwatt_export.passes.editing import batch_symbol, value_of
+from fedwatt_export.step import Graph
+from fedwatt_export.subject import TRACED_BATCH
+from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest
+
+
+class _InOrder(torch.nn.Module):
+    """A program's inputs have no names, so it takes all of them, in the order of docs/protocol.md."""
+
+    def __init__(self, graph: Graph, names: Sequence[str]) -> None:
+        super().__init__()
+        self.step = graph.module
+        self.positions = [names.index(name) for name in graph.inputs]
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return tuple(self.step(*(inputs[position] for position in self.positions)))
+
+
+def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
+    symbol = batch_symbol(graph.module)
+    examples: dict[str, Tensor] = {}
+    dynamic: list[Any] = []
+    batch = torch.export.Dim("batch", min=1, max=max(max_batch, TRACED_BATCH))
+    for name, node in zip(graph.inputs, graph.module.graph.find_nodes(op="placeholder"), strict=True):
+        if name.startswith("d"):
+            value = value_of(node)
+            shape = [
+                size if isinstance(size, int) else int(size.node.expr.subs(symbol, TRACED_BATCH))
+                for size in value.shape
+            ]
+            examples[name] = torch.zeros(shape, dtype=value.dtype)
+    dynamic += [{0: batch}] * len(manifest.columns)
+    dynamic += [{0: noise.per_example * batch + noise.fixed} if noise.per_example else None for noise in graph.noise]
+    examples |= {name: torch.zeros(()) for name in HYPERPARAMETERS}
+    velocities = manifest.parameters if "next_m0" in graph.outputs else ()
+    for prefix, tensors in ("f", manifest.frozen), ("w", manifest.weights), ("m", velocities):
+        examples |= {f"{prefix}{i}": torch.zeros(t.shape, dtype=getattr(torch, t.dtype)) for i, t in enumerate(tensors)}
+    dynamic += [None] * (len(examples) - len(dynamic))
+    try:
+        program = torch.export.export(
+            _InOrder(graph, list(examples)), tuple(examples.values()), dynamic_shapes=(tuple(dynamic),)
+        )
+        # Otherwise XNNPACK packs a weight once, and never sees it change.
+        partitioner = XnnpackPartitioner(force_non_static_weights_for_f32_linear=True)
+        config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
+        return bytes(
+            to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
+            .to_executorch()
+            .buffer
+        )
+    except Exception as error:
+        raise ExportError(
+            f"ExecuTorch cannot lower this model ({summary(error)}); export it with --runtime onnx"
+        ) from error

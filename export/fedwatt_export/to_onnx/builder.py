@@ -1,0 +1,95 @@
+"""Collects the nodes and constants of an ONNX graph."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch.fx import Node
+
+from fedwatt_export.errors import ExportError
+from fedwatt_export.passes.editing import is_tensor, value_of
+
+_SIZE_OPERATORS = {"Add": "Add", "Mul": "Mul", "Pow": "Pow", "PowByNatural": "Pow", "Max": "Max", "Min": "Min"}
+_SIZE_OPERATORS |= dict.fromkeys(("FloorDiv", "CleanDiv"), "Div")
+_FLOAT_OPERATORS = {"IntTrueDiv": "Div", "FloatTrueDiv": "Div", "ToFloat": "Identity", "FloatPow": "Pow"}
+
+
+@functools.cache
+def onnx_type(dtype: torch.dtype) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(str(dtype).removeprefix("torch.")))
+
+
+class Builder:
+    """Values are known by name. The same operator on the same inputs is emitted once."""
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+        self.names: dict[Node, Any] = {}
+        self._sizes: dict[Any, tuple[str, int]] = {}
+        self._known: dict[Any, Any] = {}
+
+    def ops(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
+        key = op_type, inputs, repr(attributes)
+        if key not in self._known:
+            self._known[key] = [f"v{len(self.nodes)}_{index}" for index in range(count)]
+            self.nodes.append(helper.make_node(op_type, inputs, self._known[key], **attributes))
+        return list(self._known[key])
+
+    def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        return self.ops(1, op_type, *inputs, **attributes)[0]
+
+    def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> str:
+        array = torch.as_tensor(values, dtype=dtype).detach().numpy()
+        key = array.dtype, array.shape, array.tobytes()
+        if key not in self._known:
+            self._known[key] = f"c{len(self.constants)}"
+            self.constants.append(numpy_helper.from_array(array, self._known[key]))
+        return str(self._known[key])
+
+    def cast(self, name: str, source: torch.dtype, target: torch.dtype) -> str:
+        return name if source == target else self.op("Cast", name, to=onnx_type(target))
+
+    def get(self, argument: Any, dtype: torch.dtype | None = None) -> str:
+        """A tensor, a number or a size as a value of `dtype`."""
+        if is_tensor(argument):
+            own = value_of(argument).dtype
+            return self.cast(self.names[argument], own, dtype or own)
+        number = value_of(argument) if isinstance(argument, Node) else argument
+        if isinstance(number, torch.SymInt | torch.SymFloat):
+            natural = torch.int64 if isinstance(number, torch.SymInt) else torch.float32
+            return self.cast(self._evaluate(number.node.expr, natural), natural, dtype or natural)
+        return self.constant(number, dtype or torch.int64)
+
+    def vector(self, sizes: Sequence[Any]) -> str:
+        if all(isinstance(size, int) for size in sizes):
+            return self.constant(list(sizes))
+        one = self.constant([1])
+        parts = [self.constant([s]) if isinstance(s, int) else self.op("Reshape", self.get(s), one) for s in sizes]
+        return self.op("Concat", *parts, axis=0)
+
+    def note_sizes(self, node: Node) -> None:
+        """Remember where each symbolic size can be read."""
+        for dim, size in enumerate(value_of(node).shape):
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                self._sizes.setdefault(size.node.expr, (self.names[node], dim))
+
+    def _evaluate(self, expression: Any, dtype: torch.dtype) -> str:
+        kind = type(expression).__name__
+        if expression.is_number:
+            return self.constant(float(expression) if dtype.is_floating_point else int(expression), dtype)
+        if expression in self._sizes:
+            name, dim = self._sizes[expression]
+            return self.cast(self.op("Gather", self.op("Shape", name), self.constant(dim)), torch.int64, dtype)
+        if dtype.is_floating_point and expression.is_integer:
+            return self.cast(self._evaluate(expression, torch.int64), torch.int64, dtype)
+        if kind not in _SIZE_OPERATORS | _FLOAT_OPERATORS:
+            raise ExportError(
+                f"the model computes {expression} from a size or a value in Python; use tensor operations"
+            )
+        first, *rest = (self._evaluate(term, dtype) for term in expression.args)
+        return functools.reduce(lambda a, b: self.op((_SIZE_OPERATORS | _FLOAT_OPERATORS)[kind], a, b), rest, first)

@@ -1,0 +1,69 @@
+"""Walks a traced graph and writes the ONNX model."""
+
+from operator import attrgetter, getitem
+from typing import Any
+
+import onnx
+from onnx import helper
+from torch.fx import GraphModule, Node
+
+from fedwatt_export.passes.editing import is_tensor, results_of, value_of, with_results
+from fedwatt_export.passes.fusion import fuse_sums
+from fedwatt_export.step import Graph
+from fedwatt_export.to_onnx.builder import Builder, onnx_type
+from fedwatt_export.to_onnx.operators import LOWERINGS
+
+OPSET = 18
+IR_VERSION = 10  # the newest that every supported ONNX Runtime reads
+
+
+def _declared(name: str, node: Node) -> onnx.ValueInfoProto:
+    value = value_of(node)
+    return helper.make_tensor_value_info(
+        name, onnx_type(value.dtype), [s if isinstance(s, int) else str(s) for s in value.shape]
+    )
+
+
+def _lowered(g: Builder, module: GraphModule, node: Any) -> Any:
+    if node.op == "get_attr":
+        tensor = attrgetter(node.target)(module)
+        return g.constant(tensor, tensor.dtype)
+    if node.target is getitem:
+        return g.names[node.args[0]][node.args[1]]
+    # What remains is arithmetic on sizes, which the builder evaluates where it is needed.
+    return LOWERINGS[node.target](g, value_of(node), *node.args, **node.kwargs) if node.target in LOWERINGS else None
+
+
+def to_onnx(graph: Graph) -> bytes:
+    module = with_results(graph.module, range(len(graph.outputs)))
+    fuse_sums(module)
+    g = Builder()
+    inputs = dict(zip(module.graph.find_nodes(op="placeholder"), graph.inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op != "output":
+            g.names[node] = inputs.get(node) or _lowered(g, module, node)
+            if is_tensor(node):
+                g.note_sizes(node)
+    results = dict(zip(graph.outputs, results_of(module), strict=True))
+    renames = {}
+    for name, node in results.items():
+        # An output that is an input, a constant or another output needs a node of its own.
+        is_own = node.op == "call_function" and g.get(node).startswith("v") and g.get(node) not in renames
+        renames[g.get(node) if is_own else g.op("Identity", g.get(node), name=name)] = name
+
+    needed, nodes = set(results), []
+    for emitted in reversed(g.nodes):
+        for values in emitted.input, emitted.output:
+            values[:] = [renames.get(value, value) for value in values]
+        if needed.intersection(emitted.output):
+            needed.update(emitted.input)
+            nodes.append(emitted)
+    body = helper.make_graph(
+        nodes[::-1],
+        "step",
+        [_declared(name, node) for node, name in inputs.items()],
+        [_declared(name, node) for name, node in results.items()],
+        [constant for constant in g.constants if constant.name in needed],
+    )
+    model = helper.make_model(body, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    return bytes(model.SerializeToString())
