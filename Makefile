@@ -3,21 +3,22 @@ BIN := .venv/bin
 
 .PHONY: demo test lint setup
 
-demo: .venv/installed
+demo: .venv/has-demo
 	$(BIN)/fedwatt demo
 
-test: .venv/installed
+test: .venv/has-dev
 	$(BIN)/pytest
 
-lint: .venv/installed
+lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-setup: .venv/installed
+setup: .venv/has-dev
 
-.venv/installed: pyproject.toml
+# The dev extra includes the demo's.
+.venv/has-%: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@ .venv/has-demo

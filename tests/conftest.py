@@ -1,12 +1,15 @@
 import os
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from fedwatt_wire.bundle import Bundle
 from tests.support.brokers import Mosquitto
 from tests.support.fleet import Fleet
+from tests.support.samples import EXAMPLES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,19 +33,36 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def mlp_bundle(tmp_path_factory):
-    from fedwatt_export import export
-    from tests.support.models import mlp
+def exported(tmp_path_factory):
+    """Exports a model of the zoo by name, once. FEDWATT_TEST_BUNDLES keeps the bundles for a Python without PyTorch."""
+    folder = Path(os.environ.get("FEDWATT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles"))
 
-    return export(*mlp(), tmp_path_factory.mktemp("mlp") / "bundle").bundle
+    def export_once(name):
+        if not (folder / name).exists():
+            from fedwatt_export import export
+            from tests.support.zoo import build
+
+            model, example, *loss_fn = build(name)
+            export(model, example, folder / name, *loss_fn, runtimes=["onnx", "executorch"][: 1 + (name in EXAMPLES)])
+        return Bundle.open(folder / name)
+
+    return export_once
 
 
 @pytest.fixture(scope="session")
-def awkward_bundle(tmp_path_factory):
-    from fedwatt_export import export
-    from tests.support.models import awkward
+def mlp_bundle(exported):
+    return exported("mlp")
 
-    return export(*awkward(), tmp_path_factory.mktemp("awkward") / "bundle").bundle
+
+@pytest.fixture(scope="session")
+def awkward_bundle(exported):
+    return exported("awkward")
+
+
+@pytest.fixture
+def vulkan():
+    if not os.environ.get("VK_ICD_FILENAMES") or not find_spec("onnxruntime_ep_webgpu"):
+        pytest.skip("needs onnxruntime-ep-webgpu, and a Vulkan driver named in VK_ICD_FILENAMES")
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedwatt_agent.data import DataError, Dataset, dataset
-from tests.support import models
+from tests.support.samples import blobs
 
-X, Y = models.blobs(50, 0)
+X, Y = blobs(50, 0)
 
 
 def load(path, bundle):

@@ -15,8 +15,7 @@ from fedwatt_coordinator.store.database import Database
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Offer, Usage
-from tests.support import models
-from tests.support.samples import BLOB, DEVICE
+from tests.support.samples import BLOB, DEVICE, blobs
 
 
 @pytest.fixture
@@ -80,7 +79,7 @@ def test_a_stale_snapshot_does_not_erase_what_was_seen():
 
 
 def test_new_held_out_data_is_scored_on_resuming(task, tmp_path):
-    x, y = models.blobs(50, 0)
+    x, y = blobs(50, 0)
     task, losses = replace(task, eval_data=str(tmp_path / "test.npz")), []
     for labels in y, y[::-1]:
         np.savez(task.eval_data, x=x, y=labels)

@@ -12,8 +12,7 @@ from fedwatt_export import ExportError, export, forms
 from fedwatt_export.source import load
 from tests.support import models
 from tests.support.fleet import command
-
-aten = torch.ops.aten
+from tests.support.zoo import Fn
 
 
 def test_the_manifest_sorts_the_state(awkward_bundle):
@@ -39,10 +38,15 @@ def test_export_leaves_no_trace_in_the_model_and_none_of_the_user_in_the_bundle(
 
 
 def test_a_gradient_that_is_slightly_wrong_writes_nothing(tmp_path, monkeypatch, mlp_bundle):
-    monkeypatch.setitem(forms.table.LATE, aten.threshold_backward.default, lambda g, x, t: 1.05 * g * (x > t))
+    monkeypatch.setattr(forms.elementwise, "threshold_backward", lambda g, x, t: 1.05 * g * (x > t))
     with pytest.raises(ExportError, match="disagrees with PyTorch"):
         export(*models.mlp(), tmp_path / "bundle")
     assert list(tmp_path.iterdir()) == []
+
+
+def packed(x, lstm):
+    lengths = (x[:, 0] > 0) + 4
+    return lstm(nn.utils.rnn.pack_padded_sequence(x.view(-1, 5, 4), lengths, True, False))[1][0][0]
 
 
 class FixedBatch(nn.Linear):
@@ -60,7 +64,12 @@ class Branching(nn.Linear):
     [
         (nn.Linear(7, 4), "cannot train the model on its example"),
         (FixedBatch(20, 4), "take the batch size from its input"),
-        (Branching(20, 4), "depends on the values"),
+        (nn.Sequential(Branching(20, 4)), r"layer '0' \(Branching\) has a branch or shape that depends on the values"),
+        (nn.Sequential(nn.Linear(20, 4), Fn(torch.lgamma)), r"layer '1' \(Fn\) needs the operator aten.lgamma"),
+        (Fn(lambda x, layer: layer(x).cumprod(1), nn.Linear(20, 4)), r"Fn.forward .*aten.cumprod"),
+        (Fn(packed, nn.LSTM(4, 4, batch_first=True)), "pack_padded_sequence"),
+        (Fn(lambda x, layer: torch.stack([layer(row) for row in x]), nn.Linear(20, 4)), "loops over the batch"),
+        (Fn(lambda x, layer: layer(x) * (2 if x.size(0) > 100 else 1), nn.Linear(20, 4)), r"batch sizes \[101\]"),
         (nn.Linear(20, 4).double(), "float32"),
         (nn.Linear(20, 4).requires_grad_(False), "no parameter gets a gradient"),
         (nn.LazyLinear(4), "not initialised"),

@@ -1,8 +1,7 @@
-import numpy as np
 import torch
 from torch import nn
 
-FEATURES, CLASSES = 20, 4
+from tests.support.samples import CLASSES, FEATURES
 
 
 def mlp():
@@ -34,11 +33,3 @@ class Awkward(nn.Module):
 def awkward():
     torch.manual_seed(0)
     return Awkward(), (torch.randn(8, FEATURES), torch.arange(8) % CLASSES)
-
-
-def blobs(count, seed):
-    """Rows around one centre for each class."""
-    rng = np.random.default_rng(seed)
-    y = rng.integers(CLASSES, size=count)
-    centres = np.random.default_rng(0).normal(size=(CLASSES, FEATURES))
-    return (centres[y] + rng.normal(size=(count, FEATURES))).astype(np.float32), y

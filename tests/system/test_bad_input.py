@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.support import models
 from tests.support.brokers import free_port
 from tests.support.fleet import Fleet, assert_one_message, command
+from tests.support.samples import blobs
 from tests.support.waiting import until
 
 
 @pytest.fixture
 def offline(tmp_path, mlp_bundle):
     fleet = Fleet(tmp_path, f"mqtt://user:hunter2@127.0.0.1:{free_port()}", mlp_bundle.folder)
-    fleet.data("a", *models.blobs(10, 0))
+    fleet.data("a", *blobs(10, 0))
     fleet.task()
     return fleet
 
@@ -64,7 +64,7 @@ def test_an_unreachable_broker(offline, program):
 
 
 def test_device_data_that_does_not_fit_is_explained_only_on_the_device(fleet):
-    x, y = models.blobs(10, 0)
+    x, y = blobs(10, 0)
     fleet.data("a", x, y + 4711)
     fleet.task(server={"concurrency": 1})
     coordinator, agent = fleet.serve(), fleet.agent("a")
@@ -78,7 +78,7 @@ def test_device_data_that_does_not_fit_is_explained_only_on_the_device(fleet):
 
 
 def test_an_agent_that_has_trained_outlives_unfit_data_and_sees_it_mended(fleet):
-    x, y = models.blobs(10, 0)
+    x, y = blobs(10, 0)
     fleet.data("a", x, y)
     fleet.task(server={"concurrency": 1}, stop={"max_versions": 1})
     agent = fleet.agent("a")
@@ -94,7 +94,7 @@ def test_an_agent_that_has_trained_outlives_unfit_data_and_sees_it_mended(fleet)
 
 
 def test_a_changed_task_does_not_resume_a_run(fleet):
-    fleet.data("a", *models.blobs(10, 0))
+    fleet.data("a", *blobs(10, 0))
     fleet.task(server={"concurrency": 1}, stop={"max_versions": 1})
     fleet.agent("a")
     fleet.serve().ends()

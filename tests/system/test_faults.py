@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedwatt_wire.manifest import pack
-from tests.support import models
 from tests.support.fleet import command
+from tests.support.samples import blobs
 from tests.support.waiting import until
 
 DEADLINE_S = 6
@@ -33,7 +33,7 @@ def stored_logs(fleet, name):
 
 def start_endless_session(fleet, versions, timeout_s=DEADLINE_S):
     """One real agent that will never finish, and a puppet that finishes at once."""
-    fleet.data("slow", *models.blobs(100, 1))
+    fleet.data("slow", *blobs(100, 1))
     server = {"concurrency": 2, "aggregation_goal": 2, "session_timeout_s": timeout_s}
     fleet.task(local={"steps": 10**9, "lr": 0.001}, server=server, stop={"max_versions": versions})
     slow, fast = fleet.agent("slow"), fleet.puppet("fast")
@@ -92,7 +92,7 @@ def test_a_frozen_agent_does_not_hold_the_end_of_the_run(fleet):
 
 
 def test_over_selection_stops_the_devices_that_are_not_needed(fleet):
-    fleet.data("slow", *models.blobs(100, 1))
+    fleet.data("slow", *blobs(100, 1))
     fleet.task(local={"steps": 10**9}, server={"concurrency": 2, "aggregation_goal": 1}, stop={"max_versions": 1})
     slow, fast = fleet.agent("slow"), fleet.puppet("fast")
     slow.says("waits for work")
@@ -169,7 +169,7 @@ def test_a_lost_assignment_is_sent_again(fleet):
 
 def two_agents(fleet, versions):
     for seed, name in enumerate(["a", "b"]):
-        fleet.data(name, *models.blobs(100, seed))
+        fleet.data(name, *blobs(100, seed))
     local = {"steps": 1000, "batch_size": 8, "lr": 0.01}
     fleet.task(local=local, server={"concurrency": 2, "aggregation_goal": 2}, stop={"max_versions": versions})
     return [fleet.agent("a"), fleet.agent("b")]
@@ -212,7 +212,7 @@ def test_training_survives_a_broker_restart(fleet, mosquitto):
 
 
 def test_an_agent_waits_for_a_broker_that_it_has_reached_before(fleet, mosquitto):
-    fleet.data("a", *models.blobs(10, 0))
+    fleet.data("a", *blobs(10, 0))
     agent = fleet.agent("a")
     agent.says("waits for work")
     agent.kill()
@@ -252,13 +252,13 @@ def test_a_second_coordinator_gives_way_to_one_that_was_busy(fleet):
 
 
 def test_two_agents_with_one_id_are_told(fleet):
-    fleet.data("a", *models.blobs(10, 0))
+    fleet.data("a", *blobs(10, 0))
     fleet.agent("a")
     fleet.agent("a", "--state", "other").says("--id also in use")
 
 
 def test_divergence_is_reported_and_never_uploaded(fleet):
-    fleet.data("a", *models.blobs(100, 0))
+    fleet.data("a", *blobs(100, 0))
     fleet.task(local={"lr": 1e6, "steps": 50}, server={"concurrency": 1})
     agent = fleet.agent("a")
     fleet.serve().says("lower local.lr")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import models
 from tests.support.fleet import assert_one_message, command
+from tests.support.samples import blobs
 
 ROOT = Path(__file__).parents[2]
 
@@ -28,7 +28,7 @@ def test_it_brings_no_heavy_library(base):
 
 
 def test_its_agent_trains(base, fleet):
-    fleet.data("a", *models.blobs(50, 0))
+    fleet.data("a", *blobs(50, 0))
     fleet.task(server={"concurrency": 1}, stop={"max_versions": 1})
     fleet.agent("a", "--device-model", "Pixel 7", "--country", "DE", programs=base)
     fleet.serve().ends()

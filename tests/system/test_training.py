@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support import models
 from tests.support.fleet import command
+from tests.support.samples import blobs
 
 SIZES = {"a": 30, "b": 50, "c": 200}
 
@@ -38,8 +39,8 @@ def fedavg_in_pytorch(model, shards, rounds, steps, server_lr=1.0, **sgd):
 
 def train(fleet, rounds, local, **server):
     """A batch holds all of a device's rows, so their order does not matter."""
-    shards = [models.blobs(size, seed) for seed, size in enumerate(SIZES.values())]
-    fleet.data("test", *models.blobs(333, 9))
+    shards = [blobs(size, seed) for seed, size in enumerate(SIZES.values())]
+    fleet.data("test", *blobs(333, 9))
     fleet.task(
         local={"batch_size": 256} | local, server={"aggregation_goal": 3} | server, stop={"max_versions": rounds}
     )
@@ -66,14 +67,14 @@ def test_every_kind_of_state_reaches_the_users_module(fleet, awkward_bundle):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-5)
     assert load_file(fleet.run / "model.safetensors")["norm.num_batches_tracked"].shape == ()
 
-    x, y = map(torch.from_numpy, models.blobs(333, 9))
+    x, y = map(torch.from_numpy, blobs(333, 9))
     metrics = fleet.report()["metrics"]
     assert metrics["accuracy"] == pytest.approx((model(x).argmax(1) == y).double().mean().item())
     assert metrics["loss"] == pytest.approx(torch.nn.functional.cross_entropy(model(x), y).item(), abs=1e-5)
 
 
 def test_sessions_are_logged_and_the_bundle_is_fetched_once(fleet, mlp_bundle):
-    fleet.data("a", *models.blobs(100, 1))
+    fleet.data("a", *blobs(100, 1))
     fleet.task(local={"batch_size": 10, "steps": 3}, server={"concurrency": 1}, stop={"max_versions": 3})
     coordinator = fleet.serve()
     coordinator.says("version 0")
@@ -97,7 +98,7 @@ def test_sessions_are_logged_and_the_bundle_is_fetched_once(fleet, mlp_bundle):
 
 
 def test_an_agent_stays_up_for_the_next_task(fleet, awkward_bundle):
-    fleet.data("a", *models.blobs(100, 1))
+    fleet.data("a", *blobs(100, 1))
     fleet.task(server={"concurrency": 1}, stop={"max_versions": 1})
     agent = fleet.agent("a")
     agent.says("waits for work")
@@ -113,7 +114,7 @@ def test_an_agent_stays_up_for_the_next_task(fleet, awkward_bundle):
 
 def test_a_task_with_only_defaults_trains_on_whoever_is_there(fleet):
     for seed, name in enumerate(["a", "b", "test"]):
-        fleet.data(name, *models.blobs(200, seed))
+        fleet.data(name, *blobs(200, seed))
     for agent in [fleet.agent("a"), fleet.agent("b")]:
         agent.says("waits for work")
     fleet.task(stop={"target": 0.95})

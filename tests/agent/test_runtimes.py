@@ -1,0 +1,82 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedwatt_agent.cores import big_cores
+from fedwatt_agent.runtimes import choice, onnx
+from fedwatt_agent.runtimes.choice import Choice
+from fedwatt_agent.runtimes.errors import UnusableError
+
+
+def opened(bundle, chooser):
+    return chooser.open(chooser.runtime(bundle.manifest, "sgd", 32), bundle.manifest, "sgd", bundle.folder.joinpath)
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda w, old: old + 1.3 * (w - old), lambda w, old: old + (w - old)[::-1], lambda w, _: w * np.nan]
+)
+def test_a_runtime_that_miscomputes_one_tensor_is_not_used(mlp_bundle, monkeypatch, fault):
+    class Faulty(onnx.OnnxTrainer):
+        def start(self, weights, recipe):
+            self.old = list(weights)
+            super().start(self.old, recipe)
+
+        def weights(self):
+            return [fault(w, self.old[2]) if index == 2 else w for index, w in enumerate(super().weights())]
+
+    assert opened(mlp_bundle, Choice(1, provider="cpu")).label == "onnx/cpu"
+    monkeypatch.setattr(onnx, "OnnxTrainer", Faulty)
+    chooser = Choice(1, provider="cpu")
+    with pytest.raises(UnusableError, match=r"onnx/cpu .* update of 2\.weight wrong"):
+        opened(mlp_bundle, chooser)
+    with pytest.raises(UnusableError, match="known-answer"):
+        chooser.runtime(mlp_bundle.manifest, "sgd", 32)
+
+
+def test_a_gpu_that_does_not_start_is_never_passed_over_in_silence(mlp_bundle, monkeypatch, caplog):
+    if "cuda" not in onnx.installed_providers():
+        with pytest.raises(UnusableError, match="onnxruntime-gpu"):
+            Choice(1, provider="cuda")
+    monkeypatch.setattr(onnx, "installed_providers", lambda: ["webgpu", "cpu"])
+    monkeypatch.setattr(onnx, "_webgpu_devices", list)
+    with pytest.raises(UnusableError, match="found no GPU"):
+        opened(mlp_bundle, Choice(1, provider="webgpu"))
+    assert opened(mlp_bundle, Choice(1)).label == "onnx/cpu"
+    assert "onnx/webgpu cannot train this model: it found no GPU" in caplog.text
+
+
+def test_the_runtime_is_chosen_from_what_the_bundle_holds(mlp_bundle, monkeypatch):
+    files = mlp_bundle.manifest.files
+    programs = {name.replace(".onnx", ".pte"): blob for name, blob in files.items() if name.startswith("train")}
+    both = replace(mlp_bundle.manifest, files=files | programs, executorch_max_batch=64)
+    only = replace(both, files={name: blob for name, blob in both.files.items() if name != "train_sgd.onnx"})
+    assert Choice(1).runtime(both, "sgd", 32) == "onnx"
+    monkeypatch.setattr(choice, "find_spec", lambda module: module == "onnxruntime")
+    with pytest.raises(UnusableError, match=r"install fedwatt\[executorch\]"):
+        Choice(1).runtime(only, "sgd", 32)
+    monkeypatch.setattr(choice, "find_spec", bool)
+    assert Choice(1).runtime(only, "sgd", 32) == Choice(1, "executorch").runtime(both, "sgd", 32) == "executorch"
+    with pytest.raises(UnusableError, match="--max-batch"):
+        Choice(1).runtime(only, "sgd", 65)
+    with pytest.raises(UnusableError, match="export it with --runtime executorch"):
+        Choice(1, "executorch").runtime(mlp_bundle.manifest, "sgd", 32)
+
+
+@pytest.mark.parametrize(
+    ("file", "speeds", "threads"),
+    [
+        ("cpu_capacity", [160] * 4 + [498] * 2 + [1024] * 2, 4),
+        ("cpufreq/cpuinfo_max_freq", [1766400] * 4 + [2803200] * 4, 4),
+        ("cpufreq/cpuinfo_max_freq", [4700000] * 6 + [5000000] * 2, 8),
+        ("cpu_capacity", [1024] * 8, 8),
+        ("nothing", [1] * 8, 8),
+    ],
+)
+def test_little_cores_are_left_out(tmp_path, monkeypatch, file, speeds, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    for cpu, speed in enumerate(speeds):
+        (tmp_path / f"cpu{cpu}/cpufreq").mkdir(parents=True)
+        (tmp_path / f"cpu{cpu}" / file).write_text(f"{speed}\n")
+    assert big_cores(tmp_path) == threads

@@ -1,0 +1,161 @@
+"""Bundles against eager PyTorch, at other batch sizes and rates than export's own check uses."""
+
+from random import Random
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+from fedwatt_export import export
+from fedwatt_export.forms import winograd
+from fedwatt_wire.manifest import draw
+from fedwatt_wire.messages import Recipe
+from tests.support import zoo
+from tests.support.cuda_kernels import CUDA_KERNELS
+from tests.support.reference import RECIPES, assert_same_steps, eager_for, trainer_for
+from tests.support.samples import EXAMPLES
+
+
+def assert_parity(bundle, built, runtime="onnx"):
+    assert set(bundle.manifest.known_answers) == {"sgd", "momentum"}
+    for recipe in RECIPES:
+        assert_same_steps(trainer_for(bundle, recipe, runtime), eager_for(bundle, *built), bundle, built[1], recipe)
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_onnx_runtime_matches_pytorch(exported, name):
+    assert_parity(exported(name), zoo.build(name))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_executorch_matches_pytorch(exported, name):
+    assert_parity(exported(name), zoo.build(name), "executorch")
+
+
+@pytest.mark.parametrize("name", [*EXAMPLES, "resnet", "mobilenet", "transformer", "recurrent", "several_inputs"])
+def test_the_gpu_path_matches_the_cpu(vulkan, exported, name):
+    bundle, recipe = exported(name), RECIPES[1]
+    gpu = trainer_for(bundle, recipe, provider="webgpu")
+    assert_same_steps(gpu, trainer_for(bundle, recipe), bundle, zoo.build(name)[1], recipe)
+    assert {value.device_name() for state in gpu._states for value in state.values()} == {"webgpu"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_cuda_matches_the_cpu(exported, name):
+    from fedwatt_agent.runtimes.onnx import installed_providers
+
+    if "cuda" not in installed_providers():
+        pytest.skip("needs a GPU and onnxruntime-gpu")
+    bundle, recipe = exported(name), RECIPES[1]
+    gpu = trainer_for(bundle, recipe, provider="cuda")
+    assert_same_steps(gpu, trainer_for(bundle, recipe), bundle, zoo.build(name)[1], recipe)
+
+
+@pytest.mark.parametrize("name", zoo.NAMES)
+def test_every_node_has_a_cuda_kernel(exported, name):
+    for file in exported(name).folder.glob("*.onnx"):
+        graph = onnx.shape_inference.infer_shapes(onnx.load(file), check_type=True, strict_mode=True).graph
+        types = {
+            value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)
+        }
+        types |= {constant.name: constant.data_type for constant in graph.initializer}
+        for node in graph.node:
+            data_type = onnx.TensorProto.DataType.Name(types[node.input[node.op_type == "Where"]]).lower()
+            assert data_type in CUDA_KERNELS[node.op_type].split(), node.op_type
+
+
+def random_layer(rng, channels, axes):
+    def named(name, *args, **kwargs):
+        return getattr(nn, f"{name}{axes}d")(*args, **kwargs)
+
+    def each(*choices):
+        return tuple(rng.choice(choices) for _ in range(axes))
+
+    groups = rng.choice([1, 1, 1, channels, 2 - channels % 2])
+    width, kernel = groups * rng.choice([1, 2] if groups > 2 else [3, 16, 18]), each(1, 2, 3, 3, 4, 5, 7)
+    common = {"padding": each(0, 1, 2), "groups": groups, "bias": rng.random() < 0.7}
+    window = each(2, 3, 5)
+    return rng.choice(
+        [
+            lambda: named("Conv", channels, width, kernel, **common),
+            lambda: named("Conv", channels, width, kernel, each(1, 2, 3), dilation=each(1, 2), **common),
+            lambda: named("ConvTranspose", channels, width, kernel, each(1, 2), **common),
+            lambda: named(
+                rng.choice(["MaxPool", "AvgPool"]), window, each(1, 2, 3), each(0, 1), ceil_mode=rng.random() < 0.5
+            ),
+            lambda: named(rng.choice(["AdaptiveMaxPool", "AdaptiveAvgPool"]), each(3, 4, 7)),
+            lambda: named(rng.choice(["BatchNorm", "InstanceNorm"]), channels, affine=True),
+            lambda: nn.GroupNorm(1, channels),
+            lambda: rng.choice([nn.ReLU(), nn.GELU(), nn.Hardswish(), nn.PReLU(channels), nn.Tanh(), nn.Dropout(0.2)]),
+            lambda: zoo.Fn(lambda x, inner: (x + inner(x)).relu(), named("Conv", channels, channels, 3, padding=1)),
+        ]
+    )()
+
+
+def random_stack(seed):
+    rng = Random(seed)
+    torch.manual_seed(seed)
+    axes = rng.choice([1, 2, 2])
+    shape = (rng.choice([1, 3, 16]), *(rng.randint(8, 14) for _ in range(axes)))
+    layers, probe = [], torch.randn(2, *shape)
+    while len(layers) < 6:
+        layer = random_layer(rng, probe.shape[1], axes)
+        try:
+            output = layer(probe).detach()
+        except (RuntimeError, ValueError):  # it does not fit what came before
+            continue
+        if 3 <= min(output.shape[2:]) <= max(output.shape[2:]) <= 20:
+            layers, probe = [*layers, layer], output
+    return zoo.classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), *shape, count=40)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_stack_of_layers_matches_pytorch(tmp_path, seed):
+    built = random_stack(seed)
+    assert_parity(export(*built, tmp_path / "bundle").bundle, built)
+
+
+@pytest.mark.parametrize("kernel", range(2, winograd.MAX_KERNEL + 1))
+@pytest.mark.parametrize("tile", range(2, winograd.MAX_TILE + 1))
+def test_each_winograd_transform_is_a_correlation(tile, kernel):
+    data, filters, results = winograd.transforms(tile, kernel)
+    x, w = np.split(np.random.default_rng(0).normal(size=tile + 2 * kernel - 1), [tile + kernel - 1])
+    np.testing.assert_allclose(results @ ((filters @ w) * (data @ x)), np.correlate(x, w), atol=1e-9)
+
+
+def test_dropout_is_fresh_each_step_at_pytorchs_rate_and_off_in_evaluation(tmp_path):
+    model = nn.Sequential(nn.Dropout(0.25), nn.Linear(4000, 1, bias=False))
+    x, y = torch.ones(2, 4000), torch.zeros(2, 1)
+    bundle = export(model, (x, y), tmp_path / "bundle", lambda output, _: output.mean()).bundle
+    trainer, rng, masks = trainer_for(bundle, Recipe()), np.random.default_rng(0), []
+    for _ in range(2):
+        trainer.start([np.zeros((1, 4000), np.float32)], Recipe(lr=1))
+        trainer.step([x[:1].numpy(), y[:1].numpy(), *draw(bundle.manifest.train_noise, 1, rng)])
+        masks.append(-next(iter(trainer.weights())))
+        assert np.unique(masks[-1]) == pytest.approx([0, 1 / 0.75])
+        assert (masks[-1] == 0).mean() == pytest.approx(0.25, abs=0.03)
+    assert (masks[0] != masks[1]).mean() == pytest.approx(2 * 0.25 * 0.75, abs=0.03)
+    evaluator = OnnxEvaluator(bundle.folder / "evaluate.onnx", [], 1)
+    assert evaluator.run([np.ones((1, 4000), np.float32)], [x.numpy(), y.numpy()])[0] == 4000
+
+
+def test_the_manifest_says_what_data_fits(exported):
+    tagger, shop = exported("transformer").manifest, exported("several_inputs").manifest
+    assert (tagger.inputs[0].limit, tagger.labels.axis, tagger.labels.ignored, tagger.has_perplexity) == (
+        50,
+        2,
+        0,
+        True,
+    )
+    assert {column.name: column.limit for column in shop.inputs} == {
+        "values": None,
+        "shop": 7,
+        "items": 5000,
+        "unused": None,
+    }
+    regression = exported("missing_targets").manifest
+    assert (regression.labels, regression.target.allows_nan) == (None, True)
