@@ -3,12 +3,13 @@
 import logging
 import sys
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from fedwatt_agent import console
 from fedwatt_coordinator.extras import require
+from fedwatt_power.model import Method
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.manifest import Runtime
 from fedwatt_wire.topics import Topics
@@ -25,11 +26,11 @@ def main() -> None:
     console.log_to_stderr()
 
 
-def _show_report(run: Path, as_json: bool) -> None:
+def _show_report(run: Path, as_json: bool, sessions: Path | None = None, **carbon: Any) -> None:
     from fedwatt_coordinator.report import summarise
     from fedwatt_coordinator.report.text import print_report
 
-    (console.print_json if as_json else print_report)(summarise(run))
+    (console.print_json if as_json else print_report)(summarise(run, sessions, **carbon))
 
 
 @main.command()
@@ -102,11 +103,18 @@ def serve(task: Path, out: Path, broker: str, fleet: str, allow_plain: bool, as_
 
 @main.command()
 @click.argument("run", type=console.PATH)
+@click.option("--sessions", type=console.PATH, help="Also write the session log, as .csv, .jsonl or .parquet.")
+@click.option("--method", type=click.Choice(get_args(Method)))
+@click.option("--intensity", multiple=True, metavar="[COUNTRY=]FILE", help="A time series in g CO2e/kWh.")
+@click.option("--network-nj-per-bit", type=float)
+@click.option("--server-core-w", type=float)
+@click.option("--server-pue", type=float)
+@click.option("--server-country")
 @console.json_option
-def report(run: Path, as_json: bool) -> None:
-    """Show what a finished, live or killed run achieved and cost."""
+def report(run: Path, sessions: Path | None, as_json: bool, **carbon: Any) -> None:
+    """Show what a finished, live or killed run achieved and cost. Options named after [carbon] keys price it anew."""
     require("coordinator")
-    _show_report(run, as_json)
+    _show_report(run, as_json, sessions, **{key: value for key, value in carbon.items() if value not in (None, ())})
 
 
 @main.command()

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from fedwatt_wire import FedwattError
 
-_COORDINATOR = ("rich", "safetensors", "tomllib" if sys.version_info >= (3, 11) else "tomli")
+_COORDINATOR = ("pandas", "pyarrow", "rich", "safetensors", "tomllib" if sys.version_info >= (3, 11) else "tomli")
 _EXPORT = ("torch", "onnx")
 _MODULES = {
     "coordinator": _COORDINATOR,

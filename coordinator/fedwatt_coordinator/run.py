@@ -8,20 +8,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from fedwatt_coordinator import aggregation, ledger
+from fedwatt_coordinator import aggregation, estimates
 from fedwatt_coordinator.engine.events import Update
 from fedwatt_coordinator.evaluation import Evaluation, Metrics
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.store.database import Database, Version
 from fedwatt_coordinator.store.folder import RunFolder
-from fedwatt_power.countries import grid_of
-from fedwatt_power.model import co2e_g
+from fedwatt_coordinator.store.prices import Prices
+from fedwatt_power.pricing import co2e_g
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
 from fedwatt_wire.files import holds
 from fedwatt_wire.manifest import WEIGHTS_FILE, Array
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
-from fedwatt_wire.schema import to_json
+from fedwatt_wire.schema import from_json, to_json
 
 # Like the stop rules, these decide how a run goes on, not what its stored figures mean.
 _MAY_CHANGE = ("concurrency", "aggregation_goal", "session_timeout_s")
@@ -30,7 +30,7 @@ _MAY_CHANGE = ("concurrency", "aggregation_goal", "session_timeout_s")
 def _changed_keys(old_task: str, new_task: str) -> list[str]:
     old, new = json.loads(old_task), json.loads(new_task)
     changed = ["seed"] if old["seed"] != new["seed"] else []
-    for section in "local", "server", "carbon":
+    for section in "local", "server":
         changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
     return changed
 
@@ -44,16 +44,16 @@ class Run:
         has = {"loss": True, "accuracy": source.manifest.labels, "perplexity": source.manifest.has_perplexity}
         if task.stop.target is not None and not has[task.stop.metric]:
             raise FedwattError(f'{source.folder}: this model has no {task.stop.metric}; set stop.metric = "loss"')
+        self._prices = Prices(task.carbon)
         with ExitStack() as stack:
             self._evaluation = Evaluation(source, Path(task.eval_data), task.stop.metric) if task.eval_data else None
             if self._evaluation:
                 stack.callback(self._evaluation.close)
             self.folder = RunFolder(out)
             stack.callback(self.folder.close)
-            self.db = Database(out)
+            self.db = Database(out, self._prices)
             stack.callback(self.db.close)
             self.folder.prepare()
-            self._server_g_per_kwh = grid_of(task.carbon.server_country).g_per_kwh
             self._open(source)
             self._resources = stack.pop_all()
 
@@ -62,8 +62,8 @@ class Run:
 
     @property
     def co2e_g(self) -> float:
-        server_j = ledger.server_energy_j(self.server_cpu_s, self.task.carbon)
-        return float(self.db.sessions_co2e_g + co2e_g(server_j, self._server_g_per_kwh))
+        server_g = co2e_g(self._prices.server_j(self.server_cpu_s), self._prices.server_grid.g_per_kwh)
+        return float(self.db.sessions_co2e_g + server_g)
 
     @property
     def weights_blob(self) -> Blob:
@@ -71,11 +71,11 @@ class Run:
 
     def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
         if ending == "died":
-            usage = ledger.with_last_moments(usage, self.db.usage(session))
-        self.db.record(session, device, usage, ledger.price(device, usage, self.task.carbon), ending)
+            usage = estimates.with_last_moments(usage, self.db.usage(session))
+        self.db.record(session, device, usage, ending)
 
     def save_clocks(self) -> None:
-        server_j = ledger.server_energy_j(self.server_cpu_s, self.task.carbon)
+        server_j = self._prices.server_j(self.server_cpu_s)
         self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
 
     def aggregate(self, updates: Sequence[Update]) -> None:
@@ -97,12 +97,15 @@ class Run:
     def _open(self, source: Bundle) -> None:
         if self.db.run() is None:
             self.db.create_run(id=secrets.token_hex(8), created_unix_s=time.time())
-        row, latest = self.db.run(), self.db.latest_version()
+        row = self.db.run()
+        if row["task"] and from_json(row["task"], Task).carbon != self.task.carbon:
+            self.db.price_again()
+        latest = self.db.latest_version()
         self.id: str = row["id"]
         self.elapsed_s: float = row["elapsed_s"]
         self.server_cpu_s: float = row["server_cpu_s"]
         self.db.settle_abandoned()
-        self.db.update_run(task=to_json(self.task), stop_reason=None, server_g_per_kwh=self._server_g_per_kwh)
+        self.db.update_run(task=to_json(self.task), stop_reason=None)
         # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.
         if latest is None or latest.version == 0:
             self.bundle = self.folder.keep_bundle(source)

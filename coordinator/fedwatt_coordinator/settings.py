@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from fedwatt_power.model import NETWORK_NJ_PER_BIT, SERVER_CORE_W, SERVER_PUE
+from fedwatt_power.model import Method
+from fedwatt_power.pricing import NETWORK_NJ_PER_BIT, SERVER_CORE_W, SERVER_PUE
 from fedwatt_wire.messages import Recipe
 from fedwatt_wire.schema import Amount, Count, PositiveAmount, PositiveCount, Rule, SchemaError, between
 
@@ -45,6 +46,8 @@ class Stop:
 
 @dataclass(frozen=True)
 class Carbon:
+    method: Method = "android"
+    intensity: tuple[FileName, ...] = ()
     server_country: str | None = None
     server_core_w: Amount = SERVER_CORE_W
     server_pue: Annotated[float, between(1, 10)] = SERVER_PUE

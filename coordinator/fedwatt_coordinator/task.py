@@ -24,7 +24,10 @@ def load_task(file: str | os.PathLike[str]) -> Task:
     try:
         if path.stat().st_size > MAX_TASK_BYTES:
             raise SchemaError(f"larger than {MAX_TASK_BYTES} bytes; give a task file in TOML")
-        task = structure(tomllib.loads(path.read_text("utf-8-sig")), Task, closed=True)
+        keys = tomllib.loads(path.read_text("utf-8-sig"))
+        if isinstance(carbon := keys.get("carbon"), dict) and isinstance(carbon.get("intensity"), str):
+            carbon["intensity"] = [carbon["intensity"]]
+        task = structure(keys, Task, closed=True)
         country = task.carbon.server_country and find_country(task.carbon.server_country).code
     except OSError as error:
         raise FedwattError(f"{path}: {error.strerror}; give the path of a task file") from None
@@ -36,10 +39,16 @@ def load_task(file: str | os.PathLike[str]) -> Task:
     def resolved(name: str) -> str:
         return str(path.parent / os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
 
+    def resolved_series(source: str) -> str:
+        place, equals, name = source.rpartition("=")
+        return f"{place}{equals}{resolved(name)}"
+
     return replace(
         task,
         bundle=resolved(task.bundle),
         eval_data=task.eval_data and resolved(task.eval_data),
-        carbon=replace(task.carbon, server_country=country),
+        carbon=replace(
+            task.carbon, server_country=country, intensity=tuple(map(resolved_series, task.carbon.intensity))
+        ),
         simulation=None,
     )

@@ -6,6 +6,7 @@ import os
 import platform
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 import click
 import platformdirs
@@ -16,6 +17,7 @@ from fedwatt_agent.cores import big_cores
 from fedwatt_agent.device import describe_device
 from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
+from fedwatt_power.model import Link
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.topics import Topics
@@ -48,9 +50,13 @@ def main() -> None:
 @console.broker_options
 @click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: made up once, and kept]")
 @click.option("--state", type=console.PATH, help="Folder for the cache and log. [default: the user's state folder]")
-@click.option("--power-profile", type=console.PATH, help="This phone's power_profile.xml.")
+@click.option(
+    "--power-profile", type=console.PATH, help="A power_profile.xml, APK or dumpsys output. [default: the phone's own]"
+)
 @click.option("--device-model", help='Such as "Pixel 7". A known model needs no power profile.')
 @click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
+@click.option("--link", type=click.Choice(get_args(Link)), default="wifi", show_default=True, help="Whose watts apply.")
+@click.option("--sensors/--no-sensors", default=True, help="Measure energy where a power sensor is readable.")
 @threads_option
 @runtime_option
 @provider_option
@@ -65,6 +71,8 @@ def run(
     power_profile: Path | None,
     device_model: str | None,
     country: str | None,
+    link: Link,
+    sensors: bool,
     threads: int,
     runtime: str,
     provider: str,
@@ -73,18 +81,16 @@ def run(
     """Connect to the broker and train whenever asked, until stopped."""
     _give_back_large_blocks()
     folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
-    device, findings = describe_device(device_model, country, power_profile, threads)
     agent = Agent(
         AgentSettings(
             data=data,
             state=state or platformdirs.user_state_path("fedwatt") / fleet / folder,
             broker=Broker.parse(broker, allow_plain=allow_plain),
             topics=Topics(fleet),
-            device=device,
+            description=describe_device(threads, device_model, country, power_profile, link, sensors),
             name=name,
             runtime=runtime,
             provider=provider,
-            notes=findings,
         )
     )
     if stop_with_parent:

@@ -11,7 +11,9 @@ from random import Random
 
 from fedwatt_agent import session
 from fedwatt_agent.data import DataError, read_headers
+from fedwatt_agent.device import Description
 from fedwatt_agent.download import Cache, Downloader
+from fedwatt_agent.metering import SAMPLE_EVERY_S, EnergyMeter
 from fedwatt_agent.runtimes.choice import AUTO, Choice
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.state import State
@@ -20,7 +22,7 @@ from fedwatt_agent.worker import Job, Worker
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.link import BrokerUnreachableError, Connected, Link, Received
-from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Device, Log, Receipt, Release, Usage, Want
+from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Release, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import Topics, check_name
 from fedwatt_wire.transfer import Outbound
@@ -34,11 +36,10 @@ class AgentSettings:
     state: Path
     broker: Broker
     topics: Topics
-    device: Device
+    description: Description
     name: str | None = None
     runtime: str = AUTO
     provider: str = AUTO
-    notes: tuple[str, ...] = ()  # logged once connected, so that a failed start prints only its error
 
 
 @dataclass
@@ -47,6 +48,7 @@ class _Work:
 
     assign: Assign
     usage: Usage
+    energy: EnergyMeter
     downloader: Downloader | None = None
     job: Job | None = None
     job_cpu_s: float = 0.0
@@ -59,13 +61,13 @@ class Agent:
         if settings.name is not None:
             check_name("the device id", settings.name)
         self._settings = settings
-        self._choice = Choice(settings.device.threads, settings.runtime, settings.provider)
+        self._choice = Choice(settings.description.device.threads, settings.runtime, settings.provider)
         self._state = state = State(settings.state)
         self.name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
         self._cache = Cache(state.folder / "cache")
         self._worker = Worker(settings.data, self._cache, state.folder, self._choice)
         self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
-        self._logic = session.SessionLogic(settings.device, state.logs(), Random())
+        self._logic = session.SessionLogic(settings.description.device, state.logs(), Random())
         self._events: deque[session.Event] = deque()
         self._outbound = Outbound()
         self._work: _Work | None = None
@@ -86,12 +88,13 @@ class Agent:
             stack.callback(self._worker.close)
             self._connect()
             stack.callback(self._link.close)
-            for note in self._settings.notes:
+            for note in self._settings.description.notes:  # only now, so that a failed start prints just its error
                 log.info("%s", note)
             stack.callback(self._dispatch, session.Stopping())
+            busy_poll_s = SAMPLE_EVERY_S if self._settings.description.sensors else 0.5
             while not self._stopping:
                 wait_s = self._logic.wake_s - time.monotonic()
-                for event in self._link.poll(min(wait_s, 0.5) if self._work else wait_s):
+                for event in self._link.poll(min(wait_s, busy_poll_s) if self._work else wait_s):
                     self._receive(event)
                 self._advance()
                 self._dispatch(session.Tick())
@@ -147,6 +150,7 @@ class Agent:
                     self._state.remember("trained_on", str(self._settings.data.resolve()))
                 work.delta, self._has_trained, self._complaint = delta, True, ""
                 self._dispatch(session.Trained(delta))
+                work.energy.phase = "upload"
         while self._outbound and self._link.has_room():
             _, chunk = self._outbound.pop()
             self._link.send(self.name, chunk)
@@ -169,7 +173,8 @@ class Agent:
         while self._events:
             if self._work:
                 self._meter(self._work)
-                self._logic.handle(session.Metered(self._work.usage), time.monotonic())
+                self._work.energy.sample(time.monotonic(), is_due=self._events[0] != session.Tick())
+                self._logic.handle(session.Metered(self._work.energy.added_to(self._work.usage)), time.monotonic())
             for action in self._logic.handle(self._events.popleft(), time.monotonic()):
                 self._perform(action)
 
@@ -182,14 +187,14 @@ class Agent:
             case session.Forget(name):
                 self._state.forget(name)
             case session.Download(assign):
-                self._work = _Work(assign, Usage())
+                self._work = _Work(assign, Usage(), EnergyMeter(self._settings.description.sensors, time.monotonic()))
                 try:
                     self._worker.refuse_known_misfit(assign)
                     self._work.downloader = Downloader(assign, self._cache, self._choice)
                 except (FedwattError, OSError) as error:
                     self._events.append(self._fault(error))
             case session.Train(assign) if self._work:
-                self._work.job_cpu_s = time.process_time()
+                self._work.job_cpu_s, self._work.energy.phase = time.process_time(), "compute"
                 self._work.job = self._worker.submit(assign, self._link.wake)
             case session.Halt(record) if self._work:
                 if self._work.job:

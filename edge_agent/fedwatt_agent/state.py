@@ -30,7 +30,7 @@ class State:
         self._lock = lock_folder(folder, "another agent is using this folder; give each its own --state")
         path = folder / "agent.db"
         try:
-            self._db = sqlite3.connect(path, isolation_level=None)
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             (found,) = self._db.execute("PRAGMA user_version").fetchone()
         except sqlite3.DatabaseError as error:
             raise FedwattError(f"{path}: {error}; move it away to start afresh") from None

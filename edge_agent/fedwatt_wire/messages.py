@@ -34,6 +34,7 @@ NAME = matching(
 )
 Name = Annotated[str, NAME]
 Watts = Annotated[float, Rule("above 0 and at most 10,000", lambda watts: 0 < watts <= 10_000)]
+Spread = tuple[Annotated[float, between(0, 1)], Annotated[float, between(1, 100)]]
 Basis = Literal["profile", "imputed"]
 Ending = Literal["completed", "cancelled", "timed_out", "failed", "dropped", "died"]
 
@@ -48,13 +49,16 @@ class Blob:
 
 @dataclass(frozen=True)
 class Power:
-    """`cpu_w[k]` is the draw with k busy cores."""
+    """`cpu_w[k]` is the draw with k busy cores. A spread is the likely range, as factors."""
 
     cpu_w: Annotated[tuple[Watts, ...], Rule("2 to 1,025 values", lambda curve: 2 <= len(curve) <= 1025)]
-    wifi_rx_w: Watts
-    wifi_tx_w: Watts
+    rx_w: Watts
+    tx_w: Watts
     cpu_basis: Basis
-    wifi_basis: Basis
+    radio_basis: Basis
+    cpu_spread: Spread = (1.0, 1.0)
+    radio_spread: Spread = (1.0, 1.0)
+    paper_w: tuple[Watts, Watts, Watts] | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class Usage:
     steps: Count = 0
     loss: float | None = None
     runtime: Text = ""
+    sensor: Text = ""
+    measured_download_j: Amount | None = None
+    measured_compute_j: Amount | None = None
+    measured_upload_j: Amount | None = None
 
 
 def radio_s(gap_s: float) -> float:

@@ -1,16 +1,16 @@
-"""What a device draws, and what that is in CO2e."""
+"""What a device draws, and what that is in CO2e. `fedwatt_power.analysis` has the parts that need pandas."""
 
-from fedwatt_power.catalogue import DEFAULT_POWER, find_phone
+from fedwatt_power.catalogue import default_profile, find_phone, read_profile
 from fedwatt_power.countries import Country, find_country
 from fedwatt_power.errors import PowerError
-from fedwatt_power.model import DevicePower
-from fedwatt_power.profile import read_profile
+from fedwatt_power.model import DevicePower, Profile
 
 __all__ = [
-    "DEFAULT_POWER",
     "Country",
     "DevicePower",
     "PowerError",
+    "Profile",
+    "default_profile",
     "find_country",
     "find_phone",
     "read_profile",

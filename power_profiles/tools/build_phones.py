@@ -1,50 +1,113 @@
-"""Rebuild data/phones.json, and print the medians behind the default device.
+"""Rebuild data/phones.json, and print the leave-one-out error of imputation.
 
 Usage: python build_phones.py FOLDER
 
-FOLDER holds power profiles and a SOURCES.tsv with the repository, path and commit of each.
+FOLDER holds power profiles named MAKER_MODEL.xml, and a SOURCES.tsv with the repository, path and commit of each.
 """
 
-import contextlib
 import csv
 import json
+import math
+import re
 import sys
+from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
-from statistics import median
 
-from fedwatt_power import PowerError, read_profile
+import numpy as np
+
+from fedwatt_power import imputation
+from fedwatt_power.catalogue import PARTS, best_reading, name_key
+from fedwatt_power.model import BUSY_CORES, Cpu, Radio
+from fedwatt_power.profiles import Reading
 
 OUT = Path(__file__).parents[1] / "fedwatt_power/data/phones.json"
-MODELS = {
-    "google_blueline.xml": "Pixel 3",
-    "google_flame.xml": "Pixel 4",
-    "google_redfin.xml": "Pixel 5",
-    "google_oriole.xml": "Pixel 6",
-    "google_panther.xml": "Pixel 7",
-    "google_caiman.xml": "Pixel 9 Pro",
-    "fairphone_fp4.xml": "Fairphone 4",
-    "fairphone_fp5.xml": "Fairphone 5",
+NO_PHONE = ("aosp", "unknown")
+SERIES = re.compile(r"(redmi|poco|mi(?=\d|a\d|m|p)|zenfone|rog)")  # known without their maker's name
+# Model-labelled: the names under which code names were sold.
+SOLD_AS = {
+    "google": {
+        "sailfish": "Pixel",
+        "marlin": "Pixel XL",
+        "blueline": "Pixel 3",
+        "crosshatch": "Pixel 3 XL",
+        "flame": "Pixel 4",
+        "coral": "Pixel 4 XL",
+        "redfin": "Pixel 5",
+        "oriole": "Pixel 6",
+        "raven": "Pixel 6 Pro",
+        "panther": "Pixel 7",
+        "cheetah": "Pixel 7 Pro",
+        "felix": "Pixel Fold",
+        "akita": "Pixel 8a",
+        "caiman": "Pixel 9 Pro",
+        "comet": "Pixel 9 Pro Fold",
+    },
+    "fairphone": {"fp2": "Fairphone 2", "fp3": "Fairphone 3", "fp4": "Fairphone 4", "fp5": "Fairphone 5"},
+    "huawei": {"angler": "Nexus 6P"},
+    "htc": {"flounder": "Nexus 9"},
+    "motorola": {"shamu": "Nexus 6"},
+    "nothing": {"spacewar": "Nothing Phone 1"},
+    "oneplus": {
+        "bacon": "OnePlus One",
+        "oneplus3": "OnePlus 3",
+        "op6t": "OnePlus 6T",
+        "op8": "OnePlus 8",
+        "salami": "OnePlus 11",
+    },
+    "samsung": {"o1s": "Galaxy S21", "p3s": "Galaxy S21 Ultra", "r0s": "Galaxy S22", "i9300": "Galaxy S3"},
+    "xiaomi": {"vayu": "Poco X3 Pro"},
 }
+
+
+def names_of(file: str) -> list[str]:
+    maker, _, model = Path(file).stem.partition("_")
+    if maker in NO_PHONE:
+        return []
+    names = [f"{maker} {model}"]
+    if sold_as := SOLD_AS.get(maker, {}).get(model):
+        names = [sold_as, f"{maker} {sold_as}", *names]
+    # A bare "s10" or "note8" could be any maker's.
+    if (model.isalpha() and len(model) > 4) or SERIES.match(model) or maker == "fairphone":
+        names.append(model)
+    return list({name_key(name): name for name in reversed(names)}.values())[::-1]
+
+
+def headline_w(watts: Cpu | Radio) -> float:
+    return watts.watts(BUSY_CORES) if isinstance(watts, Cpu) else watts.rx_w + watts.tx_w
+
+
+def left_out_ratios(readings: list[Reading], part: str, level: str) -> Iterator[float]:
+    """True over imputed watts, for each distinct table with it and all its copies left out."""
+    donors = [(reading.shape, known.watts) for reading in readings if (known := getattr(reading, part))]
+    for watts, shape in {watts: shape for shape, watts in donors}.items():
+        others = [donor for donor in donors if not math.isclose(headline_w(donor[1]), headline_w(watts), rel_tol=0.001)]
+        if alike := imputation.matches(shape, others, level):
+            yield headline_w(watts) / headline_w(imputation.middle(alike))
 
 
 def main(folder: Path) -> None:
     with (folder / "SOURCES.tsv").open(encoding="utf-8") as file:
-        sources = {row["file"]: row for row in csv.DictReader(file, delimiter="\t")}
-    powers = {}
-    for name in sources:
-        with contextlib.suppress(PowerError):
-            powers[name] = read_profile(folder / name)
+        sources = {
+            row["file"]: "{repo}/{path}@{commit:.12}".format(**row) for row in csv.DictReader(file, delimiter="\t")
+        }
+    readings = {name: best_reading(folder / name) for name in sources}
+    spreads: dict[str, dict[str, list[float]]] = {part: {} for part in PARTS}
+    print(
+        "| Part | Median of | Tables | Median error | True / imputed, 10th to 90th percentile |\n|---|---|---|---|---|"
+    )
+    for part in PARTS:
+        for level in imputation.LEVELS:
+            ratios = np.array(list(left_out_ratios(list(readings.values()), part, level)))
+            low, high = spreads[part][level] = np.percentile(ratios, [10, 90]).round(2).tolist()
+            print(f"| {part} | {level} | {len(ratios)} | {np.median(abs(1 / ratios - 1)):.0%} | {low} to {high} |")
     rows = [
-        {"model": model, "source": "{repo}/{path}@{commit}".format(**sources[name])}
-        | {key: getattr(powers[name], key) for key in ("cpu_w", "wifi_rx_w", "wifi_tx_w")}
-        for name, model in MODELS.items()
+        {"names": names_of(name), "source": sources[name], "shape": reading.shape}
+        | {part: (known := getattr(reading, part)) and astuple(known.watts) for part in PARTS}
+        for name, reading in readings.items()
     ]
-    OUT.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n", "utf-8")
-
-    curves = [power.cpu_w for power in powers.values() if power.cpu_basis == "profile"]
-    radios = [power for power in powers.values() if power.wifi_basis == "profile"]
-    print(len(curves), "CPU tables:", [median(curve[k] for curve in curves if len(curve) > k) for k in range(5)])
-    print(len(radios), "Wi-Fi tables:", median(p.wifi_rx_w for p in radios), median(p.wifi_tx_w for p in radios))
+    phones = ",\n".join(map(json.dumps, rows))
+    OUT.write_text(f'{{"spreads": {json.dumps(spreads)},\n"phones": [\n{phones}\n]}}\n', "utf-8")
 
 
 if __name__ == "__main__":

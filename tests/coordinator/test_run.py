@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedwatt_coordinator.engine.events import Lease, Update
-from fedwatt_coordinator.ledger import Sighting, with_last_moments
+from fedwatt_coordinator.estimates import Sighting, with_last_moments
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Carbon, Task
@@ -20,19 +20,22 @@ from tests.support.samples import BLOB, DEVICE, blobs
 
 @pytest.fixture
 def task(mlp_bundle):
-    return Task(str(mlp_bundle.folder), carbon=Carbon("PL", server_core_w=20, server_pue=1.5, network_nj_per_bit=100))
+    return Task(
+        str(mlp_bundle.folder),
+        carbon=Carbon(server_country="PL", server_core_w=20, server_pue=1.5, network_nj_per_bit=100),
+    )
 
 
 def add_version(run):
     session = f"s-{run.latest.version}"
-    run.db.add_session(Lease(session, "a", run.latest.version, 0, 0, 1))
+    run.db.add_session(Lease(session, "a", run.latest.version, 0, 0, 1), 0)
     run.folder.spool(session).write_bytes(np.ones(run.weights_blob.size_bytes // 4, "<f4").tobytes())
     run.aggregate([Update(session, "a", 1, 0.5)])
 
 
 def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):
     with closing(Run(task, tmp_path)) as run:
-        run.db.add_session(Lease("s", "a", 0, 0, 0, 1))
+        run.db.add_session(Lease("s", "a", 0, 0, 0, 1), 0)
         run.record("s", DEVICE, Usage(compute_s=1000))
         run.record("s", DEVICE, Usage(4, 10, 6, 100, 15, download_bytes=10**6, upload_bytes=2 * 10**6), "completed")
         run.record("s", DEVICE, Usage(compute_s=1000))

@@ -79,7 +79,7 @@ class Fleet:
 
     def agent(self, name, *options, programs=BIN):
         identity = ["--id", name, "--data", f"{name}.npz", "--state", f"state-{name}", "--threads", 1]
-        identity += ["--provider", "cpu"]
+        identity += ["--provider", "cpu", "--no-sensors"]
         return self._start(programs / "fedwatt-agent", "run", *identity, *options)
 
     def puppet(self, name):

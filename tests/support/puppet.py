@@ -15,10 +15,10 @@ DEVICE = {
     "threads": 2,
     "power": {
         "cpu_w": [0.1, 1.1, 2.1],
-        "wifi_rx_w": 0.5,
-        "wifi_tx_w": 1,
+        "rx_w": 0.5,
+        "tx_w": 1,
         "cpu_basis": "profile",
-        "wifi_basis": "imputed",
+        "radio_basis": "imputed",
     },
 }
 

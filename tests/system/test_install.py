@@ -38,11 +38,12 @@ def test_its_agent_trains(base, fleet):
 @pytest.mark.parametrize(
     ("arguments", "extra"),
     [
-        ("export m.py:f --out b", "export"),
-        ("serve t.toml --out r", "coordinator"),
-        ("report r", "coordinator"),
-        ("demo", "demo"),
+        ("fedwatt export m.py:f --out b", "export"),
+        ("fedwatt serve t.toml --out r", "coordinator"),
+        ("fedwatt report r", "coordinator"),
+        ("fedwatt demo", "demo"),
+        ("fedwatt-power ledger log.csv", "analysis"),
     ],
 )
 def test_a_command_names_its_missing_extra(base, tmp_path, arguments, extra):
-    assert_one_message(command("fedwatt", *arguments.split(), programs=base, cwd=tmp_path), f"fedwatt[{extra}]")
+    assert_one_message(command(*arguments.split(), programs=base, cwd=tmp_path), f"fedwatt[{extra}]")

@@ -122,7 +122,7 @@ def test_a_task_with_only_defaults_trains_on_whoever_is_there(fleet):
     report = fleet.report()
     assert report["metrics"]["accuracy"] >= 0.95 > report["curve"][-2]["metrics"]["accuracy"]
     assert {point["updates"] for point in report["curve"][1:]} == {2}
-    assert {device["cpu_basis"] for device in report["devices"]} == {"imputed"}
+    assert {device["basis"] for device in report["devices"]} == {"imputed"}
 
 
 def test_bench_prints_the_step_time(mlp_bundle):

@@ -1,100 +1,138 @@
 """A run's figures, as the plain data that `fedwatt report --json` prints."""
 
-import json
 import os
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from fedwatt_coordinator.report.sessions import write_sessions
+from fedwatt_coordinator.settings import Carbon, Task
 from fedwatt_coordinator.store.database import DATABASE_FILE, Version, connect
-from fedwatt_power.model import J_PER_KWH, co2e_g
+from fedwatt_coordinator.store.prices import Prices
+from fedwatt_power.countries import WORLD, find_country, grid_of, known_country
+from fedwatt_power.pricing import BASES, J_PER_KWH, co2e_g
 from fedwatt_wire import FedwattError
+from fedwatt_wire.schema import from_json, structure
 
 _PARTS_J = {
     "client_compute": "compute_j",
     "upload": "upload_j + upload_network_j",
     "download": "download_j + download_network_j",
 }
-_COST = f"total({' + '.join(_PARTS_J.values())}) AS energy_j, total(co2e_g) AS co2e_g"
+_PHASES = ("download", "compute", "upload", "waiting")
+_WASTED = "outcome NOT IN ('accepted', 'running')"
 
 
-def _rows(db: sqlite3.Connection, query: str) -> list[dict[str, Any]]:
-    return [dict(row) for row in db.execute(query)]
+def _totals(*columns: str) -> str:
+    return ", ".join(f"total({column}) AS {column}" for column in columns)
 
 
-def _costs(db: sqlite3.Connection, run: sqlite3.Row) -> tuple[dict[str, float], dict[str, float]]:
-    joules, grams = {}, {}
+_COST = f"count(*) AS sessions, {_totals('energy_j', 'co2e_g')}"
+_BY_BASIS = _totals(*(f"{basis}_j" for basis in BASES))
+
+
+def _rows(db: sqlite3.Connection, columns: str, rest: str = "") -> list[dict[str, Any]]:
+    return [dict(row) for row in db.execute(f"SELECT {columns} FROM sessions {rest}")]
+
+
+def _costs(db: sqlite3.Connection, server_j: float, carbon: Carbon) -> dict[str, Any]:
+    joules, grams, grid = {}, {}, grid_of(carbon.server_country)
     for part, energy_j in _PARTS_J.items():
         query = f"SELECT total({energy_j}), total(({energy_j}) * g_per_kwh) / {J_PER_KWH} FROM sessions"
         joules[part], grams[part] = db.execute(query).fetchone()
-    joules["server"], grams["server"] = run["server_j"], co2e_g(run["server_j"], run["server_g_per_kwh"])
-    return joules | {"total": sum(joules.values())}, grams | {"total": sum(grams.values())}
-
-
-def _summarise(db: sqlite3.Connection, run: sqlite3.Row) -> dict[str, Any]:
-    curve = [Version.of(row) for row in db.execute("SELECT * FROM versions ORDER BY version")]
-    joules, grams = _costs(db, run)
-    outcomes = _rows(db, f"SELECT outcome, count(*) AS sessions, {_COST} FROM sessions GROUP BY 1 ORDER BY 2 DESC, 1")
-    [totals] = _rows(
-        db,
-        """SELECT count(*) AS sessions, count(nullif(imputed, 0)) AS imputed,
-            total(download_s) AS download_s, total(compute_s) AS compute_s, total(upload_s) AS upload_s,
-            total(waiting_s) AS waiting_s,
-            total(download_bytes) AS download_bytes, total(upload_bytes) AS upload_bytes FROM sessions""",
-    )
-    devices = _rows(
-        db,
-        f"""SELECT device, device_model, country, g_per_kwh, json_extract(power, '$.cpu_basis') AS cpu_basis,
-            json_extract(power, '$.wifi_basis') AS wifi_basis, count(*) AS sessions, {_COST}
-            FROM sessions GROUP BY 1, 2, 3, 4, 5, 6 ORDER BY 1""",
-    )
-    problems = _rows(
-        db,
-        """SELECT device, outcome, detail, count(*) AS sessions FROM sessions
-            WHERE outcome IN ('rejected', 'failed', 'dropped', 'timed_out') GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1""",
-    )
+    joules["server"], grams["server"] = server_j, co2e_g(server_j, grid.g_per_kwh)
+    [sums] = _rows(db, f"{_BY_BASIS}, {_totals('low_j', 'high_j', 'low_g', 'high_g')}")
     return {
-        "run": run["id"],
-        "stop_reason": run["stop_reason"],
-        "versions": curve[-1].version,
-        "duration_s": run["elapsed_s"],
-        "metrics": {"accuracy": None, "loss": None, **curve[-1].metrics},
-        "sessions": {
-            "total": totals["sessions"],
-            "imputed": totals["imputed"],
-            "by_outcome": {row["outcome"]: row["sessions"] for row in outcomes},
-        },
-        "time_s": {phase: totals[f"{phase}_s"] for phase in ("download", "compute", "upload", "waiting")},
-        "bytes": {phase: int(totals[f"{phase}_bytes"]) for phase in ("download", "upload")},
-        "energy_j": joules["total"],
-        "energy_by_part_j": joules,
-        "co2e_g": grams,
-        "outcomes": outcomes,
-        "devices": devices,
-        "problems": problems,
-        "curve": [asdict(version) for version in curve],
-        "server": {"cpu_s": run["server_cpu_s"], "g_per_kwh": run["server_g_per_kwh"]},
-        "assumptions": json.loads(run["task"])["carbon"],
+        "energy_j": sum(joules.values()),
+        "energy_by_part_j": joules | {"total": sum(joules.values())},
+        "co2e_g": grams | {"total": sum(grams.values())},
+        "energy_range_j": [sums["low_j"] + server_j, sums["high_j"] + server_j],
+        "co2e_range_g": [sums["low_g"] + co2e_g(server_j, grid.low), sums["high_g"] + co2e_g(server_j, grid.high)],
+        "device_energy_by_basis_j": {basis: sums[f"{basis}_j"] for basis in BASES},
+        "wasted": _rows(db, _COST, f"WHERE {_WASTED}")[0],
     }
 
 
-def summarise(run_folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """Read a finished, live or killed run. It changes nothing."""
-    folder = Path(run_folder)
+def _breakdowns(db: sqlite3.Connection) -> dict[str, Any]:
+    identity = "device, device_model, country, group_concat(DISTINCT nullif(runtime, '')) AS runtime"
+    devices = _rows(db, f"{identity}, {_COST}, {_BY_BASIS}", "GROUP BY 1, 2, 3 ORDER BY 1")
+    countries = _rows(
+        db, f"country, {_COST}, count(nullif(from_series, 0)) AS from_series", "GROUP BY 1 ORDER BY co2e_g DESC"
+    )
+    for row in countries:
+        country = known_country(row["country"]) or find_country(WORLD)
+        row |= {"name": country.name, "yearly_g_per_kwh": country.g_per_kwh, "year": country.year}
+    return {
+        "outcomes": _rows(db, f"outcome, {_COST}, {_WASTED} AS wasted", "GROUP BY 1 ORDER BY 2 DESC, 1"),
+        "devices": [row | {"basis": "+".join(basis for basis in BASES if row[f"{basis}_j"])} for row in devices],
+        "countries": countries,
+        "problems": _rows(
+            db,
+            "device, outcome, detail, count(*) AS sessions",
+            "WHERE outcome IN ('rejected', 'failed', 'dropped', 'timed_out') GROUP BY 1, 2, 3 ORDER BY 4 DESC, 1",
+        ),
+    }
+
+
+@contextmanager
+def _snapshot(folder: Path, changes: Mapping[str, Any]) -> Iterator[tuple[sqlite3.Connection, Carbon]]:
+    """The run as it stands. With `changes` to its [carbon] settings, a private copy that is priced again."""
     if not (folder / DATABASE_FILE).is_file():
         cause = (
             f"it has no {DATABASE_FILE}" if folder.is_dir() else "it is a file" if folder.exists() else "no such folder"
         )
         raise FedwattError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve`")
     db, found = connect(folder, "ro")
-    with closing(db):
+    with ExitStack() as stack:
+        stack.enter_context(closing(db))
         try:
-            db.execute("BEGIN")  # one snapshot, so that the figures of a live run agree
-            run = db.execute("SELECT * FROM run").fetchone() if found else None
+            db.execute("BEGIN")  # so that the figures of a live run agree with each other
+            run = db.execute("SELECT task FROM run").fetchone() if found else None
             if run is None:
                 raise FedwattError(f"{folder}: the run has not begun; start it with `fedwatt serve`")
-            return _summarise(db, run)
+            carbon = structure(asdict(from_json(run["task"], Task).carbon) | dict(changes), Carbon, closed=True)
+            if changes:
+                if carbon.server_country:
+                    find_country(carbon.server_country)
+                original, db = db, stack.enter_context(closing(sqlite3.connect("")))
+                original.backup(db)
+                db.row_factory = sqlite3.Row
+                Prices(carbon).rewrite(db)
+            yield db, carbon
         except sqlite3.DatabaseError as error:
             raise FedwattError(f"{folder / DATABASE_FILE}: {error}; restore it from a copy") from None
+
+
+def summarise(
+    run_folder: str | os.PathLike[str], sessions_file: str | os.PathLike[str] | None = None, **carbon_changes: Any
+) -> dict[str, Any]:
+    """Read a finished, live or killed run, which is not changed, and perhaps write its session log to a file.
+
+    Keys of the task's [carbon] table, such as `method="paper"`, price the run under those assumptions instead.
+    """
+    with _snapshot(Path(run_folder), carbon_changes) as (db, carbon):
+        if sessions_file:
+            write_sessions(db, Path(sessions_file))
+        run = db.execute("SELECT * FROM run").fetchone()
+        curve = [Version.of(row) for row in db.execute("SELECT * FROM versions ORDER BY version")]
+        [sums] = _rows(db, _totals("imputed", "download_bytes", "upload_bytes", *(f"{phase}_s" for phase in _PHASES)))
+        breakdowns = _breakdowns(db)
+        by_outcome = {row["outcome"]: row["sessions"] for row in breakdowns["outcomes"]}
+        return {
+            "run": run["id"],
+            "stop_reason": run["stop_reason"],
+            "versions": curve[-1].version,
+            "duration_s": run["elapsed_s"],
+            "metrics": {"accuracy": None, "loss": None, **curve[-1].metrics},
+            "sessions": {"total": sum(by_outcome.values()), "imputed": int(sums["imputed"]), "by_outcome": by_outcome},
+            "time_s": {phase: sums[f"{phase}_s"] for phase in _PHASES},
+            "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},
+            **_costs(db, run["server_j"], carbon),
+            **breakdowns,
+            "curve": [asdict(version) for version in curve],
+            "server": {"cpu_s": run["server_cpu_s"], "g_per_kwh": grid_of(carbon.server_country).g_per_kwh},
+            "assumptions": asdict(carbon),
+        }

@@ -63,6 +63,18 @@ def _cost(row: dict[str, Any]) -> list[str]:
     return [str(row["sessions"]), _figure(row["energy_j"]), _figure(row["co2e_g"])]
 
 
+def _grid_source(row: dict[str, Any]) -> str:
+    yearly = f"{row['yearly_g_per_kwh']:g} g/kWh in {row['year']}"
+    if row["from_series"] == row["sessions"]:
+        return "time series"
+    return f"time series for {row['from_series']}, else {yearly}" if row["from_series"] else yearly
+
+
+def _with_range(value: float, unit: str, limits: list[float]) -> str:
+    low, high = map(_figure, limits)
+    return f"{_figure(value)} {unit}" + (f" ({low} to {high})" if low != high else "")
+
+
 def _titled(title: str, rows: Sequence[object]) -> str:
     return title if len(rows) <= MAX_LIST_ROWS else f"{title} ({MAX_LIST_ROWS} of {len(rows)}; --json has all)"
 
@@ -70,7 +82,8 @@ def _titled(title: str, rows: Sequence[object]) -> str:
 def _tables(summary: Summary) -> Iterator[Table]:
     yield _curve(summary)
     cost = ["sessions", "energy J", "CO2e g"]
-    yield _table("Sessions by outcome", ["outcome"], cost, ([r["outcome"], *_cost(r)] for r in summary["outcomes"]))
+    rows = [[row["outcome"], "wasted" if row["wasted"] else "", *_cost(row)] for row in summary["outcomes"]]
+    yield _table("Sessions by outcome", ["outcome", ""], cost, rows)
     if problems := summary["problems"]:
         rows = [[r["device"], r["outcome"], r["detail"], str(r["sessions"])] for r in problems[:MAX_LIST_ROWS]]
         yield _table(_titled("Problems", problems), ["device", "outcome", "cause"], ["sessions"], rows)
@@ -80,11 +93,13 @@ def _tables(summary: Summary) -> Iterator[Table]:
     rows = [[p, _figure(s), _share(s, sum(times_s.values())), sizes.get(p, "")] for p, s in times_s.items()]
     yield _table("Device time by phase", ["phase"], ["seconds", "share", "MB"], rows)
 
-    rows = []
-    for row in summary["devices"][:MAX_LIST_ROWS]:
-        basis = "/".join(dict.fromkeys((row["cpu_basis"], row["wifi_basis"])))
-        rows.append([row["device"], row["device_model"], row["country"] or "world", basis, *_cost(row)])
-    yield _table(_titled("Devices", summary["devices"]), ["device", "model", "grid", "watts"], cost, rows)
+    devices, countries = summary["devices"], summary["countries"]
+    rows = [
+        [r["device"], r["device_model"], r["runtime"] or "", r["basis"], *_cost(r)] for r in devices[:MAX_LIST_ROWS]
+    ]
+    yield _table(_titled("Devices", devices), ["device", "model", "runtime", "basis"], ["n", "J", "g"], rows)
+    rows = [[row["name"], _grid_source(row), *_cost(row)] for row in countries[:MAX_LIST_ROWS]]
+    yield _table(_titled("Countries", countries), ["country", "intensity"], cost, rows)
 
     grams = summary["co2e_g"]
     rows = [
@@ -96,7 +111,9 @@ def _tables(summary: Summary) -> Iterator[Table]:
 
 def _notes(summary: Summary) -> Iterator[str]:
     carbon = summary["assumptions"]
-    yield "Times are measured. Watts come from a phone's power profile or, where imputed, are a median phone's."
+    shares = summary["device_energy_by_basis_j"]
+    parts = ", ".join(f"{_share(energy_j, sum(shares.values()))} {basis}" for basis, energy_j in shares.items())
+    yield f"The devices' own energy is {parts}, by the {carbon['method']} method."
     if imputed := summary["sessions"]["imputed"]:
         yield f"Estimated by the coordinator, for lack of the device's log: {imputed} of the sessions."
     yield (
@@ -111,7 +128,9 @@ def print_report(summary: Summary) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     state = f"stopped: {summary['stop_reason']}" if summary["stop_reason"] else "not finished"
     figures = [f"{name} {value:.4f}" for name, value in summary["metrics"].items() if value is not None]
-    figures += [f"{_figure(summary['energy_j'])} J", f"{_figure(summary['co2e_g']['total'])} g CO2e"]
+    figures.append(_with_range(summary["energy_j"], "J", summary["energy_range_j"]))
+    figures.append(_with_range(summary["co2e_g"]["total"], "g CO2e", summary["co2e_range_g"]))
+    figures.append(f"{_share(summary['wasted']['energy_j'], summary['energy_j'])} of the energy wasted")
     console.print(f"Version {summary['versions']} after {summary['duration_s']:,.1f} s ({state})", style="bold")
     console.print(", ".join(figures), end="\n\n")
     for table in _tables(summary):

@@ -11,7 +11,7 @@ from random import Random
 
 from fedwatt_coordinator import aggregation
 from fedwatt_coordinator.engine import Engine, events
-from fedwatt_coordinator.ledger import Sighting
+from fedwatt_coordinator.estimates import Sighting
 from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.progress import Progress
@@ -245,7 +245,7 @@ class Coordinator:
             Sighting(lease.started_s, self._sessions.has_fetched(lease.device, assign.weights)),
         )
         self._sessions.add(session)
-        run.db.add_session(lease)
+        run.db.add_session(lease, time.time())
         self._impute(session)
         self._outbox.append((lease.device, assign))
 

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.ledger import Sighting
+from fedwatt_coordinator.estimates import Sighting
 from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
 from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 

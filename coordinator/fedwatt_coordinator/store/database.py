@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.ledger import Price
+from fedwatt_coordinator.store.prices import Prices
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Ending, Usage
 from fedwatt_wire.schema import to_json
@@ -50,7 +50,8 @@ def connect(folder: Path, mode: str) -> tuple[sqlite3.Connection, int]:
 
 
 class Database:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, prices: Prices) -> None:
+        self._prices = prices
         self._db, found = connect(folder, "rwc")
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
@@ -96,8 +97,9 @@ class Database:
         row = self._db.execute("SELECT * FROM sessions WHERE session = ?", (session,)).fetchone()
         return Usage(**{field.name: row[field.name] for field in fields(Usage)})
 
-    def add_session(self, lease: Lease) -> None:
-        self._insert("sessions", {key: getattr(lease, key) for key in ("session", "device", "version", "started_s")})
+    def add_session(self, lease: Lease, unix_s: float) -> None:
+        columns = {key: getattr(lease, key) for key in ("session", "device", "version", "started_s")}
+        self._insert("sessions", columns | {"started_unix_s": unix_s})
 
     def settle(self, session: str, outcome: str, detail: str) -> None:
         self._db.execute("UPDATE sessions SET outcome = ?, detail = ? WHERE session = ?", (outcome, detail, session))
@@ -107,29 +109,26 @@ class Database:
             "UPDATE sessions SET outcome = 'interrupted', detail = 'the coordinator died' WHERE outcome = 'running'"
         )
 
-    def record(self, session: str, device: Device, usage: Usage, price: Price, ending: Ending | None) -> None:
+    def record(self, session: str, device: Device, usage: Usage, ending: Ending | None) -> None:
         """Replace an estimate with a newer one or, given an `ending`, with the device's log. A log is final."""
-        old = self._db.execute("SELECT co2e_g FROM sessions WHERE session = ? AND imputed", (session,)).fetchone()
+        old = self._db.execute("SELECT * FROM sessions WHERE session = ? AND imputed", (session,)).fetchone()
         if old is None:
             return
-        columns = (
-            vars(usage)
-            | vars(price)
-            | {
-                "co2e_g": price.co2e_g,
-                "imputed": ending is None,
-                "device_outcome": ending,
-                "device_model": device.model,
-                "country": device.country,
-                "threads": device.threads,
-                "power": to_json(device.power),
-            }
-        )
-        self._db.execute(
-            f"UPDATE sessions SET {_assignments(columns)} WHERE session = :session",
-            columns | {"session": session},
-        )
-        self.sessions_co2e_g += price.co2e_g - old["co2e_g"]
+        columns = vars(usage) | {
+            "imputed": ending is None,
+            "device_outcome": ending,
+            "device_model": device.model,
+            "country": device.country,
+            "threads": device.threads,
+            "power": to_json(device.power),
+        }
+        row = dict(old) | columns
+        self._db.execute(f"UPDATE sessions SET {_assignments(columns)} WHERE session = :session", row)
+        self.sessions_co2e_g += self._prices.write(self._db, row, device.power) - old["co2e_g"]
+
+    def price_again(self) -> None:
+        self._prices.rewrite(self._db)
+        (self.sessions_co2e_g,) = self._db.execute("SELECT total(co2e_g) FROM sessions").fetchone()
 
     def devices_owing_logs(self) -> set[str]:
         return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions WHERE imputed")}

@@ -8,8 +8,7 @@ CREATE TABLE run (
     stop_reason TEXT,                    -- NULL until a stop rule is met
     elapsed_s REAL NOT NULL DEFAULT 0,
     server_cpu_s REAL NOT NULL DEFAULT 0,
-    server_j REAL NOT NULL DEFAULT 0,
-    server_g_per_kwh REAL
+    server_j REAL NOT NULL DEFAULT 0
 );
 
 CREATE TABLE versions (
@@ -28,6 +27,7 @@ CREATE TABLE sessions (
     device TEXT NOT NULL,
     version INTEGER NOT NULL,            -- that it started from
     started_s REAL NOT NULL,
+    started_unix_s REAL NOT NULL,
     outcome TEXT NOT NULL DEFAULT 'running',
     detail TEXT NOT NULL DEFAULT '',
     imputed INTEGER NOT NULL DEFAULT 1,  -- 0 once the device's own log has replaced the estimate
@@ -47,13 +47,27 @@ CREATE TABLE sessions (
     steps INTEGER DEFAULT 0,
     loss REAL,
     runtime TEXT DEFAULT '',             -- what really trained, such as onnx/cuda
-    compute_j REAL DEFAULT 0,
+    sensor TEXT DEFAULT '',              -- what gave the measured_ columns
+    measured_download_j REAL,
+    measured_compute_j REAL,
+    measured_upload_j REAL,
+    -- The rest is priced from the columns above, under the task's [carbon] settings.
     download_j REAL DEFAULT 0,
+    compute_j REAL DEFAULT 0,
     upload_j REAL DEFAULT 0,
     download_network_j REAL DEFAULT 0,
     upload_network_j REAL DEFAULT 0,
+    measured_j REAL DEFAULT 0,
+    profile_j REAL DEFAULT 0,
+    imputed_j REAL DEFAULT 0,
+    energy_j REAL DEFAULT 0,
+    low_j REAL DEFAULT 0,
+    high_j REAL DEFAULT 0,
     g_per_kwh REAL DEFAULT 0,
-    co2e_g REAL DEFAULT 0
+    co2e_g REAL DEFAULT 0,
+    low_g REAL DEFAULT 0,
+    high_g REAL DEFAULT 0,
+    from_series INTEGER DEFAULT 0        -- 1 if g_per_kwh is from the user's time series
 );
 
 PRAGMA user_version = 1;

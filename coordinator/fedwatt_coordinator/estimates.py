@@ -1,42 +1,9 @@
-"""What a session cost, and what to assume when its device never says."""
+"""What to assume of a session when its device never says."""
 
 import math
 from dataclasses import dataclass, field, replace
 
-from fedwatt_coordinator.settings import Carbon
-from fedwatt_power.countries import grid_of
-from fedwatt_power.model import co2e_g, compute_energy_j, network_energy_j
 from fedwatt_wire.messages import RADIO_TAIL_S, SNAPSHOT_EVERY_S, Device, Offer, Usage, radio_s
-
-
-@dataclass(frozen=True)
-class Price:
-    compute_j: float
-    download_j: float
-    upload_j: float
-    download_network_j: float
-    upload_network_j: float
-    g_per_kwh: float
-
-    @property
-    def co2e_g(self) -> float:
-        network_j = self.download_network_j + self.upload_network_j
-        return co2e_g(self.compute_j + self.download_j + self.upload_j + network_j, self.g_per_kwh)
-
-
-def price(device: Device, usage: Usage, carbon: Carbon) -> Price:
-    return Price(
-        compute_energy_j(device.power.cpu_w, usage.compute_s, usage.cpu_s),
-        device.power.wifi_rx_w * usage.download_s,
-        device.power.wifi_tx_w * usage.upload_s,
-        network_energy_j(usage.download_bytes, carbon.network_nj_per_bit),
-        network_energy_j(usage.upload_bytes, carbon.network_nj_per_bit),
-        grid_of(device.country).g_per_kwh,
-    )
-
-
-def server_energy_j(cpu_s: float, carbon: Carbon) -> float:
-    return cpu_s * carbon.server_core_w * carbon.server_pue
 
 
 @dataclass
@@ -92,6 +59,9 @@ def with_last_moments(snapshot: Usage, estimate: Usage) -> Usage:
         snapshot,
         compute_s=snapshot.compute_s + extra_s,
         cpu_s=snapshot.cpu_s + (extra_s and extra_s * best.cpu_s / best.compute_s),
+        measured_compute_j=snapshot.measured_compute_j * (1 + extra_s / snapshot.compute_s)
+        if snapshot.measured_compute_j and snapshot.compute_s >= 1
+        else None,
         download_s=max(snapshot.download_s, estimate.download_s),
         upload_s=max(snapshot.upload_s, estimate.upload_s),
         download_bytes=max(snapshot.download_bytes, estimate.download_bytes),

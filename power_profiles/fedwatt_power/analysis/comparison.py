@@ -1,0 +1,74 @@
+"""A folder of profiles side by side."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from fedwatt_power.catalogue import read_profile
+from fedwatt_power.errors import PowerError
+from fedwatt_power.model import Method, Profile
+
+SUFFIXES = (".xml", ".apk", ".txt")
+MAX_LABELLED = 40
+_PLOTTED = {"cpu_w": "CPU", "wifi_rx_w": "Wi-Fi receive", "wifi_tx_w": "Wi-Fi transmit"}
+_COLOURS = {"profile": "#2b6cb0", "imputed": "#dd6b20"}
+
+
+def read_folder(folder: Path) -> dict[Path, Profile | PowerError]:
+    if not folder.is_dir():
+        raise PowerError(f"{folder}: not a folder; give one that holds power profiles")
+    results: dict[Path, Profile | PowerError] = {}
+    for path in sorted(path for path in folder.rglob("*") if path.suffix.lower() in SUFFIXES and path.is_file()):
+        try:
+            results[path] = read_profile(path)
+        except PowerError as error:
+            results[path] = error
+    if not any(isinstance(result, Profile) for result in results.values()):
+        cause = next(iter(results.values()), f"it has no {', '.join(SUFFIXES)} file")
+        raise PowerError(f"{folder}: no profile could be read ({cause})")
+    return results
+
+
+def compare(folder: str | os.PathLike[str], method: Method = "android") -> pd.DataFrame:
+    """One row for each profile under `folder`. A file that cannot be read has only an `error`."""
+    rows = []
+    for path, result in read_folder(Path(folder)).items():
+        row: dict[str, object] = {"file": str(path.relative_to(folder))}
+        if isinstance(result, Profile):
+            row |= result.figures(method) | {f"{name}_basis": part.basis for name, part in result.parts.items()}
+            row["findings"] = "; ".join(result.findings)
+        rows.append(row | {"error": str(result) if isinstance(result, PowerError) else None})
+    table = pd.DataFrame(rows)
+    return table[[*table.columns.drop("error"), "error"]]
+
+
+def plot(table: pd.DataFrame, path: Path, method: Method) -> None:
+    """A bar for each phone if there are few, else how the watts are distributed."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    table = table[table["error"].isna()].sort_values("cpu_w", ignore_index=True)
+    is_few = len(table) <= MAX_LABELLED
+    figure = Figure(figsize=(11, 1.6 + 0.25 * len(table) if is_few else 3.6), layout="constrained")
+    for axes, (column, title) in zip(figure.subplots(1, 3, sharey=True), _PLOTTED.items(), strict=True):
+        basis = table[f"{column.partition('_')[0]}_basis"]
+        if is_few:
+            axes.barh(table.index, table[column], color=basis.map(_COLOURS))
+            axes.set_yticks(table.index, table["file"], parse_math=False)
+        else:
+            axes.hist(
+                [table[column][basis == name] for name in _COLOURS], 24, stacked=True, color=list(_COLOURS.values())
+            )
+            axes.set_ylabel("profiles" if column == "cpu_w" else "")
+        axes.set(title=f"{title}, median {table[column].median():.2f} W", xlabel="watts")
+    figure.legend(
+        handles=[Patch(color=c, label=name) for name, c in _COLOURS.items()], loc="outside upper right", ncols=2
+    )
+    figure.suptitle(
+        "The paper's method" if method == "paper" else "Android's method, four busy cores", x=0.01, ha="left"
+    )
+    try:
+        figure.savefig(path, dpi=110)
+    except ValueError:
+        raise PowerError(f"{path}: unknown kind of picture; end the name in .png, .svg or .pdf") from None

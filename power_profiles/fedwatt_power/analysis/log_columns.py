@@ -1,0 +1,46 @@
+"""The columns of a session log, under the names that fedwatt and other systems give them."""
+
+import re
+
+from fedwatt_power.analysis.tables import Column
+
+_SECONDS = {"s": 1, "sec": 1, "secs": 1, "seconds": 1, "ms": 1e-3, "min": 60, "minutes": 60, "h": 3600, "hours": 3600}
+_BYTES = {"bytes": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_SYNONYMS = {
+    "download": "download downloaded down downlink",
+    "upload": "upload uploaded up uplink",
+    "compute": "compute train training processing",
+    "cpu": "cpu",
+    "device_model": "device_model model phone phone_model",
+    "device": "device",
+    "country": "country country_code country_name",
+    "outcome": "outcome status result",
+    "link": "link network_type",
+    "power": "power",
+    "sensor": "sensor",
+    "imputed": "imputed",
+    "started_unix_s": "started_unix_s started started_at start start_time time timestamp datetime date",
+}
+_OURS = {theirs: ours for ours, names in _SYNONYMS.items() for theirs in names.split()}
+_PHASES = ("download", "upload", "compute", "cpu")
+
+AMOUNTS = ("download_s", "compute_s", "upload_s", "download_bytes", "upload_bytes")
+
+
+def recognise(name: str, with_times: bool) -> Column | None:
+    if re.fullmatch("measured_(download|compute|upload)_j", name):
+        return Column(name, "amount")
+    words = [word for word in name.split("_") if word not in ("time", "duration", "size", "in")]
+    for phase, unit in (words, words[::-1]) if len(words) == 2 else ():
+        if _OURS.get(phase) in _PHASES and unit in _SECONDS:
+            return Column(f"{_OURS[phase]}_s", "amount", _SECONDS[unit])
+        if _OURS.get(phase) in _PHASES[:2] and unit in _BYTES:
+            return Column(f"{_OURS[phase]}_bytes", "count" if unit == "bytes" else "amount", _BYTES[unit])
+    ours = _OURS.get(name)
+    if ours == "started_unix_s":
+        return Column(ours, "time") if with_times else None
+    return Column(ours, "text") if ours and ours not in _PHASES else None
+
+
+def lacks_unit(name: str) -> bool:
+    return _OURS.get(re.sub("_(time|duration|size)$", "", name)) in _PHASES

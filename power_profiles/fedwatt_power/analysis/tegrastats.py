@@ -1,0 +1,55 @@
+"""Logs of Jetson's `tegrastats`."""
+
+import os
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from fedwatt_power.errors import PowerError
+from fedwatt_power.sensors.jetson import rails_of_total
+
+DEFAULT_INTERVAL_S = 1.0
+MAX_LINE_CHARS = 10_000
+# The present draw comes first. Memory figures look alike, but end in a unit of their own.
+_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]{0,40}) (\d{1,7})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
+_TIME = re.compile(r"\d\d-\d\d-\d{4} \d\d:\d\d:\d\d")
+
+
+def _durations_s(times: "pd.Series[pd.Timestamp]") -> "pd.Series[float]":
+    """Stamps have whole seconds, so lines that share one share its step. A pause in logging counts as one step."""
+    stamp = (times != times.shift()).cumsum()
+    steps_s = times.groupby(stamp).first().diff().shift(-1).dt.total_seconds()
+    usual_s = steps_s[steps_s > 0].median()
+    steps_s = steps_s.where((steps_s > 0) & (steps_s <= 2 * usual_s), usual_s)
+    lines = stamp.value_counts().sort_index()
+    # Logging starts and ends within a second, so the first and last stamps may have fewer lines than the rest.
+    lines.iloc[[0, -1]] = lines.iloc[[0, -1]].clip(lower=int(lines.iloc[1:-1].median()) if len(lines) > 2 else 1)
+    return stamp.map(steps_s / lines)
+
+
+def read_tegrastats(log: str | os.PathLike[str], interval_s: float | None = None) -> pd.DataFrame:
+    """One row a sample: each rail in watts, `total_w` with no rail counted twice, `duration_s` and `energy_j`.
+
+    Without `interval_s` it comes from the timestamps or, if there are none, is tegrastats' own default of 1 s.
+    """
+    rows, stamps = [], []
+    try:
+        with Path(log).open(encoding="utf-8-sig", errors="replace") as file:
+            for line in iter(lambda: file.readline(MAX_LINE_CHARS), ""):
+                if rails := {name: int(mw) / 1000 for name, mw in _RAIL.findall(line) if name != "NC"}:
+                    rows.append(rails)
+                    stamps.append(found[0] if (found := _TIME.search(line)) else None)
+    except OSError as error:
+        raise PowerError(f"{log}: {error.strerror}; give a file from `tegrastats --logfile`") from None
+    if not rows:
+        raise PowerError(f"{log}: no line has power rails; on some boards tegrastats shows them only under sudo")
+    samples = pd.DataFrame(rows)
+    samples["total_w"] = [sum(rails[name] for name in rails_of_total(rails)) for rails in rows]
+    # A logger that is killed leaves its last line cut short.
+    if len(rows) > 1 and rows[-1].keys() < rows[-2].keys():
+        samples, stamps = samples.iloc[:-1], stamps[:-1]
+    times = pd.to_datetime(pd.Series(stamps, dtype=object), format="%m-%d-%Y %H:%M:%S", errors="coerce")
+    is_stamped = interval_s is None and times.notna().all() and times.nunique() > 1
+    samples = samples.assign(duration_s=_durations_s(times) if is_stamped else interval_s or DEFAULT_INTERVAL_S)
+    return samples.assign(energy_j=samples["total_w"] * samples["duration_s"], time=times)

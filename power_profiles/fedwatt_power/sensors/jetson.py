@@ -1,0 +1,55 @@
+"""The INA3221 monitors on Jetson boards."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fedwatt_power.sensors.integral import Integral
+
+_DRIVERS = "sys/bus/i2c/drivers"
+_ORIN = ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0")
+
+
+def rails_of_total(names: Iterable[str]) -> list[str]:
+    """The rails that add up to the module's draw, with none counted twice."""
+    rails = list(names)
+    for whole in "VDD_IN", "POM_5V_IN", "VIN":
+        if whole in rails:
+            return [whole]
+    return list(_ORIN) if set(_ORIN) <= set(rails) else rails  # on AGX Xavier no rail contains another
+
+
+def _rails(root: Path) -> Iterator[tuple[str, list[Path]]]:
+    """Each rail, with the files whose values in milli-units multiply to its watts."""
+    for label in sorted(root.glob(f"{_DRIVERS}/ina3221x/*/iio*device*/rail_name_*")):
+        yield label.read_text().strip(), [label.with_name(f"in_power{label.name.rpartition('_')[2]}_input")]
+    # Labels beyond the third channel, such as in7, are sums.
+    for label in sorted(root.glob(f"{_DRIVERS}/ina3221/*/hwmon/hwmon*/in[1-3]_label")):
+        yield label.read_text().strip(), [label.with_name(f"{kind}{label.name[2]}_input") for kind in ("in", "curr")]
+
+
+class Ina3221:
+    name = "ina3221"
+
+    def __init__(self, rails: list[list[Path]]) -> None:
+        self._rails, self._integral = rails, Integral()
+
+    @classmethod
+    def find(cls, root: Path) -> "Ina3221 | None":
+        with contextlib.suppress(OSError):
+            rails = {name: paths for name, paths in _rails(root) if name != "NC"}
+            sensor = cls([rails[name] for name in rails_of_total(rails)])
+            return sensor if sensor.power_w() else None
+        return None
+
+    def power_w(self) -> float | None:
+        """None also for 0 W, which a running board cannot draw."""
+        try:
+            power_w = sum(math.prod(max(int(path.read_text()), 0) / 1000 for path in rail) for rail in self._rails)
+        except (OSError, ValueError):
+            return None
+        return power_w or None
+
+    def joules_since_last(self, now_s: float) -> float | None:
+        return self._integral.add(now_s, self.power_w())
