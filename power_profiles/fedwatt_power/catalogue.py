@@ -7,6 +7,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from fedwatt_power import imputation
 from fedwatt_power.model import Cpu, Part, Profile, Radio
@@ -20,7 +21,10 @@ _SAME_MAKER = {"galaxy": "samsung", "moto": "motorola"}
 
 def name_key(model: str) -> str:
     """Without case, spacing or punctuation. "Samsung Galaxy A50" and "samsung_a50" are one name."""
-    words = [_SAME_MAKER.get(word, word) for word in re.findall(r"[^\W_]+", model.casefold().replace("+", " plus"))]
+    words = [
+        _SAME_MAKER.get(word, word)
+        for word in re.findall(r"[^\W_]+", normalize("NFKC", model).casefold().replace("+", " plus"))
+    ]
     return "".join(words[1:] if words[1:2] == words[:1] else words)
 
 

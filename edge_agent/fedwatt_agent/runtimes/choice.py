@@ -23,6 +23,8 @@ def load(
     runtime: Runtime, provider: str, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int
 ) -> Trainer:
     if runtime == "executorch":
+        for noisy in "torchao", "torch.utils._pytree":  # they warn, on import, of parts that we do not use
+            logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
         from fedwatt_agent.runtimes.executorch import ExecuTorchTrainer
 
         return ExecuTorchTrainer(graph, manifest, frozen, threads)

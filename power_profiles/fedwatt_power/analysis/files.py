@@ -61,7 +61,8 @@ def csv_batches(path: Path, knows: Knows, at: int, separator: str, names: Sequen
     reader = pyarrow.csv.open_csv(
         path,
         pyarrow.csv.ReadOptions(skip_rows=at + 1, column_names=labels, block_size=BATCH_BYTES, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=keep_aside
+        pyarrow.csv.ParseOptions(
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=keep_aside
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(labels, pa.string()), include_columns=used),
     )

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,7 +38,9 @@ class Column:
 
 def plain_name(header: str) -> str:
     """ "Compute time (s)" and "computeTimeS" are both compute_time_s."""
-    return "_".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", header).casefold()))
+    return "_".join(
+        re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", unicodedata.normalize("NFKC", header)).casefold())
+    )
 
 
 class Table:

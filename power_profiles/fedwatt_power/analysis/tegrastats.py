@@ -10,9 +10,10 @@ from fedwatt_power.errors import PowerError
 from fedwatt_power.sensors.jetson import rails_of_total
 
 DEFAULT_INTERVAL_S = 1.0
+MAX_INTERVAL_S = 3600
 MAX_LINE_CHARS = 10_000
 # The present draw comes first. Memory figures look alike, but end in a unit of their own.
-_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]{0,40}) (\d{1,7})(?:mW)?(?:/\d+(?:mW)?){1,2}(?!\S)")
+_RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]{0,40})\s(\d{1,7})(?:mW)?(?:/\d+(?:mW)?){1,2}(?![\w/])")
 _TIME = re.compile(r"\d\d-\d\d-\d{4} \d\d:\d\d:\d\d")
 
 
@@ -20,7 +21,8 @@ def _durations_s(times: "pd.Series[pd.Timestamp]") -> "pd.Series[float]":
     """Stamps have whole seconds, so lines that share one share its step. A pause in logging counts as one step."""
     stamp = (times != times.shift()).cumsum()
     steps_s = times.groupby(stamp).first().diff().shift(-1).dt.total_seconds()
-    usual_s = steps_s[steps_s > 0].median()
+    usual_s = steps_s[steps_s.between(1, MAX_INTERVAL_S)].median()
+    usual_s = DEFAULT_INTERVAL_S if pd.isna(usual_s) else usual_s
     steps_s = steps_s.where((steps_s > 0) & (steps_s <= 2 * usual_s), usual_s)
     lines = stamp.value_counts().sort_index()
     # Logging starts and ends within a second, so the first and last stamps may have fewer lines than the rest.
@@ -39,7 +41,7 @@ def read_tegrastats(log: str | os.PathLike[str], interval_s: float | None = None
             for line in iter(lambda: file.readline(MAX_LINE_CHARS), ""):
                 if rails := {name: int(mw) / 1000 for name, mw in _RAIL.findall(line) if name != "NC"}:
                     rows.append(rails)
-                    stamps.append(found[0] if (found := _TIME.search(line)) else None)
+                    stamps.append(found[0] if (found := _TIME.search(" ".join(line.split()))) else None)
     except OSError as error:
         raise PowerError(f"{log}: {error.strerror}; give a file from `tegrastats --logfile`") from None
     if not rows:

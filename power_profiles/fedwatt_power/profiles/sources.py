@@ -61,8 +61,8 @@ def _from_binary_xml(content: bytes) -> Values:
 
 
 def from_dumpsys(text: str) -> Values:
-    values = Values()
-    for key, numbers in re.findall(r"^[ \t]*([\w.]{1,80}) ?= ?\[?([^\]\r\n]*)", text, re.MULTILINE):
+    values, text = Values(), "\n".join(text.splitlines())
+    for key, numbers in re.findall(r"^[ \t]*([\w.]{1,80}) ?= ?\[?([^\]\n]*)", text, re.MULTILINE):
         values.add(key, numbers.split(","))
     values.add("modem.block.rx", re.findall(r"drain:RX,RAT:DEFAULT=(\S+)", text))
     values.add("modem.block.tx", re.findall(r"drain:TX,level:\d,RAT:DEFAULT=(\S+)", text))
