@@ -27,6 +27,15 @@ class _InOrder(torch.nn.Module):
         return tuple(self.step(*(inputs[position] for position in self.positions)))
 
 
+def _lowered(program: torch.export.ExportedProgram, per_op_mode: bool) -> bytes:
+    # Otherwise XNNPACK packs a weight once, and never sees it change.
+    partitioner = XnnpackPartitioner(per_op_mode=per_op_mode, force_non_static_weights_for_f32_linear=True)
+    config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
+    return bytes(
+        to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config).to_executorch().buffer
+    )
+
+
 def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
     symbol = batch_symbol(graph.module)
     examples: dict[str, Tensor] = {}
@@ -47,19 +56,14 @@ def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
     for prefix, tensors in ("f", manifest.frozen), ("w", manifest.weights), ("m", velocities):
         examples |= {f"{prefix}{i}": torch.zeros(t.shape, dtype=getattr(torch, t.dtype)) for i, t in enumerate(tensors)}
     dynamic += [None] * (len(examples) - len(dynamic))
-    try:
-        program = torch.export.export(
-            _InOrder(graph, list(examples)), tuple(examples.values()), dynamic_shapes=(tuple(dynamic),)
-        )
-        # Otherwise XNNPACK packs a weight once, and never sees it change.
-        partitioner = XnnpackPartitioner(force_non_static_weights_for_f32_linear=True)
-        config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
-        return bytes(
-            to_edge_transform_and_lower(program, partitioner=[partitioner], compile_config=config)
-            .to_executorch()
-            .buffer
-        )
-    except Exception as error:
-        raise ExportError(
-            f"ExecuTorch cannot lower this model ({summary(error)}); export it with --runtime onnx"
-        ) from error
+    failure: Exception
+    # Choosing among these kernel libraries would tie the graph to a range of batch sizes.
+    with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(enabled=False):
+        # Some large partitions fail to compile, where one for each operator does not.
+        for per_op_mode in False, True:
+            try:
+                module, inputs = _InOrder(graph, list(examples)), tuple(examples.values())
+                return _lowered(torch.export.export(module, inputs, dynamic_shapes=(tuple(dynamic),)), per_op_mode)
+            except Exception as error:
+                failure = error
+    raise ExportError(f"ExecuTorch cannot lower this model ({summary(failure)}); use --runtime onnx") from failure

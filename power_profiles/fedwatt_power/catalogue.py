@@ -34,10 +34,13 @@ def _catalogue() -> Any:
 
 
 def _reading(row: Any) -> Reading:
-    origin = f"the catalogue, from {row['source']}"
-    cpu = row["cpu"] and Part(Cpu(tuple(row["cpu"][0]), row["cpu"][1]), origin)
-    wifi, modem = (row[name] and Part(Radio(*row[name]), origin) for name in PARTS[1:])
-    return Reading(tuple(map(tuple, row["shape"])), cpu, wifi, modem)
+    def part(name: str) -> Any:
+        watts, origin, basis, spread = row[name]
+        figures = Cpu(tuple(watts[0]), watts[1]) if name == "cpu" else Radio(*watts)
+        return Part(figures, origin, basis, tuple(spread))
+
+    cpu, wifi, modem = (row[name] and part(name) for name in PARTS)
+    return Reading(tuple(map(tuple, row["shape"])), cpu, wifi, modem, (f"from {row['source']}", *row["findings"]))
 
 
 @functools.cache

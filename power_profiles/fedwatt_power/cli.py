@@ -14,7 +14,7 @@ from fedwatt_power import android, pricing
 from fedwatt_power.catalogue import find_phone, phone_names, read_profile
 from fedwatt_power.countries import find_country
 from fedwatt_power.errors import PowerError
-from fedwatt_power.model import BUSY_CORES, Method, Profile
+from fedwatt_power.model import BUSY_CORES, EXACT, Method, Profile
 from fedwatt_power.spreadsheet import write_csv
 
 MAX_ROWS = 25
@@ -78,6 +78,14 @@ def _print_table(frame: Any, limit: int | None = MAX_ROWS) -> None:
     click.echo(f"... {len(frame) - limit} more in --json\n" if limit and len(frame) > limit else "")
 
 
+def _profile_of(name: str) -> Profile:
+    if Path(name).suffix or Path(name).exists():
+        return read_profile(name)
+    if profile := find_phone(name):
+        return profile
+    raise PowerError(f"{name}: no such file or known phone; `fedwatt-power phones` lists the names")
+
+
 def _explain(name: str, profile: Profile, method: Method) -> None:
     watts = profile.figures(method)
     cpu = (
@@ -90,7 +98,7 @@ def _explain(name: str, profile: Profile, method: Method) -> None:
             if part is profile.cpu
             else f"{watts[f'{part_name}_rx_w']:.2f} W in, {watts[f'{part_name}_tx_w']:.2f} W out"
         )
-        doubt = ", likely x{:.2f} to x{:.2f}".format(*part.spread) if part.basis == "imputed" else ""
+        doubt = ", likely x{:.2f} to x{:.2f}".format(*part.spread) if part.spread != EXACT else ""
         click.echo(f"  {part_name:6}{figure} ({part.basis}{doubt})\n        from {part.origin}")
     for finding in profile.findings:
         click.echo(f"  - {finding}")
@@ -105,7 +113,7 @@ def show(files: tuple[str, ...], method: Method, as_json: bool) -> None:
     rows = []
     for file in files:
         try:
-            profile = (None if Path(file).suffix or Path(file).exists() else find_phone(file)) or read_profile(file)
+            profile = _profile_of(file)
         except PowerError as error:
             click.echo(f"Error: {error}", err=True)
             continue
@@ -188,6 +196,9 @@ def compare(folder: Path, method: Method, csv_path: Path | None, plot_path: Path
 @click.option("--server-pue", type=Amount(1), default=pricing.SERVER_PUE, show_default=True)
 @click.option("--server-country")
 @click.option("--column", "columns", multiple=True, metavar="NAME=HEADER", help="Such as compute_ms=fit.")
+@click.option(
+    "--useful", multiple=True, metavar="OUTCOME", help="An outcome that is not waste. [default: the usual words]"
+)
 @click.option("--decimal", type=click.Choice([".", ","]), help="For a file that leaves it open.")
 @click.option("--dates", type=click.Choice(["dmy", "mdy"]), help="For a file that leaves it open.")
 @json_option
@@ -196,6 +207,7 @@ def ledger(
     intensity: tuple[str, ...],
     profiles: Path | None,
     columns: tuple[str, ...],
+    useful: tuple[str, ...],
     decimal: str | None,
     dates: str | None,
     as_json: bool,
@@ -206,8 +218,7 @@ def ledger(
     from fedwatt_power import analysis
     from fedwatt_power.analysis.comparison import read_folder
 
-    if assumed["server_country"]:
-        find_country(assumed["server_country"])
+    assumed |= {"useful_outcomes": useful} if useful else {}
     own = {}
     for path, result in read_folder(profiles).items() if profiles else ():
         if isinstance(result, Profile):
@@ -215,8 +226,12 @@ def ledger(
         else:
             click.echo(f"Skipped {result}", err=True)
     day_first = dates == "dmy" if dates else None
-    series = analysis.Intensity(intensity, analysis.Spelling(decimal, day_first))
-    spelling = analysis.Spelling(decimal, day_first, dict(column.partition("=")[::2] for column in columns))
+    headers = dict(column.partition("=")[::2] for column in columns)
+    of_series: dict[str, str] = {
+        name: headers.pop(name) for name in ("g_per_kwh", "carbon_intensity") if name in headers
+    }
+    series = analysis.Intensity(intensity, analysis.Spelling(decimal, day_first, of_series))
+    spelling = analysis.Spelling(decimal, day_first, headers)
     priced = analysis.ledger(log, analysis.Assumptions(intensity=series, profiles=own, **assumed), spelling)
     total = {name: float(value) for name, value in priced.total.items()}
     tables = {
@@ -260,9 +275,12 @@ def tegrastats(log: Path, interval_s: float | None, country: str | None, as_json
     figures |= {"co2e_g": pricing.co2e_g(energy_j, find_country(country).g_per_kwh)} if country else {}
     rails_j = {name: float((rails[name] * samples["duration_s"]).sum()) for name in rails}
     if as_json:
-        _print_json(figures | {"basis": "measured", "rails_j": rails_j})
+        _print_json(figures | {"basis": "measured", "interval": samples.attrs["interval"], "rails_j": rails_j})
         return
-    click.echo(", ".join(f"{name} {value:,.6g}" for name, value in figures.items()) + " (measured)")
+    click.echo(
+        ", ".join(f"{name} {value:,.6g}" for name, value in figures.items())
+        + f" (measured; interval {samples.attrs['interval']})"
+    )
     click.echo(
         "Joules by rail, of which some contain others: " + ", ".join(f"{n} {j:,.6g}" for n, j in rails_j.items())
     )

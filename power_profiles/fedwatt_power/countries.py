@@ -42,7 +42,8 @@ def _by_spelling() -> dict[str, Country]:
 
 
 def known_country(name: str | None) -> Country | None:
-    return _by_spelling().get(_key(name or ""))
+    is_missing = not name or re.search(r"(?i)\bn[/.]a\b", name)  # unlike NA, which is Namibia
+    return None if is_missing else _by_spelling().get(_key(name or ""))
 
 
 def find_country(name: str) -> Country:

@@ -1,7 +1,9 @@
 """A device's watts, and where each came from."""
 
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar, cast, get_args
+
+from fedwatt_power.errors import PowerError
 
 Basis = Literal["profile", "imputed"]
 Method = Literal["android", "paper"]
@@ -83,7 +85,7 @@ class Profile:
 
     def figures(self, method: Method = "android") -> dict[str, float]:
         """The headline watts. Android's CPU figure is for four busy cores, or all if there are fewer."""
-        cpu, is_paper = self.cpu.watts, method == "paper"
+        cpu, is_paper = self.cpu.watts, check_method(method) == "paper"
         figures = {"cpu_w": cpu.paper_w if is_paper else cpu.curve_w[: BUSY_CORES + 1][-1]}
         for name, radio in ("wifi", self.wifi.watts), ("modem", self.modem.watts):
             figures[f"{name}_rx_w"] = radio.paper_rx_w if is_paper else radio.rx_w
@@ -93,6 +95,12 @@ class Profile:
     @property
     def parts(self) -> dict[str, Part[Cpu] | Part[Radio]]:
         return {"cpu": self.cpu, "wifi": self.wifi, "modem": self.modem}
+
+
+def check_method(method: str) -> Method:
+    if method not in get_args(Method):
+        raise PowerError(f"unknown method {method!r}; give 'android' or 'paper'")
+    return cast(Method, method)
 
 
 def watts_of(current_ma: float, volts: float = BATTERY_V) -> float:

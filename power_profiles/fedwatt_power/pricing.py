@@ -94,8 +94,9 @@ def price(work: Mapping[str, Any], power: Watts, grid: Grid, method: Method, nj_
 
     for phase, (model_j, basis, (low, high)) in modelled.items():
         sensed_j = np.asarray(work[f"measured_{phase}_j"], float)
-        model_j = model_j * (np.isnan(sensed_j) | np.asarray(work["sensor"] == GPU_ONLY_SENSOR))
         sensed_j = np.nan_to_num(sensed_j)
+        # No work is done on 0 J, so that too is a missing measurement.
+        model_j = model_j * ((sensed_j == 0) | np.asarray(work["sensor"] == GPU_ONLY_SENSOR))
         is_imputed = unlogged | (basis == "imputed")
         add(**{f"{phase}_j": sensed_j + model_j}, energy_j=sensed_j + model_j)
         add(measured_j=sensed_j, profile_j=model_j * ~is_imputed, imputed_j=model_j * is_imputed)

@@ -58,6 +58,20 @@ SOLD_AS = {
     "samsung": {"o1s": "Galaxy S21", "p3s": "Galaxy S21 Ultra", "r0s": "Galaxy S22", "i9300": "Galaxy S3"},
     "xiaomi": {"vayu": "Poco X3 Pro"},
 }
+SAMSUNG_MODEL_NUMBERS = {
+    "a10s": "SM-A107F",
+    "a20": "SM-A205F",
+    "a21s": "SM-A217F",
+    "a30": "SM-A305F",
+    "a33": "SM-A336B",
+    "a40": "SM-A405FN",
+    "a50": "SM-A505F SM-A505FN",
+    "a52": "SM-A525F",
+    "a70": "SM-A705F SM-A705FN",
+    "o1s": "SM-G991B",
+    "p3s": "SM-G998B",
+    "r0s": "SM-S901B",
+}
 
 
 def names_of(file: str) -> list[str]:
@@ -67,6 +81,7 @@ def names_of(file: str) -> list[str]:
     names = [f"{maker} {model}"]
     if sold_as := SOLD_AS.get(maker, {}).get(model):
         names = [sold_as, f"{maker} {sold_as}", *names]
+    names += SAMSUNG_MODEL_NUMBERS.get(model, "").split() if maker == "samsung" else []
     # A bare "s10" or "note8" could be any maker's.
     if (model.isalpha() and len(model) > 4) or SERIES.match(model) or maker == "fairphone":
         names.append(model)
@@ -102,8 +117,8 @@ def main(folder: Path) -> None:
             low, high = spreads[part][level] = np.percentile(ratios, [10, 90]).round(2).tolist()
             print(f"| {part} | {level} | {len(ratios)} | {np.median(abs(1 / ratios - 1)):.0%} | {low} to {high} |")
     rows = [
-        {"names": names_of(name), "source": sources[name], "shape": reading.shape}
-        | {part: (known := getattr(reading, part)) and astuple(known.watts) for part in PARTS}
+        {"names": names_of(name), "source": sources[name], "shape": reading.shape, "findings": reading.findings}
+        | {part: (known := getattr(reading, part)) and astuple(known) for part in PARTS}
         for name, reading in readings.items()
     ]
     phones = ",\n".join(map(json.dumps, rows))

@@ -33,7 +33,7 @@ def phone(tmp_path, monkeypatch):
     for name, script in {"getprop": GETPROP, "adb": ADB}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    for name, value in {"PATH": f"{tmp_path}:{os.defpath}", "PHONE": str(tmp_path), "MODEL": "SM-A505F"}.items():
+    for name, value in {"PATH": f"{tmp_path}:{os.defpath}", "PHONE": str(tmp_path), "MODEL": "SM-A505G"}.items():
         monkeypatch.setenv(name, value)
     add_apk(
         tmp_path / "system/framework/framework-res.apk", {"cpu.speeds.cluster0": [400000], "cpu.active.cluster0": [0.1]}
@@ -49,7 +49,7 @@ def cpu_w(description):
 
 def test_the_agent_takes_options_then_the_overlay_then_the_catalogue(phone):
     found = describe_device(1, root=phone)
-    assert (found.device.model, cpu_w(found)) == ("SM-A505F", find_phone("Galaxy A50").power().cpu_w)
+    assert (found.device.model, cpu_w(found)) == ("SM-A505G", find_phone("Galaxy A50").power().cpu_w)
     add_apk(phone / "vendor/overlay/Res/res.apk", PHONE)
     assert cpu_w(describe_device(1, root=phone)) == read_profile(phone / "own.xml").power().cpu_w
     assert cpu_w(describe_device(1, "my phone", root=phone)) == read_profile(phone / "own.xml").power().cpu_w
@@ -59,9 +59,9 @@ def test_the_agent_takes_options_then_the_overlay_then_the_catalogue(phone):
 def test_pull_falls_back_from_dumpsys_to_the_overlays(phone, real_data):
     add_apk(phone / "vendor/overlay/res.apk", PHONE)
     pulled = json.loads(command("fedwatt-power", "pull", "--json", cwd=phone).stdout)
-    assert pulled == {"file": "sm_a505f.xml", "model": "SM-A505F", "source": "/vendor/overlay/res.apk"}
-    assert read_profile(phone / "sm_a505f.xml") == read_profile(phone / "own.xml")
-    assert_one_message(command("fedwatt-power", "pull", cwd=phone), "sm_a505f.xml", "--out")
+    assert pulled == {"file": "sm_a505g.xml", "model": "SM-A505G", "source": "/vendor/overlay/res.apk"}
+    assert read_profile(phone / "sm_a505g.xml") == read_profile(phone / "own.xml")
+    assert_one_message(command("fedwatt-power", "pull", cwd=phone), "sm_a505g.xml", "--out")
 
     (phone / "dumpsys").write_bytes((real_data / "device_samples/dumpsys_power_profile_pixel9.txt").read_bytes())
     assert "from dumpsys" in command("fedwatt-power", "pull", "--out", "9.xml", cwd=phone).stdout

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedwatt_power import PowerError, default_profile, find_country, read_profile
-from fedwatt_power.analysis import Assumptions, Intensity, Spelling, files, ledger
+from fedwatt_power.analysis import Assumptions, Intensity, Spelling, files, ledger, priced_sessions
 from fedwatt_power.pricing import compute_energy_j
 from tests.support.fleet import assert_one_message, command
 from tests.support.profiles import PHONE, as_xml
@@ -65,6 +65,11 @@ SAVED = {
     "a title and empty rows": "Sessions, January\n\nsep=,\n" + LOG.replace("\n", "\n,,,\n\n"),
     "spaces and capitals": LOG.upper().replace(",", " , "),
     "a total and a note": LOG + "Total,,,4.5,1340.5,4,1640.5,2000000,2000000,\nExported on Monday\n",
+    "an unlabelled sum": LOG + ",,,4.5,1340.5,4,1640.5,2000000,2000000,\n",
+    "subtotals in an unused column": "id,"
+    + LOG.replace("\nPixel", "\ns,Pixel")
+    + "FR Total,,,,2.5,100,,,,,\nGesamt,,,,4.5,1340.5,,,,,\n",
+    "named zones": LOG.replace("10:10:00", "12:10 GMT+2").replace("10:40:00", "05:40 UTC-05:00"),
     "a repeated header": LOG.replace("\nPixel 3,NA", "\n" + LOG.splitlines()[0] + "\nPixel 3,NA"),
     "other names and units": LOG.replace("download_s", "Download time (s)")
     .replace("compute_s", "trainSeconds")
@@ -118,7 +123,11 @@ def test_parquet_and_small_batches_give_the_same_totals(tmp_path, series, monkey
         ("country;compute_s\nFR;1,5\nFR;2.5\nFR;3,5", "'2.5' is not a number with the decimal mark ','"),
         ("country,compute_s\nFR,1,5\n", "more cells than the header"),
         ("country,compute_time\nFR,1\n", "'compute_time' has no unit"),
-        ("compute_s,train_ms\n1,2\n", "both give compute_s"),
+        ("train_s,train_ms\n1,2\n", "both give compute_s"),
+        ('compute_s,note\n1,"oops\n2,x\n3,x\n', "close or remove its quote"),
+        ("id,compute_s\n1,1\n2,#VALUE!\n", "not a number"),
+        ("compute_s,cpu_s\n100,380000\n", "unit of cpu_s"),
+        ("compute_s,Upload (Mb)\n1,1\n", "bits or bytes"),
         ("a,b\n1,2\n", "no compute_s among its columns"),
         ("compute_s\n", "no sessions"),
         ("", "no compute_s"),
@@ -126,11 +135,33 @@ def test_parquet_and_small_batches_give_the_same_totals(tmp_path, series, monkey
         ('{"compute_s": ' + "[" * 100_000, "line 1"),
         ("compute_s\n" + "1" * 2**21, "longer than"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_a_doubtful_log_is_explained(tmp_path, text, message):
     with pytest.raises(PowerError, match=f"log: .*{message}"):
         priced(tmp_path, text)
+
+
+def test_sparse_rows_are_sessions_and_missing_is_not_namibia(tmp_path):
+    result = priced(
+        tmp_path, "id,country,outcome,compute_s,cpu,train_size\n1,N/A,ok,1\n2,FR,total loss,1\n3,,dropped,\n4,FR,ok,2\n"
+    )
+    assert result.by_country["sessions"].to_dict() == {"N/A": 1, "France": 2, "": 1}
+    assert len(priced_sessions(tmp_path / "log")) == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,region,intensity\n2020-01-01,a,100\n2020-01-01,b,900\n", "several values for one time"),
+        ("time,intensity\n2020-01-01,0.2\n2020-01-02,0.3\n", "give g CO2e/kWh"),
+        ("time,country,intensity\n2020-01-01,GB,100\n2020-01-02,,900\n", "no country"),
+    ],
+)
+def test_a_doubtful_series_is_refused(tmp_path, text, message):
+    (tmp_path / "grid.csv").write_text(text)
+    with pytest.raises(PowerError, match=message):
+        Intensity(tmp_path / "grid.csv")
 
 
 def test_what_is_ambiguous_can_be_told(tmp_path, series):

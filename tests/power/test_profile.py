@@ -62,6 +62,9 @@ def test_both_methods_by_hand(tmp_path, encoding):
         {"cpu.core_speeds.cluster0": [300000, 18000000]},
         {"cpu.core_speeds.cluster1": [800, 2800]},
         {"cpu.core_power.cluster1": [40, "200,0", ""]},
+        {"cpu.core_power.cluster1": [40, 90, 150, 200, 0]},
+        {"cpu.core_speeds.cluster0": [3000000, 400000, 900000, 1800000]},
+        {"cpu.core_speeds.cluster0": [5e8, 1.8e9], "cpu.core_speeds.cluster1": [3e8, 2.8e9]},
         {"cpu.active.cluster0": [0.1], "cpu.speeds.cluster0": [400000]},
     ],
 )
@@ -98,6 +101,10 @@ def test_an_unusable_table_is_imputed_and_labelled(tmp_path, currents_ma):
     assert (read.cpu.basis, read.wifi.basis) == ("imputed", "profile")
     assert read.cpu.spread[0] < 1 < read.cpu.spread[1]
     assert "no usable CPU currents" in read.findings
+
+
+def test_a_cluster_without_currents_is_not_passed_over(tmp_path):
+    assert profile(tmp_path, {"cpu.core_power.cluster1": None}).cpu.basis == "imputed"
 
 
 def test_imputation_prefers_the_same_soc(tmp_path):

@@ -87,6 +87,7 @@ def test_all_twelve_tegrastats_lines(tmp_path, real_data):
 def test_a_tegrastats_log_with_a_pause_and_a_cut_line(tmp_path):
     seconds = [0, 1, 1, 2, 2, 3, 3, 50, 50, 51]
     lines = [f"01-02-2026 10:00:{s:02} RAM 1/2MB VDD_IN 4000mW/1mW VDD_SOC 1000mW/1mW\r\n" for s in seconds]
+    lines[2] = lines[2][5:]  # its stamp is damaged
     (tmp_path / "log").write_text("".join(lines) + "01-02-2026 10:00:51 RAM 1/2MB VDD_IN 4000mW/1mW VDD_S")
     figures = json.loads(command("fedwatt-power", "tegrastats", tmp_path / "log", "--json").stdout)
     assert (figures["duration_s"], figures["energy_j"], figures["rails_j"]) == (5, 20, {"VDD_IN": 20, "VDD_SOC": 5})

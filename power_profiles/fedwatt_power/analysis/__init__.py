@@ -2,8 +2,8 @@
 
 from fedwatt_power.analysis.comparison import compare
 from fedwatt_power.analysis.intensity import Intensity
-from fedwatt_power.analysis.sessions import Assumptions, Ledger, ledger
+from fedwatt_power.analysis.sessions import Assumptions, Ledger, ledger, priced_sessions
 from fedwatt_power.analysis.tables import Spelling
 from fedwatt_power.analysis.tegrastats import read_tegrastats
 
-__all__ = ["Assumptions", "Intensity", "Ledger", "Spelling", "compare", "ledger", "read_tegrastats"]
+__all__ = ["Assumptions", "Intensity", "Ledger", "Spelling", "compare", "ledger", "priced_sessions", "read_tegrastats"]

@@ -43,7 +43,9 @@ def find_decimal(columns: Iterable[tuple[Cells, bool]], usual: str | None) -> st
         both = fits["."] & fits[","]
         for mark in proofs:
             proofs[mark] += int((fits[mark] & ~both).sum())
-            proofs[mark] += int((both & ~plain.str.contains(mark, regex=False)).any() and is_count)
+            proofs[mark] += int(
+                (both & ~plain.str.contains(mark, regex=False)).any() and is_count and not usual == "." != mark
+            )
         if both.any() and not is_count and (usual is None or plain[both].str.contains(",").any()):
             doubt = doubt or CellError(plain, both, "may have decimals or thousands; give --decimal . or --decimal ,")
     if any(proofs.values()):
@@ -103,6 +105,8 @@ def unix_s(cells: Cells, day_first: bool, decimal: str) -> Any:
             return np.select(
                 [numbers < 1e5, numbers > 1e11], [(numbers - _SPREADSHEET_EPOCH_DAYS) * 86400, numbers / 1000], numbers
             )
+        # dateutil would read GMT+2 as two hours behind.
+        plain = plain.str.replace(r"(?:GMT|UTC)([+-]\d[\d:]*)(?: \(.*\))?", r"\1", regex=True)
         plain = plain.str.replace(_DAY_AND_MONTH, r"\4-\3-\1" if day_first else r"\4-\1-\3", regex=True)
         plain = plain.str.replace(r"^(\d\d-\d\d?-\d\d?)\b", r"20\1", regex=True)
         times = pd.to_datetime(plain, format="ISO8601", utc=True, errors="coerce")

@@ -40,21 +40,30 @@ def find_header(path: Path, knows: Knows) -> tuple[int, str, list[str]]:
     return max(options, key=lambda option: (sum(bool(knows(name)) for name in option[2]), -option[0]))
 
 
-def csv_batches(path: Path, knows: Knows, at: int, separator: str, names: Sequence[str]) -> Iterator[pd.DataFrame]:
+def _check_quotes(frame: pd.DataFrame, separator: str) -> None:
+    """A quote that is never closed swallows the rows behind it."""
+    for label in frame:
+        for cell in frame[label][frame[label].str.contains("[\r\n]")]:
+            if any(line.count(separator) >= frame.shape[1] - 1 for line in cell.splitlines()[1:]):
+                raise ValueError(f"the cell {cell[:40]!r} runs over whole rows; close or remove its quote")
+
+
+def csv_batches(path: Path, at: int, separator: str, names: Sequence[str]) -> Iterator[pd.DataFrame]:
     labels = [str(index) for index in range(len(names))]
-    used = [label for label, name in zip(labels, names, strict=True) if knows(name)]
-    uneven: list[list[str]] = []
-    too_long: list[str] = []
+    uneven: list[str] = []
 
     def keep_aside(row: Any) -> str:
         """Spreadsheets drop empty cells from the end of a row, or add some."""
-        fields = _fields(row.text, separator)
-        if any(field.strip() for field in fields[len(names) :]):
-            too_long.append(
-                f"the row {row.text[:60]!r} has more cells than the header; quote cells that hold {separator!r}"
-            )
-        uneven.append([*fields, *[""] * len(names)][: len(names)])
+        uneven.append(row.text)
         return "skip"
+
+    def evened(text: str) -> list[str]:
+        fields = next(csv.reader(text.splitlines(keepends=True), delimiter=separator), [])
+        if any(field.strip() for field in fields[len(names) :]):
+            raise ValueError(
+                f"the row {text[:60]!r} has more cells than the header; quote cells that hold {separator!r}"
+            )
+        return [*fields, *[""] * len(names)][: len(names)]
 
     if len(_first_lines(path)) <= at + 1:
         return
@@ -64,16 +73,15 @@ def csv_batches(path: Path, knows: Knows, at: int, separator: str, names: Sequen
         pyarrow.csv.ParseOptions(
             delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=keep_aside
         ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(labels, pa.string()), include_columns=used),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(labels, pa.string())),
     )
     for batch in chain(reader, [None]):
-        if too_long:
-            raise ValueError(too_long[0])
         frames = [] if batch is None else [batch.to_pandas(types_mapper={pa.string(): pd.StringDtype("pyarrow")}.get)]
-        frames += [pd.DataFrame(uneven, columns=labels, dtype="string[pyarrow]")[used]] if uneven else []
+        frames += [pd.DataFrame(map(evened, uneven), columns=labels, dtype="string[pyarrow]")] if uneven else []
         uneven.clear()
         for frame in frames:
-            yield frame.set_axis([names[int(label)] for label in used], axis=1)
+            _check_quotes(frame, separator)
+            yield frame.set_axis(names, axis=1)
 
 
 def _record(line: str, number: int) -> Any:
@@ -95,4 +103,5 @@ def json_batches(path: Path) -> Iterator[pd.DataFrame]:
 
 def parquet_batches(path: Path) -> Iterator[pd.DataFrame]:
     for batch in pyarrow.parquet.ParquetFile(path, pre_buffer=False).iter_batches(BATCH_ROWS):
-        yield batch.to_pandas(ignore_metadata=True)
+        fields = [field.with_type(pa.float64()) if pa.types.is_decimal(field.type) else field for field in batch.schema]
+        yield batch.cast(pa.schema(fields)).to_pandas(ignore_metadata=True)

@@ -1,5 +1,6 @@
 """Carbon intensity over time, from the user's files."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,29 +14,43 @@ from fedwatt_power.countries import find_country, grid_of, known_country
 from fedwatt_power.errors import PowerError
 from fedwatt_power.pricing import Grid
 
-MAX_G_PER_KWH = 5000
+MIN_PEAK_G_PER_KWH, MAX_G_PER_KWH = 2, 5000
+MAX_SHARED_TIMES = 0.1
+Source = str | os.PathLike[str]
 MAX_GAP_STEPS = 3
 _EVERYWHERE = ""
 
 
 def _recognise(name: str) -> Column | None:
-    if re.fullmatch(r"(time|date|date_?time|timestamp|from|start)(_utc)?", name):
+    if re.fullmatch(r"(time|date|date_?time|timestamp|from|start)(_utc|_gmt)?", name):
         return Column("time", "time")
-    if re.fullmatch(r"(carbon_)?intensity(_g\w*kwh)?|g_?(co2(e|eq)?_)?(per_)?kwh", name):
+    if "intensity" in name or re.search(r"g_?(co2(e|eq)?_)?(per_)?kwh$", name):
         return Column("g_per_kwh", "amount")
-    return Column("country", "text") if name == "country" else None
+    return (
+        Column("country", "text", rank=name != "country_code")
+        if re.fullmatch("country(_code|_name)?|zone", name)
+        else None
+    )
 
 
 def _read(path: Path, spelling: Spelling) -> pd.DataFrame:
     table = Table(path, _recognise, spelling)
     series = pd.concat([pd.DataFrame(), *table])
     if not {"time", "g_per_kwh"} <= set(series) or len(series := series.dropna(subset=["time", "g_per_kwh"])) < 2:
-        raise PowerError(
-            f"{path}: it needs two or more rows under the columns time and carbon_intensity, in g CO2e/kWh"
-        )
-    if series.g_per_kwh.max() > MAX_G_PER_KWH:
-        raise PowerError(f"{path}: {series.g_per_kwh.max():g} is too high; give g CO2e/kWh")
+        raise PowerError(f"{path}: it needs two or more rows under time and carbon_intensity, but has {table.listing}")
+    if not MIN_PEAK_G_PER_KWH <= series.g_per_kwh.max() <= MAX_G_PER_KWH:
+        raise PowerError(f"{path}: a peak of {series.g_per_kwh.max():g} is no grid's; give g CO2e/kWh")
+    if "country" in series and (series.country == "").any():
+        raise PowerError(f"{path}: some rows have no country; fill them in, or remove the column")
     return series
+
+
+def _by_time(series: pd.DataFrame, name: str) -> Any:
+    """The hour that local clocks repeat each year may have two values. More than that means several regions."""
+    values = series.groupby("time").g_per_kwh
+    if (values.nunique() > 1).mean() > MAX_SHARED_TIMES:
+        raise PowerError(f"the intensity for {name or 'all'} has several values for one time; add a country column")
+    return values.mean()
 
 
 class Intensity:
@@ -44,16 +59,17 @@ class Intensity:
     A value holds until the next one, for at most three of the series' usual steps.
     """
 
-    def __init__(self, sources: Iterable[str] = (), spelling: Spelling | None = None) -> None:
+    def __init__(self, sources: Source | Iterable[Source] = (), spelling: Spelling | None = None) -> None:
         parts: dict[str, list[pd.DataFrame]] = {}
-        for source in sources:
-            country, file = split_source(source)
+        for source in map(str, [sources] if isinstance(sources, str | os.PathLike) else sources):
+            country, file = _split(source)
             series = _read(Path(file), spelling or Spelling())
             for name, part in series.groupby("country") if "country" in series else [(country, series)]:
-                parts.setdefault(find_country(str(name)).code if name else _EVERYWHERE, []).append(part)
+                if not country or known_country(str(name)) in (None, find_country(country)):
+                    parts.setdefault(find_country(country or str(name)).code if name else _EVERYWHERE, []).append(part)
         self._series = {}
         for code, frames in parts.items():
-            values = pd.concat(frames).groupby("time").g_per_kwh.mean()
+            values = _by_time(pd.concat(frames), code)
             times_s = values.index.to_numpy(float)
             step_s = float(np.median(np.diff(times_s))) if len(times_s) > 1 else 0.0
             ends_s = np.minimum(np.append(times_s[1:], times_s[-1] + step_s), times_s + MAX_GAP_STEPS * step_s)
@@ -76,6 +92,6 @@ class Intensity:
         ), covered
 
 
-def split_source(source: str) -> tuple[str, str]:
+def _split(source: str) -> tuple[str, str]:
     country, _, file = source.partition("=")
     return (country, file) if file and not Path(source).exists() else ("", source)

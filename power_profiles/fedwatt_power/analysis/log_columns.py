@@ -1,6 +1,7 @@
 """The columns of a session log, under the names that fedwatt and other systems give them."""
 
 import re
+from collections.abc import Container
 
 from fedwatt_power.analysis.tables import Column
 
@@ -11,8 +12,7 @@ _SYNONYMS = {
     "upload": "upload uploaded up uplink",
     "compute": "compute train training processing",
     "cpu": "cpu",
-    "device_model": "device_model model phone phone_model",
-    "device": "device",
+    "device_model": "device_model model phone phone_model device",
     "country": "country country_code country_name",
     "outcome": "outcome status result",
     "link": "link network_type",
@@ -39,8 +39,20 @@ def recognise(name: str, with_times: bool) -> Column | None:
     ours = _OURS.get(name)
     if ours == "started_unix_s":
         return Column(ours, "time") if with_times else None
-    return Column(ours, "text") if ours and ours not in _PHASES else None
+    return Column(ours, "text", rank=name == "device") if ours and ours not in _PHASES else None
 
 
-def lacks_unit(name: str) -> bool:
-    return _OURS.get(re.sub("_(time|duration|size)$", "", name)) in _PHASES
+def doubt_about(header: str, name: str, given: Container[str]) -> str | None:
+    """Why a column's unit is unclear, if it would fill a gap among the `given` ones."""
+    if re.search(r"(?<![A-Za-z])[KMG]b(?![A-Za-z])", header):
+        return "may be in bits or bytes"
+    stem, _, kind = name.rpartition("_") if "_" in name else (name, "", "time")
+    phase = _OURS.get(stem)
+    wanted = (
+        f"{phase}_bytes"
+        if kind == "size" and phase in _PHASES[:2]
+        else f"{phase}_s"
+        if kind in ("time", "duration")
+        else ""
+    )
+    return "has no unit" if phase in _PHASES and name != "cpu" and wanted and wanted not in given else None

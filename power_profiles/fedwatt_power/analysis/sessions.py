@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,13 +18,27 @@ from fedwatt_power.analysis import log_columns
 from fedwatt_power.analysis.intensity import Intensity
 from fedwatt_power.analysis.tables import Spelling, Table, plain_name
 from fedwatt_power.catalogue import default_profile, find_phone, name_key
-from fedwatt_power.countries import CREDIT, grid_of, known_country
+from fedwatt_power.countries import CREDIT, find_country, grid_of, known_country
 from fedwatt_power.errors import PowerError
-from fedwatt_power.model import BUSY_CORES, DevicePower, Link, Method, Profile
+from fedwatt_power.model import BUSY_CORES, DevicePower, Link, Method, Profile, check_method
 
-USEFUL_OUTCOMES = {"accepted", "aggregated", "complete", "completed", "done", "finished", "ok", "succeeded", "success"}
-UNSETTLED_OUTCOMES = {"", "running", "unknown"}
-_CELLULAR = {"cellular", "mobile", "modem", "lte", "3g", "4g", "5g"}
+USEFUL_OUTCOMES = {
+    "accepted",
+    "aggregated",
+    "complete",
+    "completed",
+    "done",
+    "finished",
+    "ok",
+    "succeeded",
+    "success",
+    "successful",
+    "true",
+}
+UNSETTLED_OUTCOMES = {"n_a", "na", "running", "unknown"}
+_CELLULAR = re.compile(r"(^|_)(cell(ular)?|mobile|modem|lte|nr|[2-6]_?g)(_|$)")
+_WIFI = re.compile(r"^$|wi_?fi|wlan")
+MAX_BUSY_CORES = 256
 _TEXTS = ("device_model", "country", "outcome", "link", "power", "sensor", "imputed")
 _SUMS = ["sessions", "energy_j", "low_j", "high_j", "co2e_g", "low_g", "high_g", *(f"{b}_j" for b in pricing.BASES)]
 _PARTS = {
@@ -47,6 +62,12 @@ class Assumptions:
     server_core_w: float = pricing.SERVER_CORE_W
     server_pue: float = pricing.SERVER_PUE
     server_country: str | None = None
+    useful_outcomes: Collection[str] = frozenset(USEFUL_OUTCOMES)
+
+    def __post_init__(self) -> None:
+        check_method(self.method)
+        if self.server_country:
+            find_country(self.server_country)
 
 
 @dataclass(frozen=True)
@@ -90,16 +111,17 @@ class _Pricer:
         self._profiles = {name_key(name): profile for name, profile in assumptions.profiles.items()}
         self.gaps: Counter[str] = Counter()
         self.unknown_models: Counter[str] = Counter()
+        self.unknown_links: Counter[str] = Counter()
         self.unknown_countries: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         for batch in self._table:
             if len(batch):
+                _check_columns(self._table)
                 yield self._priced(self._filled(batch))
+        _check_columns(self._table)
 
     def _filled(self, batch: pd.DataFrame) -> pd.DataFrame:
-        if "device_model" not in batch and "device" in batch:
-            batch["device_model"] = batch["device"]
         batch = batch.assign(**{name: "" for name in _TEXTS if name not in batch})
         numbers = (
             *log_columns.AMOUNTS,
@@ -111,6 +133,10 @@ class _Pricer:
         self.gaps.update({name: int(batch[name].isna().sum()) for name in (*log_columns.AMOUNTS, "cpu_s")})
         batch = batch.fillna(dict.fromkeys(log_columns.AMOUNTS, 0.0))
         batch["cpu_s"] = batch["cpu_s"].fillna(batch["compute_s"] * self._assumptions.busy_cores)
+        if (excess := batch["cpu_s"] > MAX_BUSY_CORES * (batch["compute_s"] + 1)).any():
+            raise PowerError(
+                f"{self._table.path}: row {excess.idxmax() + 1} has too many busy cores; check the unit of cpu_s"
+            )
         batch["imputed"] = np.asarray(
             _mapped(batch["imputed"], lambda text: text.lower() in ("1", "1.0", "true")), bool
         )
@@ -121,8 +147,12 @@ class _Pricer:
         return batch
 
     def _power(self, model: str, link_name: str, stated: str, count: int) -> DevicePower:
-        link: Link = "cellular" if link_name.lower() in _CELLULAR else "wifi"
+        is_wifi = bool(_WIFI.search(plain_name(link_name)))
+        link: Link = "cellular" if not is_wifi and _CELLULAR.search(plain_name(link_name)) else "wifi"
+        if link == "wifi" and not is_wifi:
+            self.unknown_links[link_name] += count
         if profile := self._profiles.get(name_key(model)):
+            self.gaps["own profile"] += count
             return profile.power(link)
         if stated.startswith("{"):
             try:
@@ -147,7 +177,7 @@ class _Pricer:
 
     def _priced(self, batch: pd.DataFrame) -> pd.DataFrame:
         grid, figures = self._grid(batch), {name: np.empty(len(batch)) for name in pricing.PRICED}
-        work = {name: batch[name].to_numpy() for name in batch if name not in ("device", *_TEXTS[:5])}
+        work = {name: batch[name].to_numpy() for name in batch if name not in _TEXTS[:5]}
         groups: dict[DevicePower, list[Any]] = {}
         keys: Any = batch.groupby(["device_model", "link", "power"]).indices
         for (model, link, stated), rows in keys.items():
@@ -172,6 +202,12 @@ class _Pricer:
                 yield f"{self.gaps[name]:,} of {sessions:,} sessions have no {name}: counted as 0"
         if self.gaps["cpu_s"] and self._assumptions.method == "android":
             yield f"{self.gaps['cpu_s']:,} sessions have no cpu_s: {self._assumptions.busy_cores:g} busy cores assumed"
+        if self._table.skipped_rows:
+            yield f"rows skipped as totals, notes or headers: {self._table.skipped_rows:,}"
+        if self._profiles and not self.gaps["own profile"]:
+            yield "none of the given profiles is named after a device model in the log"
+        if self.unknown_links:
+            yield f"unknown links, priced as Wi-Fi: {_named(self.unknown_links)}"
         if self.unknown_models:
             yield f"unknown or missing device models, priced as a median phone: {_named(self.unknown_models)}"
         if self.unknown_countries:
@@ -186,18 +222,31 @@ class _Pricer:
 
 
 def _check_columns(table: Table) -> None:
-    if unclear := [
-        header for header, column in table.headers.items() if not column and log_columns.lacks_unit(plain_name(header))
-    ]:
+    given = {column.name for column in table.headers.values() if column}
+    for header, column in table.headers.items():
+        is_open = column is None or (column.name.endswith("_bytes") and column.rank >= 0)
+        if is_open and (doubt := log_columns.doubt_about(header, plain_name(header), given)):
+            raise PowerError(
+                f"{table.path}: the column {header!r} {doubt}; rename it, or give "
+                f"--column NAME={header} with a NAME such as compute_s, upload_ms or download_mb"
+            )
+    if "compute_s" not in given:
         raise PowerError(
-            f"{table.path}: the column {unclear[0]!r} has no unit; add one to its name, or give "
-            f"--column NAME={unclear[0]} with a NAME such as compute_s, upload_ms or download_mb"
+            f"{table.path}: no compute_s among its columns ({table.listing}); name it with --column compute_s=HEADER"
         )
-    if not any(column and column.name == "compute_s" for column in table.headers.values()):
-        found = ", ".join(map(repr, table.headers))
-        raise PowerError(
-            f"{table.path}: no compute_s among its columns ({found:.200}); name it with --column compute_s=HEADER"
-        )
+
+
+def _open(log: str | os.PathLike[str], assumptions: Assumptions, spelling: Spelling | None) -> tuple[Table, _Pricer]:
+    recognise = partial(log_columns.recognise, with_times=bool(assumptions.intensity))
+    table = Table(Path(log), recognise, spelling or Spelling())
+    return table, _Pricer(table, assumptions)
+
+
+def priced_sessions(
+    log: str | os.PathLike[str], assumptions: Assumptions | None = None, spelling: Spelling | None = None
+) -> pd.DataFrame:
+    """One row for each session. Unlike `ledger`, it holds them all in memory."""
+    return pd.concat([pd.DataFrame(), *_open(log, assumptions or Assumptions(), spelling)[1]])
 
 
 def ledger(
@@ -205,14 +254,10 @@ def ledger(
 ) -> Ledger:
     """Price a log in CSV, JSON Lines or Parquet. It is read in batches, so memory does not grow with its length."""
     assumptions = assumptions or Assumptions()
-    table = Table(
-        Path(log), partial(log_columns.recognise, with_times=bool(assumptions.intensity)), spelling or Spelling()
-    )
-    pricer = _Pricer(table, assumptions)
+    table, pricer = _open(log, assumptions, spelling)
     sums = {key: pd.DataFrame(columns=_SUMS, dtype=float) for key in ("device_model", "country", "outcome")}
     phases = pd.DataFrame(0.0, [*_PARTS, "server"], ["energy_j", "network_j", "co2e_g"])
     for priced in pricer:
-        _check_columns(table)
         for key in sums:
             part = priced.groupby(key, observed=True)[_SUMS].sum()
             sums[key] = sums[key].add(part.set_axis(part.index.astype(object)), fill_value=0)
@@ -223,7 +268,6 @@ def ledger(
                 priced[network].to_numpy().sum(),
                 pricing.co2e_g(energy_j, priced["g_per_kwh"]).sum(),
             ]
-    _check_columns(table)
     total = sums["outcome"].sum()
     if not total["sessions"]:
         raise PowerError(f"{table.path}: it has no sessions; give a log with one row for each")
@@ -242,10 +286,13 @@ def ledger(
         frame.astype({"sessions": int}).rename_axis(key).sort_values("co2e_g", ascending=False, kind="stable")
         for key, frame in sums.items()
     )
-    by_outcome["wasted"] = ~by_outcome.index.isin(USEFUL_OUTCOMES | UNSETTLED_OUTCOMES)
+    by_outcome["wasted"] = ~by_outcome.index.isin({*map(plain_name, assumptions.useful_outcomes), *UNSETTLED_OUTCOMES})
     total["wasted_j"], total["wasted_g"] = by_outcome.loc[by_outcome["wasted"], ["energy_j", "co2e_g"]].sum()
+    by_country["g_per_kwh"] = by_country["co2e_g"] / by_country["energy_j"] * pricing.J_PER_KWH
     by_country["year"] = pd.array(
         [known.year if (known := known_country(name)) else None for name in by_country.index], "Int64"
     )
     notes = list(pricer.notes(int(total["sessions"])))
+    if wasted := by_outcome.loc[by_outcome["wasted"], "sessions"].to_dict():
+        notes.insert(0, f"counted as wasted: {_named(Counter(wasted))}")
     return Ledger(total, phases.rename_axis("phase"), by_device, by_country, by_outcome, notes)

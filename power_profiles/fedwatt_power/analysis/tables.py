@@ -3,8 +3,8 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from fedwatt_power.analysis import cells, files
 from fedwatt_power.errors import PowerError
 
 Kind = Literal["text", "amount", "count", "time"]
+_TOTAL = r"(?i)\b(?:sub)?totals?\b|^(?:sum|average|mean)\b"
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Spelling:
 
 @dataclass(frozen=True)
 class Column:
-    """`scale` converts the file's unit to ours."""
+    """`scale` converts the file's unit to ours. Of two headers for one column, the lower `rank` counts."""
 
     name: str
     kind: Kind
     scale: float = 1
+    rank: int = 0
 
 
 def plain_name(header: str) -> str:
@@ -47,19 +49,20 @@ class Table:
     """`recognise` maps a plain name to a column, or to None if it is of no use."""
 
     def __init__(self, path: Path, recognise: Callable[[str], Column | None], spelling: Spelling) -> None:
-        self.path, self.headers = path, dict[str, Column | None]()
-        renamed = {plain_name(theirs): plain_name(ours) for ours, theirs in spelling.columns.items()}
-        self._recognise = lambda header: recognise(renamed.get(plain_name(header), plain_name(header)))
+        self.path, self.headers, self.skipped_rows = path, dict[str, Column | None](), 0
+        self._by_name, self._chosen = recognise, {plain_name(theirs): ours for ours, theirs in spelling.columns.items()}
         self._decimal, self._day_first = spelling.decimal, spelling.day_first
         self._usual_decimal: str | None = "."
+        self._is_typed = True
+        self._sums, self._rows = pd.Series(dtype=float), 0
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
-        """Batches under our column names, without empty rows, repeated headers and totals."""
+        """Batches under our column names, without empty rows, repeated headers, notes and totals."""
         start = 0
         try:
             for raw in self._batches():
                 raw.index = pd.RangeIndex(start, start := start + len(raw))
-                yield self._read(raw)
+                yield self._without_sum(self._read(raw))
         except OSError as error:
             raise PowerError(f"{self.path}: {error.strerror or error}; check the path") from None
         except UnicodeDecodeError:
@@ -67,36 +70,52 @@ class Table:
         except (cells.CellError, ValueError, csv.Error, pa.ArrowException) as error:
             fix = "; save it as CSV UTF-8" if "UTF8" in str(error) else ""
             raise PowerError(f"{self.path}: {error}{fix}") from None
+        used = {plain_name(header) for header, column in self.headers.items() if column}
+        if unmet := [ours for theirs, ours in self._chosen.items() if theirs not in used]:
+            raise PowerError(
+                f"{self.path}: --column {unmet[0]}=... matches nothing; give our name, '=', and one of {self.listing}"
+            )
+
+    @property
+    def listing(self) -> str:
+        return ", ".join(map(repr, self.headers))[:300]
+
+    def _recognise(self, header: str) -> Column | None:
+        name = plain_name(header)
+        column = self._by_name(plain_name(self._chosen.get(name, name)))
+        return column and replace(
+            column, rank=-2 if name in self._chosen else -1 if name == column.name else column.rank
+        )
 
     def _batches(self) -> Iterator[pd.DataFrame]:
         with self.path.open("rb") as file:
             start = file.read(4096)
-        if start.startswith(b"PAR1"):
-            return files.parquet_batches(self.path)
-        if start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[{", b"[\n")):
-            return files.json_batches(self.path)
+        is_json = start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[{", b"[\n"))
+        if is_json or start.startswith(b"PAR1"):
+            self._decimal = "."
+            return files.json_batches(self.path) if is_json else files.parquet_batches(self.path)
         at, separator, names = files.find_header(self.path, self._recognise)
-        self._note(names)
         # Where commas do not separate cells, they may well be the decimal mark.
-        self._usual_decimal = "." if separator == "," else None
-        return (
-            files.csv_batches(self.path, self._recognise, at, separator, names)
-            if any(self.headers.values())
-            else iter(())
-        )
+        self._is_typed, self._usual_decimal = False, "." if separator == "," else None
+        return files.csv_batches(self.path, at, separator, names) if self._columns(names) else iter(())
 
-    def _note(self, headers: Any) -> dict[str, Column]:
-        known: dict[str, Column] = {}
-        for header in map(str, headers):
-            column = self.headers[header] = self.headers.get(header) or self._recognise(header)
-            if column and (twin := next((other for other, seen in known.items() if seen.name == column.name), None)):
-                raise ValueError(f"the columns {twin!r} and {header!r} both give {column.name}; remove or rename one")
-            known |= {header: column} if column else {}
+    def _columns(self, headers: Iterable[object]) -> dict[str, Column]:
+        """Of several headers for one column, the best ranked counts."""
+        found = [(str(header), self._recognise(str(header))) for header in headers]
+        best: dict[str, tuple[str, Column]] = {}
+        for header, column in sorted(((h, c) for h, c in found if c), key=lambda pair: pair[1].rank):
+            twin, seen = best.setdefault(column.name, (header, column))
+            if seen is not column and seen.rank == column.rank:
+                raise ValueError(
+                    f"{twin!r} and {header!r} both give {column.name}; choose with --column {column.name}=HEADER"
+                )
+        known = dict(best.values())
+        self.headers |= {header: known.get(header) for header, _ in found}
         return known
 
     def _read(self, raw: pd.DataFrame) -> pd.DataFrame:
-        columns = self._note(raw.columns)
-        raw = raw[self._rows_with_data(raw, columns)]
+        columns = self._columns(raw.columns)
+        raw = raw[raw.notna().any(axis=1) if self._is_typed else self._rows_with_data(raw)]
         numeric = [
             (raw[header], column.kind == "count")
             for header, column in columns.items()
@@ -115,20 +134,28 @@ class Table:
                 read[column.name] = cells.amounts(raw[header], self._decimal or ".") * column.scale
         return pd.DataFrame(read, raw.index)
 
-    @staticmethod
-    def _rows_with_data(raw: pd.DataFrame, columns: dict[str, Column]) -> Any:
-        filled, echoes, is_total = np.zeros(len(raw), int), np.zeros(len(raw), int), np.zeros(len(raw), bool)
-        has_number = np.zeros(len(raw), bool)
-        for header, column in columns.items():
-            if not pd.api.types.is_string_dtype(raw[header].dtype):
-                is_filled = is_number = raw[header].notna().to_numpy()
-            else:
-                text = cells.texts(raw[header])
-                is_filled = (text != "").to_numpy(bool)
-                is_number = text.str.match(r"[\d+.,'-]").to_numpy(bool) & (column.kind != "text")
-                echoes += (text == header.strip()).to_numpy(bool)
-                is_total |= text.str.fullmatch(r"(?i)(grand |sub)?totals?:?|sum").to_numpy(bool)
-            filled += is_filled
-            has_number |= is_number
-        # A lone piece of text is a note under the table.
-        return (has_number | (filled > 1)) & (echoes < np.maximum(filled, 1)) & ~is_total
+    def _rows_with_data(self, raw: pd.DataFrame) -> Any:
+        filled, words, echoes, totals = np.zeros((4, len(raw)), int)
+        for header, column in raw.items():
+            text = cells.texts(column)
+            filled += (text != "").to_numpy(bool)
+            if (is_word := text.str.match(r"[^\d+.,'-]").to_numpy(bool)).any():
+                words += is_word
+                echoes += is_word & (text.str.removeprefix("\ufeff") == header.strip()).to_numpy(bool)
+                totals += text.str.contains(_TOTAL).to_numpy(bool)
+        is_note = (filled == 1) & (words == 1) & (cells.texts(raw.iloc[:, 0]) != "").to_numpy(bool) & (raw.shape[1] > 1)
+        is_other = (filled > 0) & (is_note | (echoes == filled) | ((totals == 1) & (words == 1)))
+        self.skipped_rows += int(is_other.sum())
+        return (filled > 0) & ~is_other
+
+    def _without_sum(self, batch: pd.DataFrame) -> pd.DataFrame:
+        """A last row of totals, under any label or none, adds up what is above and lacks a session's texts."""
+        numbers, texts = batch.select_dtypes("number"), batch.select_dtypes(exclude="number")
+        self._sums, self._rows = self._sums.add(numbers.sum(), fill_value=0), self._rows + len(batch)
+        if self._is_typed or self._rows < 3 or batch.empty or (last := numbers.iloc[-1].dropna()).sum() == 0:
+            return batch
+        is_bare = (texts.iloc[-1] != "").sum() < max((texts.iloc[0] != "").sum(), texts.shape[1] > 0)
+        if is_bare and np.allclose(2 * last, self._sums[last.index], rtol=1e-4, atol=0):
+            self.skipped_rows += 1
+            return batch.iloc[:-1]
+        return batch

@@ -15,6 +15,7 @@ MAX_LINE_CHARS = 10_000
 # The present draw comes first. Memory figures look alike, but end in a unit of their own.
 _RAIL = re.compile(r"(?<!\S)([A-Z][A-Z0-9_]{0,40})\s(\d{1,7})(?:mW)?(?:/\d+(?:mW)?){1,2}(?![\w/])")
 _TIME = re.compile(r"\d\d-\d\d-\d{4} \d\d:\d\d:\d\d")
+_ISO_DATE = re.compile(r"(\d{4})-(\d\d-\d\d)[T ]")
 
 
 def _durations_s(times: "pd.Series[pd.Timestamp]") -> "pd.Series[float]":
@@ -41,7 +42,9 @@ def read_tegrastats(log: str | os.PathLike[str], interval_s: float | None = None
             for line in iter(lambda: file.readline(MAX_LINE_CHARS), ""):
                 if rails := {name: int(mw) / 1000 for name, mw in _RAIL.findall(line) if name != "NC"}:
                     rows.append(rails)
-                    stamps.append(found[0] if (found := _TIME.search(" ".join(line.split()))) else None)
+                    stamps.append(
+                        found[0] if (found := _TIME.search(_ISO_DATE.sub(r"\2-\1 ", " ".join(line.split())))) else None
+                    )
     except OSError as error:
         raise PowerError(f"{log}: {error.strerror}; give a file from `tegrastats --logfile`") from None
     if not rows:
@@ -51,7 +54,11 @@ def read_tegrastats(log: str | os.PathLike[str], interval_s: float | None = None
     # A logger that is killed leaves its last line cut short.
     if len(rows) > 1 and rows[-1].keys() < rows[-2].keys():
         samples, stamps = samples.iloc[:-1], stamps[:-1]
-    times = pd.to_datetime(pd.Series(stamps, dtype=object), format="%m-%d-%Y %H:%M:%S", errors="coerce")
-    is_stamped = interval_s is None and times.notna().all() and times.nunique() > 1
+    times = pd.to_datetime(pd.Series(stamps, dtype=object), format="%m-%d-%Y %H:%M:%S", errors="coerce").ffill().bfill()
+    is_stamped = interval_s is None and times.nunique() > 1
     samples = samples.assign(duration_s=_durations_s(times) if is_stamped else interval_s or DEFAULT_INTERVAL_S)
-    return samples.assign(energy_j=samples["total_w"] * samples["duration_s"], time=times)
+    samples = samples.assign(energy_j=samples["total_w"] * samples["duration_s"], time=times)
+    samples.attrs["interval"] = (
+        "from the timestamps" if is_stamped else "as given" if interval_s else "assumed to be 1 s"
+    )
+    return samples

@@ -1,15 +1,18 @@
 """The CPU's watts from any of the four dialects. Currents are in mA and speeds in kHz."""
 
+import math
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from statistics import median
 
-from fedwatt_power.model import Cpu, Part, watts_of
+from fedwatt_power.model import BUSY_CORES, EXACT, Cpu, Part, watts_of
 from fedwatt_power.profiles.values import Values
 
 Shape = tuple[tuple[int, int], ...]  # each cluster's cores and top MHz, the fastest first
 
 MIN_BIG_CORE_MA, SUSPECT_CORE_MA, MAX_STEP_MA = 15, 1200, 5000
 MAX_CLUSTER_MA = 4000  # 15 W, more than a phone can shed
+SUSPECT_BUSY_W = 10
 MAX_OVERHEAD_MA = 500
 MIN_AWAKE_MA = 1
 MAX_KHZ, DEFAULT_TABLE_KHZ = 6e6, 400_000
@@ -40,6 +43,7 @@ _DIALECTS = (
         "Android 9+", "cpu.core_power.cluster", "cpu.core_speeds.cluster", "cpu.cluster_power.cluster", _NEW_AWAKE
     ),
     _Dialect("clustered", "cpu.active.cluster", "cpu.speeds.cluster", "cpu.cluster_power.cluster", _OLD_AWAKE),
+    _Dialect("oldest", "cpu.core_power", "cpu.core_speeds", "cpu.cluster_power.cluster", _NEW_AWAKE),
     _Dialect("oldest", "cpu.active", "cpu.speeds", "cpu.cluster_power.cluster", _OLD_AWAKE),
 )
 
@@ -56,32 +60,43 @@ class _PlaceholderError(Exception):
     pass
 
 
+def _falls(numbers: list[float]) -> bool:
+    """By most of its steps, so that one wrong value cannot turn a table round."""
+    return sum((a > b) - (a < b) for a, b in pairwise(numbers)) > 0
+
+
 def _speeds_khz(values: Values, key: str, findings: list[str]) -> list[float]:
-    speeds = []
-    for stated in values.array(key):
-        speed = stated * 1000 if 0 < stated < 10_000 else stated if stated > 0 else 0
-        while speed > MAX_KHZ:
-            speed /= 10
-        if speed and speed != stated:
-            findings.append(f"{key} has speeds with too many or too few zeros: rescaled")
-        speeds.append(speed)
+    stated = [speed if speed > 0 else 0 for speed in values.array(key)]
+    usual = median(stated) if stated else 0
+    speeds = [min(speed * (1e3 if usual < 1e4 else 1e-3 if usual > 1e8 else 1), 1e12) for speed in stated]
+    slow_end = len(speeds) - 1 if _falls(speeds) else 0
+    for at in range(len(speeds)):
+        neighbours = speeds[max(at - 1, 0) : at] + speeds[at + 1 : at + 2]
+        can_judge = len(speeds) > 3 and (len(neighbours) == 2 or at == slow_end) and min(neighbours) > 0
+        while speeds[at] > MAX_KHZ or (can_judge and speeds[at] > 3 * max(neighbours)):
+            speeds[at] /= 10
+    if speeds != stated:
+        findings.append(f"{key} has speeds with too many or too few zeros: rescaled")
     return speeds
 
 
 def _top_current_ma(key: str, currents: list[float], speeds: list[float], findings: list[str]) -> float:
     if speeds and len(speeds) != len(currents):
         findings.append(f"{key} has {len(currents)} currents for {len(speeds)} speeds: aligned at the top speed")
-    is_descending = bool(speeds) and speeds[0] > speeds[-1]
-    if is_descending:
+    if _falls(speeds):
         findings.append(f"the speeds of {key} descend")
         currents, speeds = currents[::-1], speeds[::-1]
     if speeds != sorted(speeds):
         findings.append(f"the speeds of {key} are out of order")
-    if currents[0] > currents[-1]:
+    if _falls(currents):
         findings.append(f"{key} runs opposite to its speeds: reversed")
         currents = currents[::-1]
     steps_from_end = speeds[::-1].index(max(speeds)) if speeds else 0
-    return currents[-1 - min(steps_from_end, len(currents) - 1)]
+    top_ma = currents[-1 - min(steps_from_end, len(currents) - 1)]
+    if top_ma < max(currents) / 2:
+        findings.append(f"{key} has only {top_ma:g} mA at its top speed: its highest current is used")
+        return max(currents)
+    return top_ma
 
 
 def _cores(values: Values, dialect: _Dialect, numbers: list[int], position: int, findings: list[str]) -> int:
@@ -99,12 +114,14 @@ def _clusters(values: Values, dialect: _Dialect, findings: list[str]) -> list[_C
     """The fastest first; none if the dialect is absent. A garbage current is 0."""
     is_oldest = dialect.name == "oldest"
     # Without cpu.speeds, a lone cpu.active is the newer dialects' overhead.
-    is_there = values.array("cpu.active") and (values.array("cpu.speeds") or len(values.array("cpu.active")) > 1)
+    is_there = len(values.array(dialect.currents)) > (not values.array(dialect.speeds))
     numbers = ([0] if is_there else []) if is_oldest else values.numbers_after(dialect.currents)[:MAX_CLUSTERS]
+    if numbers and not is_oldest and dialect.name != "policy":
+        numbers = sorted({*numbers, *values.numbers_after(dialect.speeds)[:MAX_CLUSTERS]})
     clusters = []
     for position, number in enumerate(numbers):
         suffix = "" if is_oldest else number
-        key, currents = f"{dialect.currents}{suffix}", values.array(f"{dialect.currents}{suffix}")
+        key, currents = f"{dialect.currents}{suffix}", values.array(f"{dialect.currents}{suffix}") or [math.nan]
         speeds = _speeds_khz(values, f"{dialect.speeds}{position if dialect.name == 'policy' else suffix}", findings)
         if sorted((currents[0], currents[-1])) in _SAMPLE_ENDS_MA or (
             speeds == [DEFAULT_TABLE_KHZ] and len(currents) == 1
@@ -112,7 +129,7 @@ def _clusters(values: Values, dialect: _Dialect, findings: list[str]) -> list[_C
             raise _PlaceholderError(f"{key} holds Android's sample values")
         is_sound = all(0 <= current <= MAX_STEP_MA for current in currents)
         if not is_sound:
-            findings.append(f"{key} holds garbage")
+            findings.append(f"{key} is missing or holds garbage")
         core_ma = _top_current_ma(key, currents, speeds, findings) if is_sound else 0
         clusters.append(
             _Cluster(max(speeds, default=0), core_ma, number, _cores(values, dialect, numbers, position, findings))
@@ -141,16 +158,21 @@ def _watts(
     big = clusters[0]
     if big.top_khz and big.number != max(cluster.number for cluster in clusters):
         findings.append(f"the fastest cluster is number {big.number}, not the last")
-    steps_ma = []
+    steps_ma, spread = [], EXACT
     for cluster in clusters:
         core_ma = cluster.core_ma
         if core_ma * cluster.cores > MAX_CLUSTER_MA and cluster.cores > 1:
             findings.append(f"{core_ma:g} mA is too much for each of {cluster.cores} cores: read as their sum")
-            core_ma /= cluster.cores
+            core_ma, spread = core_ma / cluster.cores, (1.0, float(cluster.cores))
         elif core_ma > SUSPECT_CORE_MA:
             findings.append(f"{core_ma:g} mA for one core is suspect: kept")
         steps_ma += [overhead_ma(f"{dialect.overheads}{cluster.number}") + core_ma] + [core_ma] * (cluster.cores - 1)
-    active_ma = 0 if dialect.name == "oldest" else overhead_ma("cpu.active")
+    if spread == EXACT and (busy_w := watts_of(sum(steps_ma[:BUSY_CORES]))) > SUSPECT_BUSY_W:
+        findings.append(
+            f"{busy_w:.0f} W for {BUSY_CORES} cores is suspect, and may be a whole cluster's for each: kept"
+        )
+        spread = (1 / BUSY_CORES, 1.0)
+    active_ma = 0 if dialect.currents == "cpu.active" else overhead_ma("cpu.active")
     steps_ma[0] += active_ma
     awake_keys = dialect.awake if values.array("cpu.suspend") or dialect.awake is _OLD_AWAKE else _OLD_AWAKE
     awake_ma = max(sum(_overhead_ma(values, key, findings) for key in awake_keys), MIN_AWAKE_MA)
@@ -162,6 +184,7 @@ def _watts(
         Cpu(tuple(map(watts_of, accumulate(steps_ma, initial=awake_ma))), watts_of(active_ma + own_ma + big.core_ma)),
         f"{dialect.name} dialect, at 3.8 V: cores {listed}; fastest cluster {own_ma:g} mA, active {active_ma:g} mA, "
         f"awake {awake_ma:g} mA",
+        spread=spread,
     )
 
 

@@ -29,7 +29,10 @@ def read_wifi(values: Values, findings: list[str]) -> Part[Radio] | None:
     """Android uses the controller's currents or wifi.active, never both. The paper adds them."""
     rx_ma, tx_ma, idle_ma = (values.item(f"wifi.controller.{name}") for name in ("rx", "tx", "idle"))
     active_ma, on_ma = values.item("wifi.active"), values.item("wifi.on")
-    plain_w = watts_of(active_ma + (on_ma if 0 <= on_ma <= MAX_STANDBY_MA else 0)) if _is_plausible(active_ma) else None
+    if not 0 <= on_ma <= MAX_STANDBY_MA:
+        findings.append("wifi.on is not a plausible standby current: left out")
+        on_ma = 0
+    plain_w = watts_of(active_ma + on_ma) if _is_plausible(active_ma) else None
     plain = f"wifi.active {active_ma:g} mA + wifi.on {on_ma:g} mA at {BATTERY_V} V"
     if not _is_plausible(rx_ma, tx_ma):
         findings.append(f"the Wi-Fi controller's currents are {'implausible' if rx_ma or tx_ma else 'missing or zero'}")

@@ -79,7 +79,7 @@ def _from_bytes(content: bytes) -> Values:
         return _from_text_xml(content.lstrip())
     values = from_dumpsys(content.decode("utf-8-sig", "replace"))
     if not values.by_key:
-        raise ValueError("it holds no power values")
+        raise ValueError("it holds no power values, in UTF-8")
     return values
 
 

@@ -14,6 +14,7 @@ class Rapl:
 
     def __init__(self, zones: list[Path], proc: Path) -> None:
         self._zones, self._proc = zones, proc
+        self._busy_ticks = self._own_ticks = 0.0
         self._last: tuple[list[int], int, int] | None = None
 
     @classmethod
@@ -40,5 +41,7 @@ class Rapl:
         if last is None:
             return None
         spent_uj = sum((new - old) % (top + 1) for new, old, top in zip(counts_uj, last[0], ranges_uj, strict=True))
-        busy_ticks, own_ticks = self._last[1] - last[1], self._last[2] - last[2]
-        return spent_uj / 1e6 * (own_ticks / busy_ticks if busy_ticks > own_ticks else 1)
+        # One sample has only a few ticks, so the share has a short memory.
+        self._busy_ticks = self._busy_ticks / 2 + self._last[1] - last[1]
+        self._own_ticks = self._own_ticks / 2 + self._last[2] - last[2]
+        return spent_uj / 1e6 * (self._own_ticks / self._busy_ticks if self._busy_ticks > self._own_ticks else 1)
