@@ -27,6 +27,8 @@ def _column(column: Column, limit: int | None, size: int, seed: int) -> Array:
     values = _pattern(seed, int(np.prod(shape))).reshape(shape)
     if column.dtype.startswith("float"):
         return values.astype(column.dtype)
+    if limit and seed // 1000 % 2:  # features in one array may have smaller tables than its limit
+        limit = min(limit, 2)
     if limit or column.dtype == "uint8":
         return (values.astype(np.float64) * (limit or 256)).astype(column.dtype)
     # Other integers are masks or lengths, which must leave something to learn from.

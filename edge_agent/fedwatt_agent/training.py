@@ -44,11 +44,18 @@ def train(
     """Yield after each step, so that the caller can report or stop."""
     trainer.start(weights, recipe)
     used = np.zeros(data.size, bool)
-    examples, loss_sum = 0, 0.0
+    examples, step, loss_sum = 0, 0, 0.0
     rng = np.random.default_rng(seed)
     ahead = pairwise(chain(batches(data.size, recipe, manifest.min_batch, rng), [np.empty(0)]))
-    for step, (rows, following) in enumerate(ahead, start=1):
+    for rows, following in ahead:
         batch = data.take(rows) + draw(manifest.train_noise, len(rows), rng)
+        if (
+            manifest.labels
+            and manifest.labels.ignored is not None
+            and (batch[len(manifest.inputs)] == manifest.labels.ignored).all()
+        ):
+            continue  # there is nothing to learn, and most losses would be NaN
+        step += 1
         loss_sum += trainer.step(batch, is_last=not len(following))
         if not np.isfinite(loss_sum):
             raise DivergedError

@@ -72,9 +72,10 @@ class Labels:
     """Present when `y` holds class numbers, 0 to `classes` - 1, or the `ignored` value."""
 
     classes: PositiveCount
-    axis: PositiveCount
+    axis: PositiveCount | None = None
     ignored: int | None = None
     is_cross_entropy: bool = False
+    threshold: float | None = None  # instead of an axis, for one score that means yes or no
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -54,7 +55,12 @@ def _undisturbed() -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with (
+            warnings.catch_warnings(),
+            torch.random.fork_rng(devices=[]),
+            torch.enable_grad(),
+            patch.object(torch.distributions.Distribution, "_validate_args", False),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:
@@ -106,7 +112,8 @@ def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batc
 
             files[graph_file("executorch", kind)] = to_executorch(graph, manifest, max_batch)
     manifest = replace(manifest, files={name: blob_of(data) for name, data in files.items()})
-    max_abs_diff, answers = Parity(subject, _write(folder, manifest, files), steps.doubtful_batches).check()
+    sizes = steps.doubtful_batches | ({max_batch} if "executorch" in runtimes else set())
+    max_abs_diff, answers = Parity(subject, _write(folder, manifest, files), sizes).check()
     _write(folder, replace(manifest, known_answers=answers), {})
     return max_abs_diff
 

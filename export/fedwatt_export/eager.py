@@ -1,13 +1,13 @@
 """Eager PyTorch behind the runtimes' interface: the reference that they are checked against."""
 
-import copy
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedwatt_export.noise import Draws
-from fedwatt_export.subject import Subject, tensors_of
+from fedwatt_export.subject import Subject
 from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import Recipe
 
@@ -19,19 +19,21 @@ class EagerTrainer:
         self._subject, self._manifest = subject, manifest
 
     def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
-        self._model = copy.deepcopy(self._subject.model)
-        for tensor, array in zip(self._tensors(), weights, strict=True):
+        self._instance = self._subject.instance()
+        for tensor, array in zip(self._tensors(self._manifest.weights), weights, strict=True):
             tensor.copy_(torch.from_numpy(array))
+        self._parameters = [tensor for tensor in self._instance.state.values() if tensor.requires_grad]
         self._optimizer = torch.optim.SGD(
-            self._model.parameters(), recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay
+            self._parameters, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay
         )
 
     def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
         self._optimizer.zero_grad()
-        loss = self._loss(self._model, batch)
-        loss.backward()
+        with self._instance.active():
+            loss = self._loss(batch)
+            loss.backward()
         gradients = []
-        for parameter in self._model.parameters():
+        for parameter in self._parameters:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.to_dense()
                 gradients.append(parameter.grad)
@@ -40,17 +42,20 @@ class EagerTrainer:
         return loss.item()
 
     def weights(self) -> list[Array]:
-        return [tensor.contiguous().numpy() for tensor in self._tensors()]
+        return [tensor.contiguous().numpy() for tensor in self._tensors(self._manifest.weights)]
+
+    def frozen(self) -> list[Array]:
+        return [tensor.numpy() for tensor in self._tensors(self._manifest.frozen)]
 
     def evaluate(self, batch: Sequence[Array]) -> float:
-        return self._loss(copy.deepcopy(self._subject.model).eval(), batch).item()
+        with self._subject.instance(training=False).active():
+            return self._loss(batch).item()
 
-    def _tensors(self) -> list[Tensor]:
-        tensors = tensors_of(self._model)
-        return [tensors[tensor.name].detach() for tensor in self._manifest.weights]
+    def _tensors(self, described: Iterable[Any]) -> list[Tensor]:
+        return [self._instance.state[tensor.name].detach() for tensor in described]
 
-    def _loss(self, model: nn.Module, batch: Sequence[Array]) -> Tensor:
+    def _loss(self, batch: Sequence[Array]) -> Tensor:
         count = len(self._manifest.columns)
         columns = [torch.tensor(array) for array in batch[:count]]
         with Draws(batch[count:]):
-            return self._subject.run(model, columns)[0]
+            return self._subject.run(columns)[0]

@@ -10,6 +10,8 @@ from fedwatt_export.errors import ExportError
 from fedwatt_wire.manifest import Column, DType
 from fedwatt_wire.messages import NAME
 
+TRACED_BATCH = 5
+
 
 def dtype_of(name: str, tensor: Tensor) -> DType:
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -60,4 +62,8 @@ class Example:
             # An example of zeros, or of one row, would hide wrong gradients.
             if whole.is_floating_point() and (whole == whole[0]).all():
                 part += torch.rand(part.shape, generator=generator, dtype=part.dtype)
+            elif whole.dtype != torch.bool and not whole.any():
+                part += torch.randint(
+                    256 if whole.dtype == torch.uint8 else 2, part.shape, generator=generator, dtype=part.dtype
+                )
         return batch

@@ -56,6 +56,10 @@ class Draws(TorchDispatchMode):
                 result = self._draw("uniform", shape) < (x if rest[0] is None else rest[0])
             case "uniform_":
                 result = rest[0] + (rest[1] - rest[0]) * self._draw("uniform", shape)
+            case "exponential_":
+                result = -(1 - self._draw("uniform", shape)).clamp(max=1 - 2**-24).log() / rest[0]
+            case "normal" if isinstance(x, Tensor):
+                result = x.detach() + torch.as_tensor(rest[0]).detach() * self._draw("normal", shape)
             case "normal_":
                 result = rest[0] + rest[1] * self._draw("normal", shape)
             case _:

@@ -67,7 +67,7 @@ class Parity:
         except _MismatchError as mismatch:
             raise ExportError(
                 f"the exported step disagrees with PyTorch ({mismatch}), so no bundle was written; "
-                "look for hooks, or Python state that changes between calls"
+                "look for Python state that changes between calls, or an example on which the loss saturates"
             ) from None
         except GraphError as error:
             raise ExportError(f"the exported step does not run ({error}); use other layers") from None
@@ -116,6 +116,9 @@ class Parity:
         for batch in batches:
             _difference("the loss", trainer.step(batch), self._eager.step(batch))
 
+        for tensor, kept, now in zip(self._manifest.frozen, self._bundle.frozen(), self._eager.frozen(), strict=True):
+            if not np.array_equal(kept, now, equal_nan=True):
+                raise _MismatchError(f"{tensor.name} changes in PyTorch, but not in the trace")
         names = [tensor.name for tensor in self._manifest.weights]
         ours, expected = list(trainer.weights()), self._eager.weights()
         largest = max(map(_difference, names, ours, expected))
@@ -138,6 +141,7 @@ class Parity:
     def _known_answer(self, trainers: Sequence[Trainer], recipe: Recipe) -> KnownAnswer | None:
         """A made-up case that PyTorch can train on and every runtime gets right with room to spare, if there is one."""
         manifest, ranges = self._manifest, tuple(map(_usual_range, self._bundle.initial_weights()))
+        errors = []
         for seed in range(MADE_UP_SEEDS):
             case = KnownAnswer(replace(recipe, lr=0.0), seed, ranges, (), ())
             try:
@@ -149,4 +153,7 @@ class Parity:
             is_finite = np.isfinite([*known.losses, *np.ravel(known.sketches)]).all()
             if is_finite and not any(known_answer.find_error(manifest, answer, known, 0.01) for answer in given):
                 return known
+            errors += [known_answer.find_error(manifest, given[0], known, 0.5)] if is_finite else []
+        if len(errors) > 1 and all(errors):
+            raise _MismatchError(f"{errors[0]} is wrong on other weights than the initial ones")
         return None

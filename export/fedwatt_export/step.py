@@ -1,19 +1,22 @@
 """The training step and the evaluation as pure functions of tensors, traced into graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
 from fedwatt_export.errors import ExportError
+from fedwatt_export.example import TRACED_BATCH
+from fedwatt_export.instance import Instance
+from fedwatt_export.labels import predict
 from fedwatt_export.passes.editing import results_of, with_results
 from fedwatt_export.passes.layout import sink_transposes
+from fedwatt_export.passes.masks import guard_masks
 from fedwatt_export.passes.simplify import simplify
-from fedwatt_export.subject import TRACED_BATCH, Subject
-from fedwatt_export.tracing import Trace, trace
+from fedwatt_export.subject import Subject
+from fedwatt_export.tracing import Trace, Watching, trace
 from fedwatt_wire.manifest import HYPERPARAMETERS, Noise, StepKind
 
 _AVERAGEABLE = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -38,29 +41,27 @@ class Steps:
     doubtful_batches: set[int]
 
 
-def _bound(subject: Subject, state: dict[str, Tensor]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: torch.func.functional_call(subject.model, state, args, kwargs)
-
-
 def _trace_training(subject: Subject, buffers: Sequence[str]) -> Trace:
     """Results: the loss; the parameters after plain SGD; after momentum and decay; the momentum; the buffers."""
     batched = len(subject.example.columns)
 
-    def step(*args: Tensor) -> list[Tensor]:
+    def step(watching: Watching, *args: Tensor) -> list[Tensor]:
         batch, (lr, momentum, decay, *rest) = args[:batched], args[batched:]
         state = dict(zip(subject.tensors, rest, strict=False))
         velocities, weights = rest[len(state) :], [state[name] for name in subject.trained]
         leaves = [weight.detach().requires_grad_() for weight in weights]
         state |= dict(zip(subject.trained, leaves, strict=True)) | {name: state[name].clone() for name in buffers}
-        loss, _ = subject.run(_bound(subject, state), batch)
-        # Seeding the backward pass with -lr saves a pass over every gradient. The momentum is scaled likewise.
-        moves = torch.autograd.grad(loss, leaves, -lr)
+        instance = Instance(subject.model, state)
+        with instance.active(), watching():
+            loss, _ = subject.run(batch)
+            # Seeding the backward pass with -lr saves a pass over every gradient. The momentum is scaled likewise.
+            moves = torch.autograd.grad(loss, leaves, -lr)
         # As one chain, momentum * v - lr * decay * w needs two temporaries of a weight's size, not three.
         kept = momentum.clamp(min=1e-12)
         shrink = -lr * decay / kept
         velocities = [(v + shrink * w) * kept + move for v, w, move in zip(velocities, weights, moves, strict=True)]
         updated = [w + change for changes in (moves, velocities) for w, change in zip(weights, changes, strict=True)]
-        return [loss.detach(), *updated, *velocities, *(state[name].detach() for name in buffers)]
+        return [loss.detach(), *updated, *velocities, *(instance.state[name].detach() for name in buffers)]
 
     hyperparameters = [torch.zeros(()) for _ in HYPERPARAMETERS]
     velocities = [torch.zeros(subject.tensors[name].shape) for name in subject.trained]
@@ -70,13 +71,13 @@ def _trace_training(subject: Subject, buffers: Sequence[str]) -> Trace:
 def _trace_evaluation(subject: Subject) -> Trace:
     batched = len(subject.example.columns)
 
-    def evaluate(*args: Tensor) -> list[Tensor]:
+    def evaluate(watching: Watching, *args: Tensor) -> list[Tensor]:
         state = {name: tensor.clone() for name, tensor in zip(subject.tensors, args[batched:], strict=True)}
-        loss, output = subject.run(_bound(subject, state), args[:batched])
-        return [loss, output.argmax(subject.labels.axis)] if subject.labels else [loss]
+        with Instance(subject.model, state, training=False).active(), watching():
+            loss, output = subject.run(args[:batched])
+        return [loss, predict(output, args[batched - 1], subject.labels)] if subject.labels else [loss]
 
-    with subject.evaluating():
-        return trace(subject, evaluate, (*subject.example.batch(TRACED_BATCH), *_state(subject)))
+    return trace(subject, evaluate, (*subject.example.batch(TRACED_BATCH), *_state(subject)))
 
 
 def _state(subject: Subject) -> list[Tensor]:
@@ -108,8 +109,11 @@ def trace_steps(subject: Subject) -> Steps:
     untrained = [name for name in subject.tensors if name not in subject.trained]
     training, evaluation = _trace_training(subject, untrained), _trace_evaluation(subject)
 
+    inputs = training.module.graph.find_nodes(op="placeholder")
+    guard_masks(training.module, inputs[batched + len(training.noise)])
+
     # A tensor that the step hands back untouched is a constant, and need not travel every round.
-    given = training.module.graph.find_nodes(op="placeholder")[-count - len(subject.tensors) :]
+    given = inputs[-count - len(subject.tensors) :]
     sources, results = dict(zip(subject.tensors, given, strict=False)), results_of(training.module)
     changed = {name: at for at, name in enumerate(untrained, 1 + 3 * count) if results[at] is not sources[name]}
     for name in changed:
@@ -123,12 +127,12 @@ def trace_steps(subject: Subject) -> Steps:
         return {f"next_{prefix}{index}": first + index for index in range(count)}
 
     state = [alias[name] for name in subject.tensors]
-    inputs = [*HYPERPARAMETERS, *state, *_numbered("m", count)]
+    names = [*HYPERPARAMETERS, *state, *_numbered("m", count)]
     buffers = {f"next_{alias[name]}": at for name, at in changed.items()}
     plain = {"loss": 0} | outputs("w", 1) | buffers
     full = plain | outputs("w", 1 + count) | outputs("m", 1 + 2 * count)
     return Steps(
-        {"sgd": _graph(training, batched, inputs, plain), "momentum": _graph(training, batched, inputs, full)},
+        {"sgd": _graph(training, batched, names, plain), "momentum": _graph(training, batched, names, full)},
         _graph(evaluation, batched, state, {"loss": 0} | ({"predicted": 1} if subject.labels else {})),
         list(changed),
         frozen,

@@ -1,93 +1,116 @@
-"""A private copy of the user's model, with what export has to know about it."""
+"""The user's model, with what export has to know about it."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import random
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedwatt_export.errors import ExportError, summary
-from fedwatt_export.example import Example, dtype_of
+from fedwatt_export.example import TRACED_BATCH, Example, dtype_of
+from fedwatt_export.instance import Instance, tensors_of
 from fedwatt_export.labels import LossFn, find_labels
 from fedwatt_wire import manifest
 
-TRACED_BATCH = 5
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors that would get a gradient."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+            yield from [node.variable] if hasattr(node, "variable") else ()
+
+
+def _python_randomness() -> object:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
 
 
 class Subject:
     def __init__(self, model: nn.Module, example: Example, loss_fn: LossFn | None) -> None:
-        if not isinstance(model, nn.Module):
-            raise ExportError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        self.example = example
+        if not isinstance(model, nn.Module) or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
+            raise ExportError(f"the model must be a torch.nn.Module that is not scripted, not {type(model).__name__}")
+        self.model, self.example = model, example
         self.loss_fn: LossFn = loss_fn if loss_fn is not None else nn.functional.cross_entropy
-        try:
-            self.model = copy.deepcopy(model).cpu()
-        except Exception as error:
-            raise ExportError(f"the model cannot be copied ({summary(error)})") from error
-        # A layer that the user put in evaluation mode inside a training model stays so.
-        if not self.model.training:
-            self.model.train()
-        self.tensors = tensors_of(self.model)
         self._check_tensors()
+        self.tensors = {name: t.detach().cpu().requires_grad_(t.requires_grad) for name, t in tensors_of(model).items()}
         output, self.trained = self._probe_any_batch()
         if not self.trained:
             raise ExportError("no parameter gets a gradient from the loss; check requires_grad")
-        self.labels = find_labels(output, example, self.loss_fn)
+        with self.instance().active():
+            self.labels = find_labels(output, example, self.loss_fn)
         self.inputs = tuple(map(self._with_limit, range(len(example.columns) - 1)))
         # BatchNorm on flat features, for one, cannot train on a single example.
         self.min_batch = 2 if self._failure(example.batch(1)) else 1
 
-    def run(self, model: Callable[..., Any], batch: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        """The loss and the output of `model`, which is a copy of ours or stands for it."""
+    def instance(self, *, training: bool = True) -> Instance:
+        """One with copies of the initial tensors."""
+        state = {name: t.detach().clone().requires_grad_(t.requires_grad) for name, t in self.tensors.items()}
+        return Instance(self.model, state, training=training)
+
+    def run(self, batch: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        """The loss and the output of the instance that is active."""
         args, kwargs = self.example.arguments(batch[:-1])
-        output = model(*args, **kwargs)
+        output = self.model(*args, **kwargs)
         loss = self.loss_fn(output, batch[-1])
         if loss.numel() != 1:
             raise ValueError(f"the loss must be one number, not of shape {tuple(loss.shape)}")
         return loss.reshape(()).float(), output
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training
-
     def describe(self, names: Sequence[str]) -> tuple[manifest.Tensor, ...]:
         keys: dict[int, list[str]] = {}
         for key, tensor in self.model.state_dict(keep_vars=True).items():
             keys.setdefault(id(tensor), []).append(key)
+        tensors = tensors_of(self.model)
         return tuple(
             manifest.Tensor(name, tuple(keys.get(id(tensor), ())), dtype_of(name, tensor), tuple(tensor.shape))
-            for name, tensor in ((name, self.tensors[name]) for name in names)
+            for name, tensor in ((name, tensors[name]) for name in names)
         )
 
     def _check_tensors(self) -> None:
-        for name, tensor in self.tensors.items():
+        for name, tensor in tensors_of(self.model).items():
             if nn.parameter.is_lazy(tensor):
                 raise ExportError(f"{name} is not initialised yet; run the model once before export")
             if tensor.requires_grad and tensor.dtype != torch.float32:
                 raise ExportError(f"{name} has type {tensor.dtype}; devices train float32, so call .float()")
             if tensor.requires_grad and not tensor.isfinite().all():
                 raise ExportError(f"{name} holds NaN or infinity; initialise it")
+            if tensor._backward_hooks:
+                raise ExportError(f"{name} has a gradient hook, which devices cannot run; do its work in forward")
 
     def _probe(self, batch: Sequence[Tensor]) -> tuple[Any, list[str]]:
-        """Run one eager step on a copy. Return the output and the parameters that got a gradient."""
-        model = copy.deepcopy(self.model)
-        loss, output = self.run(model, batch)
-        if loss.requires_grad:
-            loss.backward()
-        return output, [name for name, parameter in model.named_parameters() if parameter.grad is not None]
+        """Run one eager step. Return the output and the parameters that got a gradient."""
+        instance, randomness = self.instance(), _python_randomness()
+        storage = {name: (tensor, tensor.data_ptr()) for name, tensor in instance.state.items()}
+        with instance.active():
+            loss, output = self.run(batch)
+            own = {id(tensor) for tensor, _ in storage.values()}
+            if stray := next((leaf.shape for leaf in _leaves(loss) if id(leaf) not in own), None):
+                raise ExportError(
+                    f"a parameter of shape {tuple(stray)} is not the model's; move it there, or detach it"
+                )
+            if loss.requires_grad:
+                loss.backward()
+        # A trace would keep the outcome of this one run for ever.
+        if moved := [name for name, (tensor, address) in storage.items() if tensor.data_ptr() != address]:
+            raise ExportError(f"the model assigns to {moved[0]}.data; use copy_() under torch.no_grad()")
+        if _python_randomness() != randomness:
+            raise ExportError("the model draws from Python's or NumPy's random numbers; use torch.rand and torch.where")
+        return output, [
+            name for name, (tensor, _) in storage.items() if tensor.requires_grad and tensor.grad is not None
+        ]
 
     def _failure(self, batch: Sequence[Tensor]) -> str | None:
         try:
             self._probe(batch)
+        except ExportError:
+            raise
         except Exception as error:
             return summary(error)
         return None
@@ -100,22 +123,38 @@ class Subject:
                 raise ExportError(
                     f"the model fails on a batch of {size} ({failure}); take the batch size from its input"
                 )
+        try:
+            with self.instance(training=False).active():
+                self.run(self.example.batch(TRACED_BATCH))
+        except Exception as error:
+            raise ExportError(
+                f"the loss fails on the model in eval() ({summary(error)}); let it take both outputs"
+            ) from error
+        self._refuse_counters()
         return self._probe(self.example.batch(TRACED_BATCH))
 
+    def _refuse_counters(self) -> None:
+        """A Python number that moves on with every call would stand still on a device."""
+        numbers = []
+        with self.instance().active() as model:
+            for _ in range(2):
+                self.run(self.example.batch(TRACED_BATCH))
+                modules = model.named_modules()
+                numbers.append({f"{at}.{key}": v for at, m in modules for key, v in vars(m).items() if type(v) is int})
+        if moving := [name for name, value in numbers[1].items() if numbers[0].get(name) != value]:
+            raise ExportError(f"{moving[0].lstrip('.')} counts calls in Python; make it a buffer, or remove it")
+
     def _with_limit(self, index: int) -> manifest.Column:
-        """An integer input is bounded if the model rejects both -1 and the size of an embedding table."""
+        """An integer input is bounded if the model rejects -1, and the size of an embedding table in every position."""
         column, batch = self.example.columns[index], self.example.batch(TRACED_BATCH)
         sizes = sorted({m.num_embeddings for m in self.model.modules() if isinstance(m, nn.Embedding)})
 
-        def fails(value: int) -> bool:
-            return bool(self._failure([torch.full_like(t, value) if at == index else t for at, t in enumerate(batch)]))
+        def fails(value: int, position: int | slice) -> bool:
+            changed = batch[index].clone()
+            changed.view(TRACED_BATCH, -1)[:, position] = value
+            return bool(self._failure([*batch[:index], changed, *batch[index + 1 :]]))
 
-        if not sizes or column.dtype not in ("int32", "int64") or not fails(-1):
+        if not sizes or column.dtype not in ("int32", "int64") or not fails(-1, slice(None)):
             return column
-        # Several features in one array may each have a table of their own, so there only the largest is a bound.
-        return replace(column, limit=next(filter(fails, sizes[-1:] if column.shape else sizes), None))
-
-
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters, then buffers. A tied tensor appears once."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        positions = range(batch[index][0].numel())
+        return replace(column, limit=next((size for size in sizes if all(fails(size, at) for at in positions)), None))

@@ -9,9 +9,9 @@ from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from torch import Tensor
 
 from fedwatt_export.errors import ExportError, summary
+from fedwatt_export.example import TRACED_BATCH
 from fedwatt_export.passes.editing import batch_symbol, value_of
 from fedwatt_export.step import Graph
-from fedwatt_export.subject import TRACED_BATCH
 from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest
 
 

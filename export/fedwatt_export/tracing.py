@@ -1,7 +1,7 @@
 """Trace a function of tensors into a graph of simple operators, with a symbolic batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import getitem
@@ -32,6 +32,7 @@ from fedwatt_export.subject import Subject
 from fedwatt_export.to_onnx.operators import LOWERINGS
 from fedwatt_wire.manifest import Noise
 
+Watching = Callable[[], AbstractContextManager[None]]
 MAX_PROBED_BATCH = 512
 _DATA_DEPENDENT = (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
 
@@ -115,12 +116,14 @@ def _doubtful_batches(sizes: ShapeEnv, batch: Any) -> set[int]:
 
 
 def trace(subject: Subject, function: Callable[..., list[Tensor]], example: Sequence[Tensor]) -> Trace:
+    """`function` takes a context to run the model in, then tensors like `example`."""
     batched, sizes, blame = len(subject.example.columns), ShapeEnv(), Blame(subject.model)
     fakes, table = _fakes(example, batched, sizes), forms.operator_forms(LOWERINGS)
 
-    def watched(*args: Tensor) -> list[Tensor]:
+    @contextmanager
+    def watching() -> Iterator[None]:
         with _traceable(subject), forms.layer_forms(), blame.following(), Draws():
-            return function(*args)
+            yield
 
     def once(traced: Callable[..., Any]) -> GraphModule:
         module = make_fx(traced, table, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
@@ -129,7 +132,7 @@ def trace(subject: Subject, function: Callable[..., list[Tensor]], example: Sequ
 
     try:
         with enable_python_dispatcher():
-            module = once(watched)
+            module = once(lambda *args: function(watching, *args))
             if _mutates(module):
                 module.recompile()
                 module = once(torch.func.functionalize(module))
@@ -142,7 +145,8 @@ def trace(subject: Subject, function: Callable[..., list[Tensor]], example: Sequ
     batch: Any = fakes[0].shape[0]
     if isinstance(batch, int) or batch.node.expr.is_number:
         raise ExportError(
-            "the model loops over the batch or turns its size into an int; use operations on the whole batch"
+            "the model or its loss loops over the batch, or passes its size to int(), float() or range(); "
+            "use the size as it is, or torch.arange"
         )
 
     noise = lift_draws(module, module.graph.find_nodes(op="placeholder")[batched - 1])

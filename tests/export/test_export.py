@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -7,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from fedwatt_export import ExportError, export, forms
+from fedwatt_export.example import Example
 from fedwatt_export.source import load
+from fedwatt_export.subject import Subject
 from tests.support import models
 from tests.support.fleet import command
 from tests.support.zoo import Fn
@@ -44,6 +48,19 @@ def test_a_gradient_that_is_slightly_wrong_writes_nothing(tmp_path, monkeypatch,
     assert list(tmp_path.iterdir()) == []
 
 
+OUTSIDER = nn.Parameter(torch.ones(4))
+
+
+def renormalised(x, layer):
+    layer.weight.data = layer.weight.data.clamp(-5, 5)
+    return layer(x)
+
+
+def counting(x, layer):
+    layer.calls = getattr(layer, "calls", 0) + 1
+    return layer(x) * min(layer.calls / 20, 1)
+
+
 def packed(x, lstm):
     lengths = (x[:, 0] > 0) + 4
     return lstm(nn.utils.rnn.pack_padded_sequence(x.view(-1, 5, 4), lengths, True, False))[1][0][0]
@@ -70,6 +87,10 @@ class Branching(nn.Linear):
         (Fn(packed, nn.LSTM(4, 4, batch_first=True)), "pack_padded_sequence"),
         (Fn(lambda x, layer: torch.stack([layer(row) for row in x]), nn.Linear(20, 4)), "loops over the batch"),
         (Fn(lambda x, layer: layer(x) * (2 if x.size(0) > 100 else 1), nn.Linear(20, 4)), r"batch sizes \[101\]"),
+        (Fn(lambda x, layer: layer(x) * random.random(), nn.Linear(20, 4)), "Python's or NumPy's random"),
+        (Fn(lambda x, layer: layer(x) * OUTSIDER, nn.Linear(20, 4)), r"shape \(4,\) is not the model's"),
+        (Fn(counting, nn.Linear(20, 4)), "inner.0.calls counts calls in Python"),
+        (Fn(renormalised, nn.Linear(20, 4)), r"assigns to inner.0.weight.data"),
         (nn.Linear(20, 4).double(), "float32"),
         (nn.Linear(20, 4).requires_grad_(False), "no parameter gets a gradient"),
         (nn.LazyLinear(4), "not initialised"),
@@ -79,6 +100,38 @@ class Branching(nn.Linear):
 def test_an_unfit_model_is_explained(tmp_path, model, message):
     with pytest.raises(ExportError, match=message):
         export(model, models.mlp()[1], tmp_path / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("layer", "y", "loss_fn", "scores", "labels"),
+    [
+        (
+            nn.Linear(4, 1),
+            torch.arange(8.0) % 2,
+            lambda o, y: F.binary_cross_entropy_with_logits(o[:, 0], y),
+            [1],
+            {"threshold": 0},
+        ),
+        (nn.Linear(4, 3), torch.arange(8)[:, None] % 3, lambda o, y: F.cross_entropy(o, y[:, 0]), [3], {"axis": 1}),
+        (
+            nn.Linear(4, 9),
+            torch.arange(24).view(8, 3) % 3,
+            lambda o, y: F.cross_entropy(o, y, ignore_index=255),
+            [3, 3],
+            {"axis": 1, "ignored": 255},
+        ),
+        (
+            nn.Linear(4, 9),
+            torch.arange(24).view(8, 3) % 3,
+            lambda o, y: F.cross_entropy(o.view(-1, 3), y.view(-1)),
+            [3, 3],
+            {"axis": 2},
+        ),
+    ],
+)
+def test_the_classes_are_found_from_the_loss(layer, y, loss_fn, scores, labels):
+    subject = Subject(nn.Sequential(layer, nn.Unflatten(1, scores)), Example((torch.randn(8, 4), y)), loss_fn)
+    assert labels.items() <= vars(subject.labels).items()
 
 
 def test_a_folder_of_the_user_is_not_replaced(tmp_path):

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator
 from fedwatt_export import export
@@ -141,6 +142,45 @@ def test_dropout_is_fresh_each_step_at_pytorchs_rate_and_off_in_evaluation(tmp_p
     assert (masks[0] != masks[1]).mean() == pytest.approx(2 * 0.25 * 0.75, abs=0.03)
     evaluator = OnnxEvaluator(bundle.folder / "evaluate.onnx", [], 1)
     assert evaluator.run([np.ones((1, 4000), np.float32)], [x.numpy(), y.numpy()])[0] == 4000
+
+
+class Entangled(nn.Module):
+    """It reaches itself through a closure, an attribute and recomputation, and has a root of a ReLU."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.head = nn.Linear(3, 6), nn.utils.weight_norm(nn.Linear(6, 6)), nn.Linear(6, 5)
+        self.skip = lambda x: x + self.second(x)
+
+    def forward(self, x):
+        hidden = checkpoint(self.skip, self.first(x), use_reentrant=False)
+        self.penalty = -torch.distributions.Normal(hidden, 1).log_prob(torch.zeros(())).mean()
+        return self.head(hidden.relu().sqrt())
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_closures_see_the_trained_weights_as_in_a_plain_training_loop(tmp_path):
+    torch.manual_seed(0)
+    model, (x, y) = zoo.classify(Entangled(), 3)
+
+    def loss_fn(scores, y):
+        return (
+            nn.functional.cross_entropy(scores, y)
+            + model.penalty
+            + 0.1 * sum(p.square().sum() for p in model.parameters())
+        )
+
+    bundle = export(model, (x, y), tmp_path / "bundle", loss_fn).bundle
+    assert all(parameter.grad is None for parameter in model.parameters())
+    trainer, optimizer = trainer_for(bundle, Recipe()), torch.optim.SGD(model.parameters(), 0.02)
+    trainer.start(bundle.initial_weights(), Recipe(lr=0.02))
+    for _ in range(10):
+        trainer.step([x.numpy(), y.numpy()])
+        optimizer.zero_grad()
+        loss_fn(model(x), y).backward()
+        optimizer.step()
+    for ours, theirs in zip(trainer.weights(), model.parameters(), strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
 
 
 def test_the_manifest_says_what_data_fits(exported):
