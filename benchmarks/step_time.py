@@ -30,6 +30,8 @@ from tests.support import zoo
 
 CASES = ["consumer_mlp:128", "fashion_cnn:10", "fashion_cnn:32", "next_word:16", "cifar_cnn:32"]
 CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
+ONNX_ONLY = ["transformer"]  # ExecuTorch takes many minutes to lower it
+COLUMNS = "tuned", "onnx", "executorch"
 LR = 1e-4
 TURNS, TURN_S = 15, 0.12
 Step = Callable[[], object]
@@ -72,7 +74,7 @@ def medians_s(steps: dict[str, Step]) -> dict[str, float]:
 def measure(name: str, size: int, threads: int, folder: Path) -> str:
     model, example, *loss = zoo.build(name)
     if not (folder / name).exists():
-        export(model, example, folder / name, *loss, runtimes=["onnx", "executorch"])
+        export(model, example, folder / name, *loss, runtimes=["onnx", "executorch"][: 1 + (name not in ONNX_ONLY)])
     bundle, batch = Bundle.open(folder / name), Example(example).batch(size)
     peer = model, loss[0] if loss else torch.nn.functional.cross_entropy, batch
     steps = {"eager": pytorch_step(*peer, False, False), "fused": pytorch_step(*peer, True, False)}
@@ -80,8 +82,9 @@ def measure(name: str, size: int, threads: int, folder: Path) -> str:
     steps |= {runtime: fedwatt_step(bundle, runtime, batch, threads) for runtime in bundle.manifest.runtimes}
     torch.set_num_threads(threads)
     took_s = medians_s(steps)
-    ratios = (s / took_s["eager"] for s in (min(took_s["fused"], took_s["last"]), took_s["onnx"], took_s["executorch"]))
-    return f"| {name} | {size} | {took_s['eager'] * 1000:.2f} | " + " | ".join(f"{r:.2f}" for r in ratios) + " |"
+    took_s["tuned"] = min(took_s["fused"], took_s["last"])
+    ratios = (f"{took_s[key] / took_s['eager']:.2f}" if key in took_s else "not run" for key in COLUMNS)
+    return f"| {name} | {size} | {took_s['eager'] * 1000:.2f} | {' | '.join(ratios)} |"
 
 
 if __name__ == "__main__":

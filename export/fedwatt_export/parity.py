@@ -70,7 +70,9 @@ class Parity:
                 "look for Python state that changes between calls, or an example on which the loss saturates"
             ) from None
         except GraphError as error:
-            raise ExportError(f"the exported step does not run ({error}); use other layers") from None
+            raise ExportError(
+                f"the exported step does not run ({error}); use other layers or another runtime"
+            ) from None
         return largest, answers
 
     def _trainers(self, kind: StepKind) -> Iterator[Trainer]:
