@@ -67,7 +67,7 @@ def test_an_agent_on_another_platform(image_fleet, variable):
 
 def test_an_executorch_bundle_needs_no_option_and_frozen_weights_travel_once(fleet):
     model, example = models.awkward()
-    # XNNPACK cannot take the strided convolution and its ReLU6 as one piece; the depthwise one stays a convolution.
+    # XNNPACK cannot take the strided convolution and its ReLU6 as one piece; the grouped one stays a convolution.
     convolutions = nn.Conv2d(1, 2, 2, 2), nn.ReLU6(), nn.Conv2d(2, 8, 1, groups=2)
     model.head = nn.Sequential(
         nn.Dropout(0.1), nn.Unflatten(1, (1, 4, 4)), *convolutions, nn.Flatten(), nn.Linear(32, 4)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fedwatt_export.forms import winograd
+from fedwatt_export.forms import depthwise, winograd
 from fedwatt_export.forms.gather import across_axes, pixels_first, pixels_last, take, windows
 from fedwatt_export.forms.table import aten, is_static, layer_form, operator_form
 
@@ -14,6 +14,7 @@ Sizes = Sequence[int]
 
 MIN_WINOGRAD_CHANNELS = 16
 MAX_PATCH_GROWTH = 4  # unfolded patches stay in memory until the backward pass
+SMALL_LAYER = 2**14  # values an example, below which that memory does not matter
 MAX_POSITIONS = 2**20  # the tables of positions are part of the graph
 
 
@@ -34,7 +35,8 @@ def convolution(
     groups: int,
 ) -> Any:
     (batch, _, *sizes), (channels_out, channels_in, *kernel) = x.shape, weight.shape
-    if transposed or groups != 1 or not is_static(*x.shape[1:], *weight.shape):
+    is_depthwise = groups == channels_out == x.shape[1] > 1 and math.prod(kernel) <= depthwise.MAX_TAPS
+    if transposed or not (groups == 1 or is_depthwise) or not is_static(*x.shape[1:], *weight.shape):
         return NotImplemented
     stride, padding, dilation = (_per_axis(values, len(kernel)) for values in (stride, padding, dilation))
     axes = list(zip(sizes, kernel, stride, padding, dilation, strict=True))
@@ -46,7 +48,10 @@ def convolution(
         [windows(size, o, k, s, p, d) for o, (size, k, s, p, d) in zip(outputs, axes, strict=True)], sizes
     )
 
-    if taps == 1:
+    if is_depthwise:
+        spread = weight.flatten(1).t()[:, None].expand(-1, batch, -1)
+        y = depthwise.Depthwise.apply(pixels_first(x).flatten(0, -3), spread, reads)
+    elif taps == 1:
         y = take(pixels_first(x).flatten(0, -3), 0, reads[0]).reshape(-1, channels_in) @ weight.flatten(1).t()
     elif (
         {*stride, *dilation} == {1}
@@ -55,7 +60,9 @@ def convolution(
         and min(channels_in, channels_out) >= MIN_WINOGRAD_CHANNELS
     ):
         y = winograd.convolve(pixels_first(x), weight, padding, outputs)
-    elif taps * pixels * channels_in <= MAX_PATCH_GROWTH * max(math.prod(x.shape[1:]), pixels * channels_out):
+    elif taps * pixels * channels_in <= MAX_PATCH_GROWTH * max(
+        math.prod(x.shape[1:]), pixels * channels_out, SMALL_LAYER
+    ):
         patches = take(x.flatten(2).permute(1, 2, 0).contiguous(), 1, reads)
         y = patches.reshape(channels_in * taps, -1).t() @ weight.flatten(1).t().contiguous()
     else:

@@ -54,6 +54,11 @@ def hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tenso
     return grad * ((x > low) & (x < high)).to(grad.dtype)
 
 
+@operator_form(aten.hardswish_backward.default)
+def hardswish_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return grad * ((x / 3 + 0.5) * (x.abs() < 3).to(grad.dtype) + (x >= 3).to(grad.dtype))
+
+
 @operator_form(aten.rrelu_with_noise_backward.default)
 def rrelu_backward(grad: Tensor, x: Tensor, slopes: Tensor, *_: Any) -> Tensor:
     return grad * slopes
