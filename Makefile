@@ -7,7 +7,7 @@ demo: .venv/has-demo
 	$(BIN)/fedwatt demo
 
 test: .venv/has-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

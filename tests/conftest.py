@@ -1,3 +1,4 @@
+import fcntl
 import os
 from contextlib import closing
 from importlib.util import find_spec
@@ -9,8 +10,11 @@ from hypothesis import settings
 from fedwatt_wire.bundle import Bundle
 from tests.support.brokers import Mosquitto
 from tests.support.fleet import Fleet
+from tests.support.lab import Lab
 from tests.support.samples import EXAMPLES
 
+# Tests run side by side, and PyTorch's idle threads would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -35,15 +39,21 @@ def real_data():
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """Exports a model of the zoo by name, once. FEDWATT_TEST_BUNDLES keeps the bundles for a Python without PyTorch."""
-    folder = Path(os.environ.get("FEDWATT_TEST_BUNDLES") or tmp_path_factory.mktemp("bundles"))
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("FEDWATT_TEST_BUNDLES") or shared / "bundles")
+    folder.mkdir(exist_ok=True)
 
     def export_once(name):
-        if not (folder / name).exists():
-            from fedwatt_export import export
-            from tests.support.zoo import build
+        with (folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / name).exists():
+                from fedwatt_export import export
+                from tests.support.zoo import build
 
-            model, example, *loss_fn = build(name)
-            export(model, example, folder / name, *loss_fn, runtimes=["onnx", "executorch"][: 1 + (name in EXAMPLES)])
+                model, example, *loss_fn = build(name)
+                runtimes = ["onnx", "executorch"][: 1 + (name in EXAMPLES)]
+                export(model, example, folder / name, *loss_fn, runtimes=runtimes)
         return Bundle.open(folder / name)
 
     return export_once
@@ -57,6 +67,11 @@ def mlp_bundle(exported):
 @pytest.fixture(scope="session")
 def awkward_bundle(exported):
     return exported("awkward")
+
+
+@pytest.fixture
+def lab(tmp_path, mlp_bundle):
+    return Lab(tmp_path, mlp_bundle.folder)
 
 
 @pytest.fixture

@@ -1,58 +1,51 @@
-"""Scores a version on the coordinator's held-out data."""
+"""A version's metrics, from the coordinator's held-out data or from the devices' scores."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from fedwatt_agent.cores import big_cores
 from fedwatt_agent.data import DataError, Dataset
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+from fedwatt_agent.scoring import score
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.manifest import EVAL_GRAPH, Array, draw
+from fedwatt_wire.manifest import EVAL_GRAPH, Array, Manifest
+from fedwatt_wire.messages import Score
 
-BATCH = 128
 MAX_LOG = 700  # beyond this, exp overflows
+IN_MEMORY_BYTES = 2**28
 
 Metrics = dict[str, float | None]
 
 
+def metrics_of(scores: Iterable[Score], manifest: Manifest, stop_metric: str) -> Metrics:
+    """Means over all the labels, or nothing if there are none. A loss that is not finite is None."""
+    counted = [each for each in scores if each.count]
+    if not (total := sum(each.count for each in counted)):
+        return {}
+    loss = sum((math.nan if each.loss is None else each.loss) * (each.count / total) for each in counted)
+    has_perplexity = manifest.has_perplexity and (bool(manifest.target.shape) or stop_metric == "perplexity")
+    return {
+        "loss": loss if math.isfinite(loss) else None,
+        **({"perplexity": math.exp(loss) if loss < MAX_LOG else None} if has_perplexity else {}),
+        "accuracy": sum(each.correct for each in counted) / total if manifest.labels else None,
+    }
+
+
 class Evaluation:
-    def __init__(self, bundle: Bundle, data_path: Path, metric: str) -> None:
-        self._path, self._labels = data_path, bundle.manifest.labels
-        self._noise = bundle.manifest.eval_noise
-        is_of_interest = bool(bundle.manifest.target.shape) or metric == "perplexity"
-        self._has_perplexity = bundle.manifest.has_perplexity and is_of_interest
-        self._data = Dataset(data_path, bundle.manifest)
-        self._evaluator = OnnxEvaluator(bundle.folder / EVAL_GRAPH, bundle.frozen(), big_cores())
+    def __init__(self, bundle: Bundle, data_path: Path, stop_metric: str, threads: int) -> None:
+        self._path, self._manifest, self._stop_metric = data_path, bundle.manifest, stop_metric
+        self._data = Dataset(data_path, bundle.manifest, memory_bytes=IN_MEMORY_BYTES)
+        self._evaluator = OnnxEvaluator(bundle.folder / EVAL_GRAPH, bundle.frozen(), threads)
 
     def close(self) -> None:
         self._data.close()
 
     def score(self, weights: Sequence[Array]) -> Metrics:
-        """Means over the labels that are not ignored. A loss that is not finite is None."""
-        loss_sum, correct, total = 0.0, 0, 0
-        rng = np.random.default_rng(0)  # for a model that samples in evaluation too
-        for rows in np.array_split(np.arange(self._data.size), math.ceil(self._data.size / BATCH)):
-            batch = self._data.take(rows)
-            try:
-                loss, predicted = self._evaluator.run(weights, batch + draw(self._noise, len(rows), rng))
-            except GraphError as error:
-                raise DataError(f"{self._path} does not fit the model: {error}") from None
-            count = len(rows)
-            if self._labels:
-                counted = batch[-1] != self._labels.ignored
-                count = int(counted.sum())
-                correct += int(((predicted == batch[-1]) & counted).sum())
-            if count:
-                loss_sum, total = loss_sum + loss * count, total + count
-        if not total:
+        try:
+            scored = score(self._evaluator, self._manifest, self._data, weights)
+        except GraphError as error:
+            raise DataError(f"{self._path} does not fit the model: {error}") from None
+        if not scored.count:
             raise DataError(f"{self._path}: every label is ignored; give labelled examples")
-        loss = loss_sum / total
-        return {
-            "loss": loss if math.isfinite(loss) else None,
-            **({"perplexity": math.exp(loss) if loss < MAX_LOG else None} if self._has_perplexity else {}),
-            "accuracy": correct / total if self._labels else None,
-        }
+        return metrics_of([scored], self._manifest, self._stop_metric)

@@ -1,14 +1,15 @@
-"""Names the extra that a command lacks, before an import fails with a traceback."""
+"""The modules that each extra brings."""
 
 import sys
-from importlib.util import find_spec
 
-from fedwatt_wire import FedwattError
+from fedwatt_power.console import require_extra
 
-_COORDINATOR = ("pandas", "pyarrow", "rich", "safetensors", "tomllib" if sys.version_info >= (3, 11) else "tomli")
+_TOML = "tomllib" if sys.version_info >= (3, 11) else "tomli"
+_COORDINATOR = ("matplotlib", "pandas", "pyarrow", "rich", "safetensors", "scipy", _TOML, "tomlkit")
 _EXPORT = ("torch", "onnx")
 _MODULES = {
     "coordinator": _COORDINATOR,
+    "cluster": ("distributed",),
     "export": _EXPORT,
     "executorch": ("executorch",),
     "demo": ("amqtt", *_COORDINATOR, *_EXPORT),
@@ -16,8 +17,4 @@ _MODULES = {
 
 
 def require(extra: str) -> None:
-    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
-        raise FedwattError(
-            f"this command needs fedwatt[{extra}] ({', '.join(missing)} not found); "
-            f"in fedwatt's folder, run: pip install '.[{extra}]'"
-        )
+    require_extra(extra, _MODULES[extra])

@@ -1,57 +1,52 @@
-"""A run's durable state: the model, its versions and the ledger. It knows nothing of how updates travel."""
+"""A run's state: the model, its versions and the ledger. It knows nothing of how updates travel."""
 
-import json
-import secrets
-import time
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
-from fedwatt_coordinator import aggregation, estimates
-from fedwatt_coordinator.engine.events import Update
-from fedwatt_coordinator.evaluation import Evaluation, Metrics
+from fedwatt_coordinator.aggregation import GlobalModel
+from fedwatt_coordinator.engine.events import Committed, Update
+from fedwatt_coordinator.evaluation import Evaluation, Metrics, metrics_of
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.store.database import Database, Version
 from fedwatt_coordinator.store.folder import RunFolder
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_power.pricing import co2e_g
 from fedwatt_wire import FedwattError
-from fedwatt_wire.bundle import Bundle, read_tensors
-from fedwatt_wire.files import holds
-from fedwatt_wire.manifest import WEIGHTS_FILE, Array
-from fedwatt_wire.messages import Blob, Device, Ending, Usage
-from fedwatt_wire.schema import from_json, to_json
-
-# Like the stop rules, these decide how a run goes on, not what its stored figures mean.
-_MAY_CHANGE = ("concurrency", "aggregation_goal", "session_timeout_s")
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.compression import decode
+from fedwatt_wire.manifest import Array
 
 
-def _changed_keys(old_task: str, new_task: str) -> list[str]:
-    old, new = json.loads(old_task), json.loads(new_task)
-    changed = ["seed"] if old["seed"] != new["seed"] else []
-    for section in "local", "server":
-        changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
-    return changed
+class Run(ABC):
+    """A served and a simulated run differ in how they begin, and in what they keep of each version."""
 
+    bundle: Bundle
+    model: GlobalModel
+    latest: Version
 
-class Run:
-    """Creates the run in `out`, or takes it up at its last committed version."""
-
-    def __init__(self, task: Task, out: Path) -> None:
+    def __init__(self, task: Task, out: Path, threads: int, *, is_durable: bool) -> None:
         self.task = task
+        self.elapsed_s = self.server_cpu_s = 0.0
+        self.open_co2e_g = 0.0  # of sessions that are not in the database yet
         source = Bundle.open(Path(task.bundle))
         has = {"loss": True, "accuracy": source.manifest.labels, "perplexity": source.manifest.has_perplexity}
         if task.stop.target is not None and not has[task.stop.metric]:
             raise FedwattError(f'{source.folder}: this model has no {task.stop.metric}; set stop.metric = "loss"')
-        self._prices = Prices(task.carbon)
+        self.prices = Prices(task.carbon)
+        # Beside held-out data of the coordinator's own, the devices' scores get names of their own.
+        self._device_prefix = "device_" if task.eval_data else ""
+        self._evaluation = None
         with ExitStack() as stack:
-            self._evaluation = Evaluation(source, Path(task.eval_data), task.stop.metric) if task.eval_data else None
-            if self._evaluation:
+            if task.eval_data:
+                self._evaluation = Evaluation(source, Path(task.eval_data), task.stop.metric, threads)
                 stack.callback(self._evaluation.close)
             self.folder = RunFolder(out)
             stack.callback(self.folder.close)
-            self.db = Database(out, self._prices)
+            self.db = Database(out, self.prices, is_durable=is_durable)
             stack.callback(self.db.close)
             self.folder.prepare()
             self._open(source)
@@ -62,85 +57,103 @@ class Run:
 
     @property
     def co2e_g(self) -> float:
-        server_g = co2e_g(self._prices.server_j(self.server_cpu_s), self._prices.server_grid.g_per_kwh)
-        return float(self.db.sessions_co2e_g + server_g)
+        server_g = co2e_g(self.prices.server_j(self.server_cpu_s), self.prices.server_grid.g_per_kwh)
+        return float(self.db.sessions_co2e_g + self.open_co2e_g + server_g)
 
-    @property
-    def weights_blob(self) -> Blob:
-        return Blob(self.latest.sha256, self.bundle.manifest.files[WEIGHTS_FILE].size_bytes)
+    def history(self) -> list[Metrics]:
+        """The scores before those of `committed`."""
+        return self.db.metrics_before(self._scored_version())
 
-    def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
-        if ending == "died":
-            usage = estimates.with_last_moments(usage, self.db.usage(session))
-        self.db.record(session, device, usage, ending)
+    def committed(self) -> Committed:
+        """The latest version, with the scores that became known when it was made."""
+        awaits_scores = bool(self.task.local.holdout) and f"{self._device_prefix}loss" not in self.latest.metrics
+        return Committed(self.latest.version, self.db.metrics(self._scored_version()), awaits_scores)
+
+    def headline(self) -> str:
+        latest = self.latest
+        metrics = {"train loss": latest.train_loss, **self.committed().metrics}
+        figures = [f"{name} {value:.4f}" for name, value in metrics.items() if value is not None]
+        figures += [f"{latest.updates} updates", f"{latest.co2e_g:.3g} g CO2e so far"] if latest.updates else []
+        return f"version {latest.version}: {', '.join(figures) or 'initial weights'}"
 
     def save_clocks(self) -> None:
-        server_j = self._prices.server_j(self.server_cpu_s)
+        server_j = self.prices.server_j(self.server_cpu_s)
         self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
 
-    def aggregate(self, updates: Sequence[Update]) -> None:
-        """Make the next version from spooled updates."""
-        manifest = self.bundle.manifest
-        delta = aggregation.mean_delta(manifest, ((self.folder.spool(u.session), u.examples) for u in updates))
-        weights = aggregation.apply_delta(manifest, self._weights, delta, self.task.server.lr)
-        del delta
-        self._commit(self.latest.version + 1, weights, updates)
+    def aggregate(
+        self, updates: Sequence[Update], spooled: Callable[[str], IO[bytes]], in_use: Collection[int]
+    ) -> None:
+        """Make the next version. `spooled` opens a session's delta. Devices still train from the versions `in_use`."""
+        manifest, encoding = self.bundle.manifest, self.task.compression.upload
+        self._add_device_metrics(updates)
+        self.model.step(updates, lambda update: decode(manifest, encoding, spooled(update.session)), in_use)
+        self._commit(updates, in_use)
+
+    def add_scores(self, updates: Sequence[Update]) -> None:
+        """From sessions that only scored the latest version."""
+        self._add_device_metrics(updates)
         for update in updates:
-            self.folder.spool(update.session).unlink()
+            self.db.settle(update.session, "scored", "")
 
     def finish(self, reason: str | None) -> None:
-        self.folder.write_model(self.bundle, self._weights, self.latest.version)
+        if "loss" not in self.latest.metrics:
+            self._add_metrics(self._score())
+        self.folder.write_model(self.bundle, self.model.weights)
         self.db.update_run(stop_reason=reason)
         self.save_clocks()
         self.db.commit()
 
+    @abstractmethod
     def _open(self, source: Bundle) -> None:
-        if self.db.run() is None:
-            self.db.create_run(id=secrets.token_hex(8), created_unix_s=time.time())
-        row = self.db.run()
-        if row["task"] and from_json(row["task"], Task).carbon != self.task.carbon:
-            self.db.price_again()
-        latest = self.db.latest_version()
-        self.id: str = row["id"]
-        self.elapsed_s: float = row["elapsed_s"]
-        self.server_cpu_s: float = row["server_cpu_s"]
-        self.db.settle_abandoned()
-        self.db.update_run(task=to_json(self.task), stop_reason=None)
-        # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.
-        if latest is None or latest.version == 0:
-            self.bundle = self.folder.keep_bundle(source)
-            self._commit(0, source.initial_weights(), ())
-            return
-        self.bundle, self.latest = Bundle.open(self.folder.path / "bundle"), latest
-        changed = ["the bundle"] if self.bundle.manifest_blob != source.manifest_blob else []
-        if changed := changed + _changed_keys(row["task"], to_json(self.task)):
-            raise FedwattError(
-                f"{self.folder.path}: this run was started with another task ({', '.join(changed)} changed); "
-                "undo the change to resume it, or choose a new folder for --out"
-            )
-        checkpoint = self.folder.checkpoint(latest.version)
-        if not holds(checkpoint, self.weights_blob):
-            raise FedwattError(f"{checkpoint}: missing or damaged; restore it, or choose a new folder for --out")
-        self._weights = list(read_tensors(self.bundle.manifest.weights, checkpoint))
-        # The held-out data may have changed, and the stop rules must not judge an old score.
-        self.latest = replace(latest, metrics=self._score(self._weights))
-        self.db.add_version(self.latest, ())
+        """Set `bundle`, `model` and `latest`."""
 
-    def _score(self, weights: Sequence[Array]) -> Metrics:
+    @abstractmethod
+    def _keep(self, in_use: Collection[int]) -> tuple[str, str]:
+        """Keep the model's new version. Return the SHA-256 of its weights and of the optimiser's state."""
+
+    def _begin(self, source: Bundle) -> None:
+        self.bundle = self.folder.keep_bundle(source)
+        self.model = GlobalModel(self.task, source.manifest, source.initial_weights(), 0)
+        self._commit((), ())
+
+    def _scored_version(self) -> int:
+        return self.latest.version - (not self.task.eval_data and "loss" not in self.latest.metrics)
+
+    def _score_weights(self, weights: Sequence[Array]) -> Metrics:
         return self._evaluation.score(weights) if self._evaluation else {}
 
-    def _commit(self, number: int, weights: list[Array], updates: Sequence[Update]) -> None:
+    def _score(self) -> Metrics:
+        return self._score_weights(self.model.weights)
+
+    def _add_metrics(self, metrics: Metrics) -> None:
+        if metrics:
+            self.latest = replace(self.latest, metrics={**self.latest.metrics, **metrics})
+            self.db.add_version(self.latest, ())
+
+    def _add_device_metrics(self, updates: Sequence[Update]) -> None:
+        scores = (update.score for update in updates if update.score and self.task.local.holdout)
+        metrics = metrics_of(scores, self.bundle.manifest, self.task.stop.metric)
+        self._add_metrics({self._device_prefix + name: value for name, value in metrics.items()})
+
+    def _commit(self, updates: Sequence[Update], in_use: Collection[int]) -> None:
         """The checkpoint is on disk before the row that names it, so a crash leaves one version or the other."""
-        metrics = self._score(weights)
-        blob = self.folder.write_checkpoint(number, weights)
+        number = self.model.version
+        metrics = {} if number % self.task.eval_every else self._score()
+        sha256, optimizer_sha256 = self._keep(in_use)
         examples = float(sum(update.examples for update in updates))
         losses = [update.loss * (update.examples / examples) for update in updates if update.loss is not None]
-        train_loss = sum(losses) if updates and len(losses) == len(updates) else None
         self.latest = Version(
-            number, blob.sha256, self.elapsed_s, self.co2e_g, len(updates), examples, train_loss, metrics
+            version=number,
+            sha256=sha256,
+            optimizer_sha256=optimizer_sha256,
+            elapsed_s=self.elapsed_s,
+            server_cpu_s=self.server_cpu_s,
+            co2e_g=self.co2e_g,
+            updates=len(updates),
+            examples=examples,
+            train_loss=sum(losses) if updates and len(losses) == len(updates) else None,
+            metrics=metrics,
         )
-        self._weights = weights
-        self.db.add_version(self.latest, (update.session for update in updates))
+        self.db.add_version(self.latest, updates)
         self.save_clocks()
         self.db.commit()
-        self.folder.prune_checkpoints(number)

@@ -1,54 +1,63 @@
 """Reading a task file."""
 
 import os
-import sys
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import date, datetime
 from pathlib import Path
+from typing import Any
 
 from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.toml import read_toml
 from fedwatt_power import PowerError, find_country
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import SchemaError, structure
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
-MAX_TASK_BYTES = 2**20
+def map_paths(task: Task, change: Callable[[str], str]) -> Task:
+    """The task with every file and folder that it names changed."""
 
+    def series(source: str) -> str:
+        place, equals, name = source.partition("=")
+        return f"{place}={change(name)}" if equals and "/" not in place else change(source)
 
-def load_task(file: str | os.PathLike[str]) -> Task:
-    """Check the file, and resolve its paths against its folder."""
-    path = Path(file)
-    try:
-        if path.stat().st_size > MAX_TASK_BYTES:
-            raise SchemaError(f"larger than {MAX_TASK_BYTES} bytes; give a task file in TOML")
-        keys = tomllib.loads(path.read_text("utf-8-sig"))
-        if isinstance(carbon := keys.get("carbon"), dict) and isinstance(carbon.get("intensity"), str):
-            carbon["intensity"] = [carbon["intensity"]]
-        task = structure(keys, Task, closed=True)
-        country = task.carbon.server_country and find_country(task.carbon.server_country).code
-    except OSError as error:
-        raise FedwattError(f"{path}: {error.strerror}; give the path of a task file") from None
-    except (ValueError, RecursionError) as error:
-        raise FedwattError(f"{path}: {error}; it must be TOML, saved as UTF-8") from None
-    except (SchemaError, PowerError) as error:
-        raise FedwattError(f"{path}: {error}") from None
-
-    def resolved(name: str) -> str:
-        return str(path.parent / os.path.expanduser(name))  # noqa: PTH111 (pathlib raises for an unknown user)
-
-    def resolved_series(source: str) -> str:
-        place, equals, name = source.rpartition("=")
-        return f"{place}{equals}{resolved(name)}"
-
+    simulation = task.simulation and replace(
+        task.simulation, data=tuple(map(change, task.simulation.data)), fit=tuple(map(change, task.simulation.fit))
+    )
     return replace(
         task,
-        bundle=resolved(task.bundle),
-        eval_data=task.eval_data and resolved(task.eval_data),
-        carbon=replace(
-            task.carbon, server_country=country, intensity=tuple(map(resolved_series, task.carbon.intensity))
-        ),
-        simulation=None,
+        bundle=change(task.bundle),
+        eval_data=task.eval_data and change(task.eval_data),
+        carbon=replace(task.carbon, intensity=tuple(map(series, task.carbon.intensity))),
+        simulation=simulation,
     )
+
+
+def task_from(keys: Mapping[str, Any], path: Path, *, simulated: bool) -> Task:
+    """Check the keys of the file at `path`. Raises `SchemaError`."""
+    keys = {key: value for key, value in keys.items() if key != "sweep" and (simulated or key != "simulation")}
+    if simulated and not isinstance(keys.get("simulation"), dict):
+        raise SchemaError('it has no [simulation] table; add one with data = "train.npz"')
+    if simulated and isinstance(start := keys["simulation"].get("start"), date):
+        keys["simulation"] = keys["simulation"] | {"start": start.isoformat()}
+    task = structure(keys, Task, closed=True)
+    try:
+        country = task.carbon.server_country and find_country(task.carbon.server_country).code
+        if task.simulation and task.simulation.start:
+            datetime.fromisoformat(task.simulation.start)
+    except PowerError as error:
+        raise SchemaError(str(error)) from None
+    except ValueError:
+        raise SchemaError("simulation.start: must be a date like 2020-01-31, perhaps with a time") from None
+    # pathlib's expanduser raises for an unknown user.
+    task = map_paths(task, lambda name: str(path.parent / os.path.expanduser(name)))  # noqa: PTH111
+    return replace(task, carbon=replace(task.carbon, server_country=country))
+
+
+def load_task(file: str | os.PathLike[str], *, simulated: bool = False) -> Task:
+    """Check the file, and resolve its paths against its folder. [simulation] is read only if `simulated`."""
+    path = Path(file)
+    try:
+        return task_from(read_toml(path, "a task file"), path, simulated=simulated)
+    except SchemaError as error:
+        raise FedwattError(f"{path}: {error}") from None

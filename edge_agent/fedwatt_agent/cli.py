@@ -6,7 +6,7 @@ import os
 import platform
 from dataclasses import asdict
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 import platformdirs
@@ -14,13 +14,18 @@ import platformdirs
 from fedwatt_agent import console
 from fedwatt_agent.bench import bench as time_step
 from fedwatt_agent.cores import big_cores
+from fedwatt_agent.data.drafting import draft
 from fedwatt_agent.device import describe_device
 from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
+from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_power.model import Link
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.table import DateOrder, Decimal
 from fedwatt_wire.topics import Topics
+
+MIN_SUMMARISED_ROWS = 5
 
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 1024), default=big_cores, help="Training threads. [default: all big cores]"
@@ -46,12 +51,12 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--data", type=console.PATH, required=True, help="An .npz file with arrays x and y.")
+@click.option("--data", type=PATH, required=True, help="An .npz file with arrays x and y, or a .csv table.")
 @console.broker_options
 @click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: made up once, and kept]")
-@click.option("--state", type=console.PATH, help="Folder for the cache and log. [default: the user's state folder]")
+@click.option("--state", type=PATH, help="Folder for the cache and log. [default: the user's state folder]")
 @click.option(
-    "--power-profile", type=console.PATH, help="A power_profile.xml, APK or dumpsys output. [default: the phone's own]"
+    "--power-profile", type=PATH, help="A power_profile.xml, APK or dumpsys output. [default: the phone's own]"
 )
 @click.option("--device-model", help='Such as "Pixel 7". A known model needs no power profile.')
 @click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
@@ -100,19 +105,32 @@ def run(
 
 
 @main.command()
-@click.argument("bundle", type=console.PATH)
+@click.argument("bundle", type=PATH)
 @click.option("--batch", type=click.IntRange(1, 2**16), default=32, show_default=True)
 @threads_option
 @runtime_option
 @provider_option
-@console.json_option
+@json_option
 def bench(bundle: Path, batch: int, threads: int, runtime: str, provider: str, as_json: bool) -> None:
     """Time BUNDLE's training step on this device."""
     result = time_step(Bundle.open(bundle), batch, threads, runtime, provider)
     if as_json:
-        console.print_json(asdict(result))
+        print_json(asdict(result))
     else:
         click.echo(
             f"{result.step_s * 1000:.3f} ms a step, {batch / result.step_s:,.0f} examples/s "
             f"(median of {result.steps} steps; batch {batch}, threads {threads}, {result.runtime})"
         )
+
+
+@main.command()
+@click.argument("table", metavar="TABLE.csv", type=PATH)
+@console.drafting_options
+@json_option
+def summarise(
+    table: Path, label: str | None, decimal: Decimal | None, dates: DateOrder | None, as_json: bool, **kinds: Any
+) -> None:
+    """Print a table's labels, common categories, means and spreads as JSON, for `fedwatt schema`. It sends nothing."""
+    if label is None:
+        raise click.UsageError("name the column to predict with --label")
+    print_json(asdict(draft(table, label, console.drafting_kinds(kinds), decimal, dates, MIN_SUMMARISED_ROWS)))

@@ -1,46 +1,53 @@
 """What the agent's and the coordinator's commands have in common."""
 
-import json
 import logging
 import os
 import signal
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, get_args
 
 import click
 
-from fedwatt_power import PowerError
+from fedwatt_power import console
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import DEFAULT_BROKER
+from fedwatt_wire.table import DateOrder, Decimal, Kind
 from fedwatt_wire.topics import DEFAULT_FLEET
 
 F = TypeVar("F", bound=Callable[..., Any])
-PATH = click.Path(path_type=Path)
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
 allow_plain_option = click.option("--allow-plain", is_flag=True, help="Allow unencrypted mqtt:// to another machine.")
 
 
-class Commands(click.Group):
-    """Turns each error that a user can mend into one message with no traceback."""
+class Commands(console.Commands):
+    fixes: ClassVar[dict[type[Exception], str]] = console.Commands.fixes | {
+        FedwattError: "",
+        sqlite3.OperationalError: "; check the free space and permissions of the folder",
+    }
 
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (FedwattError, PowerError) as error:
-            raise click.ClickException(str(error)) from None
-        except sqlite3.OperationalError as error:
-            raise click.ClickException(f"{error}; check the free space and permissions of the folder") from None
-        except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects
-        except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(f"{where}{error.strerror or error}; check the path and the free space") from None
+
+def drafting_options(command: F) -> F:
+    """How a table's columns are to be read. `drafting_kinds` gathers the options that name columns."""
+    options = [
+        click.option("--label", metavar="COLUMN", help="The column to predict."),
+        *(
+            click.option(f"--{kind}", multiple=True, metavar="COLUMN", help=f"Give a column the kind {kind!r}.")
+            for kind in get_args(Kind)
+        ),
+        click.option("--decimal", type=click.Choice(get_args(Decimal)), help="Where the file leaves it open."),
+        click.option("--dates", type=click.Choice(get_args(DateOrder)), help="Where the file leaves it open."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def drafting_kinds(options: Mapping[str, Sequence[str]]) -> dict[str, Kind]:
+    return {name: kind for kind in get_args(Kind) for name in options[kind]}
 
 
 def broker_options(command: F) -> F:
@@ -63,10 +70,6 @@ def log_to_stderr() -> None:
     for package in "fedwatt_agent", "fedwatt_coordinator", "fedwatt_wire":
         logging.getLogger(package).handlers = [handler]
         logging.getLogger(package).setLevel(logging.INFO)
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
 
 
 @contextmanager

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from fedwatt_agent.runtimes.choice import Choice
 from fedwatt_wire import FedwattError
+from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.files import holds
 from fedwatt_wire.manifest import (
-    FROZEN_FILE,
     MAX_MANIFEST_BYTES,
     WEIGHTS_FILE,
     Manifest,
-    graph_file,
     parse_manifest,
+    session_files,
     step_kind,
 )
 from fedwatt_wire.messages import Assign, Blob, Chunk, Want
@@ -23,12 +23,16 @@ class Cache:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
+        self._parsed: tuple[Blob, Manifest] | None = None
 
     def path(self, blob: Blob) -> Path:
         return self._folder / blob.sha256
 
     def manifest(self, assign: Assign) -> Manifest:
-        return parse_manifest(self.path(assign.manifest).read_bytes())
+        parsed = self._parsed
+        if parsed is None or parsed[0] != assign.manifest:
+            parsed = self._parsed = assign.manifest, parse_manifest(self.path(assign.manifest).read_bytes())
+        return parsed[1]
 
     def keep_only(self, blobs: list[Blob]) -> None:
         for path in set(self._folder.glob("[0-9a-f]" * 64)) - set(map(self.path, blobs)):
@@ -64,12 +68,13 @@ class Downloader:
         if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
             raise FedwattError("the manifest is too large")
         yield assign.manifest
-        manifest, kind = self._cache.manifest(assign), step_kind(assign.recipe)
-        files, runtime = manifest.files, self._choice.runtime(manifest, kind, assign.recipe.batch_size)
-        if assign.weights.size_bytes != files[WEIGHTS_FILE].size_bytes:
+        manifest, recipe = self._cache.manifest(assign), assign.recipe
+        files, runtime = manifest.files, self._choice.runtime(manifest, step_kind(recipe), recipe.batch_size)
+        if assign.weights.size_bytes != encoded_bytes(manifest, assign.compression.download):
             raise FedwattError("the weights do not have the size that the manifest gives")
         self._cache.keep_only([assign.manifest, *(files | {WEIGHTS_FILE: assign.weights}).values()])
-        yield from (files[graph_file(runtime, kind)], files[FROZEN_FILE], assign.weights)
+        yield from (files[name] for name in session_files(runtime, recipe, assign.only_scores))
+        yield assign.weights
 
     def _advance(self) -> None:
         for blob in self._needed:

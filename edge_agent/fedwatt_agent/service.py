@@ -10,7 +10,7 @@ from pathlib import Path
 from random import Random
 
 from fedwatt_agent import session
-from fedwatt_agent.data import DataError, read_headers
+from fedwatt_agent.data import DataError, check_readable
 from fedwatt_agent.device import Description
 from fedwatt_agent.download import Cache, Downloader
 from fedwatt_agent.metering import SAMPLE_EVERY_S, EnergyMeter
@@ -57,7 +57,7 @@ class _Work:
 
 class Agent:
     def __init__(self, settings: AgentSettings) -> None:
-        read_headers(settings.data)
+        check_readable(settings.data)
         if settings.name is not None:
             check_name("the device id", settings.name)
         self._settings = settings
@@ -145,11 +145,11 @@ class Agent:
             result, work.job = work.job.result, None
             if error := result.exception():
                 self._dispatch(self._fault(error))
-            elif delta := result.result():
+            elif trained := result.result():
                 if not self._has_trained:
                     self._state.remember("trained_on", str(self._settings.data.resolve()))
-                work.delta, self._has_trained, self._complaint = delta, True, ""
-                self._dispatch(session.Trained(delta))
+                work.delta, self._has_trained, self._complaint = trained.delta, True, ""
+                self._dispatch(trained)
                 work.energy.phase = "upload"
         while self._outbound and self._link.has_room():
             _, chunk = self._outbound.pop()
@@ -164,6 +164,8 @@ class Agent:
                 cpu_s=cpu_s,
                 examples=done.examples,
                 steps=done.steps,
+                batched=done.batched,
+                stepping_s=work.job.stepping_s,
                 loss=done.loss,
                 runtime=work.job.runtime,
             )

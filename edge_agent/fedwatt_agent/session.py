@@ -28,6 +28,7 @@ from fedwatt_wire.messages import (
     Offer,
     Receipt,
     Release,
+    Score,
     Usage,
     radio_s,
 )
@@ -60,6 +61,8 @@ class Downloaded:
 @dataclass(frozen=True)
 class Trained:
     delta: Blob
+    rows: int = 0
+    score: Score | None = None
 
 
 @dataclass(frozen=True)
@@ -190,10 +193,12 @@ class SessionLogic:
             case Downloaded() if session.phase == "download_s":
                 session.progress(now_s, "compute_s")
                 return [Train(session.assign), *self._repeat(session, now_s)]
-            case Trained(delta) if session.phase == "compute_s":
+            case Trained(delta, rows, score) if session.phase == "compute_s":
                 session.progress(now_s, "upload_s")
                 done = session.counters
-                session.offer = Offer(session.assign.session, delta, done.examples, done.steps, done.loss)
+                session.offer = Offer(
+                    session.assign.session, delta, done.examples, done.steps, done.loss, rows, done.stepping_s, score
+                )
                 return self._repeat(session, now_s)
             case Faulted(detail):
                 return self._end("failed", detail, now_s)

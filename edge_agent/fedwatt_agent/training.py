@@ -1,12 +1,13 @@
 """One session's local training."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
 
 import numpy as np
 
-from fedwatt_agent.data import Dataset
+from fedwatt_agent.data import Examples
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array, Manifest, draw
@@ -22,7 +23,22 @@ class DivergedError(FedwattError):
 class Progress:
     examples: int = 0
     steps: int = 0
+    batched: int = 0
     loss: float | None = None
+
+
+def _batch_size(size: int, recipe: Recipe, min_batch: int) -> int:
+    return min(max(recipe.batch_size, min_batch), size)
+
+
+def planned(size: int, recipe: Recipe, min_batch: int) -> Progress:
+    """The steps and batched rows that `batches` will give."""
+    batch_size = _batch_size(size, recipe, min_batch)
+    if recipe.steps:
+        return Progress(steps=recipe.steps, batched=recipe.steps * batch_size)
+    whole, rest = divmod(size, batch_size)
+    epochs, is_rest_used = recipe.epochs or 1, rest >= min_batch
+    return Progress(steps=epochs * (whole + is_rest_used), batched=epochs * (size - rest * (not is_rest_used)))
 
 
 def batches(size: int, recipe: Recipe, min_batch: int, rng: np.random.Generator) -> Iterator[Array]:
@@ -30,7 +46,7 @@ def batches(size: int, recipe: Recipe, min_batch: int, rng: np.random.Generator)
 
     An epoch ends with a smaller batch of what is left. With `steps`, every batch is full.
     """
-    batch_size = min(max(recipe.batch_size, min_batch), size)
+    batch_size = _batch_size(size, recipe, min_batch)
     smallest = batch_size if recipe.steps else min_batch
     passes = count() if recipe.steps else range(recipe.epochs or 1)
     orders = (rng.permutation(size) for _ in passes)
@@ -39,12 +55,18 @@ def batches(size: int, recipe: Recipe, min_batch: int, rng: np.random.Generator)
 
 
 def train(
-    trainer: Trainer, manifest: Manifest, data: Dataset, weights: Iterable[Array], recipe: Recipe, seed: int
+    trainer: Trainer,
+    manifest: Manifest,
+    data: Examples,
+    weights: Iterable[Array],
+    recipe: Recipe,
+    seed: int,
+    frees: bool = True,
 ) -> Iterator[Progress]:
-    """Yield after each step, so that the caller can report or stop."""
+    """Yield after each step, so that the caller can report or stop. If it `frees`, so does the last step its memory."""
     trainer.start(weights, recipe)
     used = np.zeros(data.size, bool)
-    examples, step, loss_sum = 0, 0, 0.0
+    examples, step, batched, loss_sum = 0, 0, 0, 0.0
     rng = np.random.default_rng(seed)
     ahead = pairwise(chain(batches(data.size, recipe, manifest.min_batch, rng), [np.empty(0)]))
     for rows, following in ahead:
@@ -55,14 +77,14 @@ def train(
             and (batch[len(manifest.inputs)] == manifest.labels.ignored).all()
         ):
             continue  # there is nothing to learn, and most losses would be NaN
-        step += 1
-        loss_sum += trainer.step(batch, is_last=not len(following))
-        if not np.isfinite(loss_sum):
+        step, batched = step + 1, batched + len(rows)
+        loss_sum += trainer.step(batch, is_last=frees and not len(following))
+        if not math.isfinite(loss_sum):
             raise DivergedError
         if examples < data.size:
             examples += len(rows) - int(np.count_nonzero(used[rows]))
             used[rows] = True
-        yield Progress(examples, step, loss_sum / step)
+        yield Progress(examples, step, batched, loss_sum / step)
 
 
 def delta(trainer: Trainer, weights: Iterable[Array]) -> Iterator[Array]:

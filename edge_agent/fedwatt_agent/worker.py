@@ -2,30 +2,35 @@
 
 import logging
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from fedwatt_agent.data import DataError, Dataset
+from fedwatt_agent.data import DataError, Dataset, hold_out
 from fedwatt_agent.download import Cache
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_agent.runtimes.choice import Choice
 from fedwatt_agent.runtimes.errors import GraphError
+from fedwatt_agent.scoring import Evaluator, score
+from fedwatt_agent.session import Trained
 from fedwatt_agent.training import Progress, delta, train
 from fedwatt_wire.bundle import read_tensors
-from fedwatt_wire.files import blob_at
-from fedwatt_wire.manifest import Manifest, step_kind
-from fedwatt_wire.messages import Assign, Blob
+from fedwatt_wire.compression import decode, encode, encode_with_feedback, encoded_bytes
+from fedwatt_wire.files import blob_at, blob_of
+from fedwatt_wire.manifest import EVAL_GRAPH, FROZEN_FILE, Array, Manifest, step_kind
+from fedwatt_wire.messages import Assign
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Job:
-    result: "Future[Blob | None]" = field(init=False)
+    result: "Future[Trained | None]" = field(init=False)
     progress: Progress = field(default_factory=Progress)
+    stepping_s: float = 0.0
     runtime: str = ""
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -57,23 +62,50 @@ class Worker:
         if self._data:
             self._data[1].close()
 
-    def _run(self, assign: Assign, job: Job) -> Blob | None:
+    def _run(self, assign: Assign, job: Job) -> Trained | None:
         if job.cancelled.is_set():
             return None
         manifest = self._cache.manifest(assign)
-        data, trainer = self._load_data(assign, manifest), self._load_trainer(assign, manifest)
-        job.runtime = trainer.label
-        weights = partial(read_tensors, manifest.weights, self._cache.path(assign.weights))
+        data, held = hold_out(self._load_data(assign, manifest), assign.recipe.holdout, manifest.min_batch)
+
+        def weights() -> Iterator[Array]:
+            return decode(manifest, assign.compression.download, self._cache.path(assign.weights).open("rb"))
+
         try:
+            scored = score(self._load_evaluator(manifest), manifest, held, list(weights())) if held else None
+            if assign.only_scores:
+                return Trained(blob_of(b""), data.size, scored)
+            trainer = self._load_trainer(assign, manifest)
+            job.runtime, start_s = trainer.label, time.monotonic()
             for job.progress in train(trainer, manifest, data, weights(), assign.recipe, assign.seed):
+                job.stepping_s = time.monotonic() - start_s
                 if job.cancelled.is_set():
                     return None
         except GraphError as error:
             raise DataError(f"{self._data_path} does not fit the model: {error}") from None
-        with self.delta_path.open("wb") as file:
-            for change in delta(trainer, weights()):
-                change.tofile(file)
-        return blob_at(self.delta_path)
+        self._write_delta(assign, manifest, delta(trainer, weights()))
+        return Trained(blob_at(self.delta_path), data.size, scored)
+
+    def _write_delta(self, assign: Assign, manifest: Manifest, changes: Iterator[Array]) -> None:
+        encoding, earlier = assign.compression.upload, self._folder / f"residual-{assign.residual_of}.bin"
+        for path in set(self._folder.glob("residual-*.bin")) - {earlier}:
+            path.unlink()
+        with ExitStack() as stack:
+            file = stack.enter_context(self.delta_path.open("wb"))
+            if not assign.compression.keeps_residual:
+                file.writelines(encode(manifest, encoding, changes))
+                return
+            is_whole = earlier.is_file() and earlier.stat().st_size == encoded_bytes(manifest, "none")
+            carried = stack.enter_context(earlier.open("rb")) if is_whole else None
+            residual = stack.enter_context((self._folder / f"residual-{assign.session}.bin").open("wb"))
+            file.writelines(encode_with_feedback(manifest, encoding, changes, carried, residual))
+
+    def _load_evaluator(self, manifest: Manifest) -> Evaluator:
+        """It lives only while it scores, so that it adds nothing to the memory of training."""
+        from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+
+        graph, frozen = (self._cache.path(manifest.files[name]) for name in (EVAL_GRAPH, FROZEN_FILE))
+        return OnnxEvaluator(graph, list(read_tensors(manifest.frozen, frozen)), self._choice.threads)
 
     def _data_key(self, assign: Assign) -> object:
         try:

@@ -41,6 +41,16 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.close(folder)
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a living process owns `folder`."""
+    try:
+        with (folder / "lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def lock_folder(folder: Path, if_taken: str) -> BinaryIO:
     """Own `folder` until the returned file is closed or the process dies."""
     file = (folder / "lock").open("ab")

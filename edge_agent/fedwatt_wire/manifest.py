@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fedwatt_wire.messages import Blob, Name, Recipe
 from fedwatt_wire.schema import Count, PositiveCount, Rule, SchemaError, parse_json, structure
+from fedwatt_wire.table import Table
 
 Array = NDArray[Any]
 DType = Literal["float32", "float64", "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -18,11 +19,13 @@ StepKind = Literal["sgd", "momentum"]
 
 BUNDLE_FORMAT = 1
 HYPERPARAMETERS = ("lr", "momentum", "weight_decay")
+MIN_MOMENTUM = 1e-12  # the graph divides by it
 MAX_MANIFEST_BYTES = 16 * 2**20
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 FROZEN_FILE = "frozen.bin"
 EVAL_GRAPH = "evaluate.onnx"
+DEFAULT_MAX_BATCH = 128
 _SUFFIXES: dict[Runtime, str] = {"onnx": "onnx", "executorch": "pte"}
 _ALWAYS = (WEIGHTS_FILE, FROZEN_FILE, EVAL_GRAPH)
 
@@ -31,8 +34,14 @@ def graph_file(runtime: Runtime, kind: StepKind) -> str:
     return f"train_{kind}.{_SUFFIXES[runtime]}"
 
 
+def session_files(runtime: Runtime, recipe: Recipe, only_scores: bool = False) -> list[str]:
+    """What a device needs of the bundle, besides the manifest and the current weights."""
+    training = [] if only_scores else [graph_file(runtime, step_kind(recipe))]
+    return [*training, *([EVAL_GRAPH] if recipe.holdout else []), FROZEN_FILE]
+
+
 def step_kind(recipe: Recipe) -> StepKind:
-    return "sgd" if recipe.momentum == 0 and recipe.weight_decay == 0 else "momentum"
+    return "sgd" if recipe.momentum == recipe.weight_decay == recipe.proximal_mu == 0 else "momentum"
 
 
 BUNDLE_FILES = (*_ALWAYS, *(graph_file(runtime, kind) for runtime in _SUFFIXES for kind in get_args(StepKind)))
@@ -91,6 +100,17 @@ class Noise:
 
 
 @dataclass(frozen=True)
+class Operations:
+    """A graph's arithmetic on one batch is `fixed` + `per_example` x its size."""
+
+    fixed: Count
+    per_example: Count
+
+    def of(self, steps: int, batched: int) -> int:
+        return self.fixed * steps + self.per_example * batched
+
+
+@dataclass(frozen=True)
 class KnownAnswer:
     """What PyTorch gave on made-up weights and inputs; see `fedwatt_agent.known_answer`."""
 
@@ -119,6 +139,9 @@ class Manifest:
     ]
     executorch_max_batch: PositiveCount | None
     known_answers: dict[StepKind, KnownAnswer]
+    train_operations: dict[StepKind, Operations]
+    eval_operations: Operations
+    table: Table | None = None
 
     def __post_init__(self) -> None:
         for name, tensors in (WEIGHTS_FILE, self.weights), (FROZEN_FILE, self.frozen):

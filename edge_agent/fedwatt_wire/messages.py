@@ -36,6 +36,7 @@ Name = Annotated[str, NAME]
 Watts = Annotated[float, Rule("above 0 and at most 10,000", lambda watts: 0 < watts <= 10_000)]
 Spread = tuple[Annotated[float, between(0, 1)], Annotated[float, between(1, 100)]]
 Basis = Literal["profile", "imputed"]
+Encoding = Literal["none", "fp16", "int8"]
 Ending = Literal["completed", "cancelled", "timed_out", "failed", "dropped", "died"]
 
 
@@ -79,6 +80,8 @@ class Recipe:
     lr: Amount = 0.05
     momentum: Annotated[float, between(0, 1)] = 0.0
     weight_decay: Amount = 0.0
+    proximal_mu: Amount = 0.0
+    holdout: Annotated[float, between(0, 0.9)] = 0.0
 
     def __post_init__(self) -> None:
         if self.steps and self.epochs:
@@ -86,8 +89,37 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Compression:
+    upload: Encoding = "none"
+    download: Encoding = "none"
+    error_feedback: bool = True
+
+    @property
+    def keeps_residual(self) -> bool:
+        """float16 loses too little to be worth carrying over."""
+        return self.error_feedback and self.upload == "int8"
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of held-out labels: their number, how many were predicted, and the mean loss if it is finite."""
+
+    count: Count
+    correct: Count = 0
+    loss: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.correct > self.count:
+            raise SchemaError("has more correct labels than labels")
+
+
+@dataclass(frozen=True)
 class Usage:
-    """What a session did and took. `examples` counts each row once; `loss` is the mean over steps."""
+    """What a session did and took.
+
+    `examples` counts each row once, and `batched` each time that it is in a batch. `loss` is the mean over steps.
+    `stepping_s` is the part of `compute_s` that the steps took.
+    """
 
     download_s: Amount = 0.0
     compute_s: Amount = 0.0
@@ -98,6 +130,8 @@ class Usage:
     upload_bytes: Count = 0
     examples: Count = 0
     steps: Count = 0
+    batched: Count = 0
+    stepping_s: Amount = 0.0
     loss: float | None = None
     runtime: Text = ""
     sensor: Text = ""
@@ -134,7 +168,7 @@ class Bye:
 
 @dataclass(frozen=True)
 class Assign:
-    """A lease on one training session."""
+    """A lease on one session. `residual_of` names the session whose rounding errors this one makes up for."""
 
     run: Name
     session: Name
@@ -144,17 +178,23 @@ class Assign:
     recipe: Recipe
     seed: Count
     lease_s: PositiveAmount
+    compression: Compression = Compression()
+    residual_of: Name | None = None
+    only_scores: bool = False
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A device has a delta for the coordinator to pull."""
+    """A device has a delta for the coordinator to pull. It has `rows` to train on; `score` is of the given weights."""
 
     session: Name
     delta: Blob
     examples: Count
     steps: Count
     loss: float | None = None
+    rows: Count = 0
+    stepping_s: Amount = 0.0
+    score: Score | None = None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ class SchemaError(FedwattError):
     """A document does not have the expected keys, types or ranges."""
 
 
+class ConflictError(SchemaError):
+    """Its values are sound one by one, but do not go together."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """A condition on a field, given through `Annotated`."""
@@ -52,6 +56,10 @@ Text = Annotated[
         lambda text: len(text) <= MAX_TEXT_CHARS and text.isprintable(),
     ),
 ]
+
+
+_ONE_OR_MORE = object()
+OneOrMore = Annotated[tuple[T, ...], _ONE_OR_MORE]
 
 
 def as_text(text: str) -> str:
@@ -99,12 +107,16 @@ def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
         _expect(rule.holds(value), rule.meaning, raw)
         return value
 
+    def several(raw: Any, kind: Any) -> Any:
+        return converter.structure(raw if isinstance(raw, list | tuple) else [raw], get_args(kind)[0])
+
     converter.register_structure_hook(int, _whole_number)
     converter.register_structure_hook(float, _number)
     converter.register_structure_hook(str, _exactly)
     converter.register_structure_hook(bool, _exactly)
     converter.register_structure_hook_func(_is(Literal), _choice)
     converter.register_structure_hook_func(_is(Annotated), ruled)
+    converter.register_structure_hook_func(lambda kind: _ONE_OR_MORE in get_args(kind), several)
     return converter
 
 
@@ -114,9 +126,9 @@ _CLOSED = _converter(forbid_extra_keys=True)
 
 def _advice(key: str, here: Any, root: Any) -> str:
     tables = {f"under [{field.name}]": field.type for field in fields(root) if is_dataclass(field.type)}
-    for place, kind in ({"at the top, before any table": root} | tables).items():
-        if key in {field.name for field in fields(kind)}:
-            return f"it belongs {place}"
+    places = ({"at the top, before any table": root} | tables).items()
+    if fitting := [place for place, kind in places if key in {field.name for field in fields(kind)}]:
+        return f"it belongs {' or '.join(fitting)}"
     known = [field.name for field in fields(here)]
     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
@@ -132,6 +144,12 @@ def _explain(root: Any, error: BaseException, _: object) -> str:
     return str(error) if isinstance(error, SchemaError) else "has the wrong form"
 
 
+def _only_conflicts(error: BaseException) -> bool:
+    if isinstance(error, cattrs.BaseValidationError):
+        return all(map(_only_conflicts, error.exceptions))
+    return isinstance(error, ConflictError)
+
+
 def structure(data: object, kind: type[T], *, closed: bool = False) -> T:
     """Build `kind` from `data`. Unknown keys are skipped unless `closed`."""
     try:
@@ -140,7 +158,9 @@ def structure(data: object, kind: type[T], *, closed: bool = False) -> T:
         problems = cattrs.transform_error(error, format_exception=partial(_explain, kind))
         # A misspelt key also shows up as a missing one; the spelling is the cause.
         cause, _, path = min(problems, key=lambda text: "unknown key" not in text).rpartition(" @ $")
-        raise SchemaError(f"{path.lstrip('.')}: {cause}" if path else cause) from None
+        raise (ConflictError if _only_conflicts(error) else SchemaError)(
+            f"{path.lstrip('.')}: {cause}" if path else cause
+        ) from None
 
 
 def parse_json(payload: bytes | str) -> Any:

@@ -39,3 +39,7 @@ if __name__ == "__main__":
     groups = [set(speakers[device :: shards.DEVICES]) for device in range(shards.DEVICES)]
     devices = [encode([words for speaker, words in train if speaker in group], vocabulary) for group in groups]
     shards.save(args.out, devices, encode([words for _, words in test], vocabulary))
+    # For simulations, in which each speaker is a device.
+    by_speaker = np.repeat([speaker for speaker, _ in train], [-(-len(words) // WORDS) for _, words in train])
+    x, y = encode([words for _, words in train], vocabulary)
+    np.savez(args.out / "train.npz", x=x, y=y, speaker=by_speaker)

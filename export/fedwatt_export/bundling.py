@@ -17,6 +17,7 @@ from torch import nn
 from fedwatt_export.errors import ExportError
 from fedwatt_export.example import Example
 from fedwatt_export.labels import LossFn
+from fedwatt_export.operations import count_operations
 from fedwatt_export.parity import Parity
 from fedwatt_export.step import trace_steps
 from fedwatt_export.subject import Subject
@@ -26,6 +27,7 @@ from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import (
     BUNDLE_FILES,
     BUNDLE_FORMAT,
+    DEFAULT_MAX_BATCH,
     EVAL_GRAPH,
     FROZEN_FILE,
     MANIFEST_FILE,
@@ -36,8 +38,7 @@ from fedwatt_wire.manifest import (
     pack,
 )
 from fedwatt_wire.schema import to_json
-
-DEFAULT_MAX_BATCH = 128
+from fedwatt_wire.table import Table
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,25 @@ def _check_replaceable(out: Path) -> None:
         raise ExportError(f"{out}: it holds something other than a bundle; choose a new or empty folder")
 
 
+def _check_fits(subject: Subject, schema: Table) -> None:
+    fix = "build the model from schema.features, schema.outputs and schema.example()"
+    batch = subject.example.batch(2)
+    x, *_, y = batch
+    if len(batch) > 2 or x[0].numel() != schema.features or not x.is_floating_point() or y[0].numel() != 1:
+        raise ExportError(f"the schema gives {schema.features} floats and one label a row, unlike the example; {fix}")
+    with subject.instance(training=False).active():
+        output = subject.run(batch)[1]
+    if schema.label.kind == "category":
+        if not subject.labels or subject.labels.classes != schema.outputs:
+            raise ExportError(
+                f"the schema has {schema.outputs} labels, but the model does not tell as many apart; {fix}"
+            )
+    elif not y.is_floating_point() or subject.loss_fn is nn.functional.cross_entropy:
+        raise ExportError("the schema's label is a number; give a float target, and a loss such as nn.MSELoss()")
+    elif not isinstance(output, torch.Tensor) or output.shape != y.shape:
+        raise ExportError(f"the model must return one number a row, shaped like its target; {fix}")
+
+
 def _write(folder: Path, manifest: Manifest, files: dict[str, bytes]) -> Bundle:
     folder.mkdir(exist_ok=True)
     for name, data in files.items():
@@ -84,8 +104,8 @@ def _write(folder: Path, manifest: Manifest, files: dict[str, bytes]) -> Bundle:
     return Bundle.open(folder)
 
 
-def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batch: int) -> float:
-    steps = trace_steps(subject)
+def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batch: int, schema: Table | None) -> float:
+    steps = trace_steps(subject, with_output=schema is not None)
     files = {EVAL_GRAPH: to_onnx(steps.evaluate)}
     for file, names in (WEIGHTS_FILE, subject.trained + steps.buffers), (FROZEN_FILE, steps.frozen):
         files[file] = pack(subject.tensors[name].detach().numpy() for name in names)
@@ -103,6 +123,9 @@ def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batc
         files={name: blob_of(data) for name, data in files.items()},
         executorch_max_batch=max_batch if "executorch" in runtimes else None,
         known_answers={},
+        train_operations={kind: count_operations(graph.module) for kind, graph in steps.train.items()},
+        eval_operations=count_operations(steps.evaluate.module),
+        table=schema,
     )
     for kind, graph in steps.train.items():
         if "onnx" in runtimes:
@@ -126,12 +149,13 @@ def export(
     *,
     runtimes: Sequence[Runtime] = ("onnx",),
     max_batch: int = DEFAULT_MAX_BATCH,
+    schema: Table | None = None,
 ) -> Exported:
     """Write a bundle for `model` to the folder `out`, replacing an earlier bundle there.
 
     `example` is one batch, `(x, y)`. `loss_fn(output, y)` defaults to cross-entropy. ExecuTorch plans its memory ahead,
-    for batches up to `max_batch`. The model is not changed. Raises `ExportError`, and writes nothing, unless the bundle
-    trains as PyTorch does on each of the `runtimes`.
+    for batches up to `max_batch`. With a `schema`, devices can train on CSV files. The model is not changed. Raises
+    `ExportError`, and writes nothing, unless the bundle trains as PyTorch does on each of the `runtimes`.
     """
     if not runtimes or not set(runtimes) <= set(get_args(Runtime)):
         raise ExportError(f"runtimes must be a list of some of {get_args(Runtime)}, not {runtimes!r}")
@@ -139,9 +163,11 @@ def export(
     folder = Path(out).resolve()
     with _undisturbed():
         subject = Subject(model, Example(example), loss_fn)
+        if schema:
+            _check_fits(subject, schema)
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".fedwatt-", dir=folder.parent) as scratch:
-            max_abs_diff = _build(subject, Path(scratch, "new"), runtimes, max_batch)
+            max_abs_diff = _build(subject, Path(scratch, "new"), runtimes, max_batch, schema)
             if folder.exists():
                 folder.rename(Path(scratch, "old"))
             Path(scratch, "new").rename(folder)

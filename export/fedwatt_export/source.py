@@ -1,6 +1,7 @@
 """Load the `FILE.py:FUNC` of the command line."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from pathlib import Path
@@ -17,8 +18,8 @@ def _failure(path: Path, error: Exception) -> ExportError:
     return ExportError(f"{path}{f', line {lines[-1]}' if lines else ''}: {summary(error)}")
 
 
-def load(reference: str) -> tuple[Any, ...]:
-    """Run the file, call the function and return what it returns."""
+def load(reference: str, schema: object = None) -> tuple[Any, ...]:
+    """Run the file, call the function and return what it returns. A function with a parameter gets the `schema`."""
     file, _, function = reference.rpartition(":")
     path = Path(file)
     spec = importlib.util.spec_from_file_location("fedwatt_user_model", path)
@@ -36,7 +37,8 @@ def load(reference: str) -> tuple[Any, ...]:
     if not callable(getattr(module, function, None)):
         raise ExportError(f"{path}: it has no function {function!r}; add one that returns {RETURNS}")
     try:
-        result = getattr(module, function)()
+        build = getattr(module, function)
+        result = build(schema) if schema and inspect.signature(build).parameters else build()
     except Exception as error:
         raise _failure(path, error) from error
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):

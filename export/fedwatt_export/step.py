@@ -17,7 +17,7 @@ from fedwatt_export.passes.masks import guard_masks
 from fedwatt_export.passes.simplify import simplify
 from fedwatt_export.subject import Subject
 from fedwatt_export.tracing import Trace, Watching, trace
-from fedwatt_wire.manifest import HYPERPARAMETERS, Noise, StepKind
+from fedwatt_wire.manifest import HYPERPARAMETERS, MIN_MOMENTUM, Noise, StepKind
 
 _AVERAGEABLE = (torch.float32, torch.float64, torch.int32, torch.int64)
 
@@ -57,7 +57,7 @@ def _trace_training(subject: Subject, buffers: Sequence[str]) -> Trace:
             # Seeding the backward pass with -lr saves a pass over every gradient. The momentum is scaled likewise.
             moves = torch.autograd.grad(loss, leaves, -lr)
         # As one chain, momentum * v - lr * decay * w needs two temporaries of a weight's size, not three.
-        kept = momentum.clamp(min=1e-12)
+        kept = momentum.clamp(min=MIN_MOMENTUM)
         shrink = -lr * decay / kept
         velocities = [(v + shrink * w) * kept + move for v, w, move in zip(velocities, weights, moves, strict=True)]
         updated = [w + change for changes in (moves, velocities) for w, change in zip(weights, changes, strict=True)]
@@ -68,14 +68,15 @@ def _trace_training(subject: Subject, buffers: Sequence[str]) -> Trace:
     return trace(subject, step, (*subject.example.batch(TRACED_BATCH), *hyperparameters, *_state(subject), *velocities))
 
 
-def _trace_evaluation(subject: Subject) -> Trace:
+def _trace_evaluation(subject: Subject, with_output: bool) -> Trace:
     batched = len(subject.example.columns)
 
     def evaluate(watching: Watching, *args: Tensor) -> list[Tensor]:
         state = {name: tensor.clone() for name, tensor in zip(subject.tensors, args[batched:], strict=True)}
         with Instance(subject.model, state, training=False).active(), watching():
             loss, output = subject.run(args[:batched])
-        return [loss, predict(output, args[batched - 1], subject.labels)] if subject.labels else [loss]
+        predicted = [predict(output, args[batched - 1], subject.labels)] if subject.labels else []
+        return [loss, *predicted, *([output] if with_output else [])]
 
     return trace(subject, evaluate, (*subject.example.batch(TRACED_BATCH), *_state(subject)))
 
@@ -104,10 +105,11 @@ def _graph(traced: Trace, batched: int, state: list[str], outputs: dict[str, int
     return Graph(module, inputs, list(outputs), traced.noise)
 
 
-def trace_steps(subject: Subject) -> Steps:
+def trace_steps(subject: Subject, with_output: bool = False) -> Steps:
+    """`with_output` makes the evaluation also return what the model does."""
     count, batched = len(subject.trained), len(subject.example.columns)
     untrained = [name for name in subject.tensors if name not in subject.trained]
-    training, evaluation = _trace_training(subject, untrained), _trace_evaluation(subject)
+    training, evaluation = _trace_training(subject, untrained), _trace_evaluation(subject, with_output)
 
     inputs = training.module.graph.find_nodes(op="placeholder")
     guard_masks(training.module, inputs[batched + len(training.noise)])
@@ -131,9 +133,10 @@ def trace_steps(subject: Subject) -> Steps:
     buffers = {f"next_{alias[name]}": at for name, at in changed.items()}
     plain = {"loss": 0} | outputs("w", 1) | buffers
     full = plain | outputs("w", 1 + count) | outputs("m", 1 + 2 * count)
+    evaluated = ["loss", *["predicted"] * bool(subject.labels), *["output"] * with_output]
     return Steps(
         {"sgd": _graph(training, batched, names, plain), "momentum": _graph(training, batched, names, full)},
-        _graph(evaluation, batched, state, {"loss": 0} | ({"predicted": 1} if subject.labels else {})),
+        _graph(evaluation, batched, state, {name: at for at, name in enumerate(evaluated)}),
         list(changed),
         frozen,
         training.doubtful_batches | evaluation.doubtful_batches,

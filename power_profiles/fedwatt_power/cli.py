@@ -1,10 +1,8 @@
 """The `fedwatt-power` command. Subcommands that need pandas import it themselves."""
 
-import json
 import math
 import re
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,13 +10,13 @@ import click
 
 from fedwatt_power import android, pricing
 from fedwatt_power.catalogue import find_phone, phone_names, read_profile
+from fedwatt_power.console import PATH, Commands, json_option, print_json, require_extra
 from fedwatt_power.countries import find_country
 from fedwatt_power.errors import PowerError
 from fedwatt_power.model import BUSY_CORES, EXACT, Method, Profile
 from fedwatt_power.spreadsheet import write_csv
 
 MAX_ROWS = 25
-PATH = click.Path(path_type=Path)
 
 
 class Amount(click.FloatRange):
@@ -27,23 +25,9 @@ class Amount(click.FloatRange):
         return number if math.isfinite(number) else self.fail("it must be a finite number", param, ctx)
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
 method_option = click.option(
     "--method", type=click.Choice(get_args(Method), False), default="android", show_default=True
 )
-
-
-class Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except PowerError as error:
-            raise click.ClickException(str(error)) from None
-        except BrokenPipeError:
-            raise  # click ends quietly, as `| head` expects
-        except OSError as error:
-            where = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(f"{where}{error.strerror or error}; check the path and the free space") from None
 
 
 @click.group(cls=Commands)
@@ -53,15 +37,7 @@ def main() -> None:
 
 
 def _require_analysis() -> None:
-    if missing := [module for module in ("pandas", "pyarrow", "matplotlib") if find_spec(module) is None]:
-        raise PowerError(
-            f"this command needs fedwatt[analysis] ({', '.join(missing)} not found); "
-            "in fedwatt's folder, run: pip install '.[analysis]'"
-        )
-
-
-def _print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
+    require_extra("analysis", ("pandas", "pyarrow", "matplotlib"))
 
 
 def _records(frame: Any) -> list[dict[str, Any]]:
@@ -125,7 +101,7 @@ def show(files: tuple[str, ...], method: Method, as_json: bool) -> None:
         if not as_json:
             _explain(file, profile, method)
     if as_json:
-        _print_json(rows)
+        print_json(rows)
     sys.exit(int(len(rows) < len(files)))
 
 
@@ -134,7 +110,7 @@ def show(files: tuple[str, ...], method: Method, as_json: bool) -> None:
 def phones(as_json: bool) -> None:
     """List the names that the catalogue knows, one phone a line."""
     if as_json:
-        _print_json(phone_names())
+        print_json(phone_names())
     else:
         click.echo("\n".join(", ".join(names) for names in phone_names()))
 
@@ -153,7 +129,7 @@ def pull(serial: str | None, out: Path | None, as_json: bool) -> None:
     values, source = phone.pull_profile()
     out.write_text(android.as_xml(values), "utf-8")
     if as_json:
-        _print_json({"file": str(out), "model": model, "source": source})
+        print_json({"file": str(out), "model": model, "source": source})
     else:
         _explain(f"{out}: {model}, from {source}", read_profile(out), "android")
 
@@ -177,7 +153,7 @@ def compare(folder: Path, method: Method, csv_path: Path | None, plot_path: Path
     if plot_path:
         comparison.plot(table, plot_path, method)
     if as_json:
-        _print_json(_records(table))
+        print_json(_records(table))
     else:
         _print_table(
             table[table["error"].isna()][["file", "cpu_w", "cpu_basis", "wifi_rx_w", "wifi_tx_w", "wifi_basis"]], None
@@ -238,7 +214,7 @@ def ledger(
         name: getattr(priced, name).reset_index() for name in ("by_phase", "by_device", "by_country", "by_outcome")
     }
     if as_json:
-        _print_json(
+        print_json(
             total
             | {"sessions": int(total["sessions"])}
             | {name: _records(t) for name, t in tables.items()}
@@ -275,7 +251,7 @@ def tegrastats(log: Path, interval_s: float | None, country: str | None, as_json
     figures |= {"co2e_g": pricing.co2e_g(energy_j, find_country(country).g_per_kwh)} if country else {}
     rails_j = {name: float((rails[name] * samples["duration_s"]).sum()) for name in rails}
     if as_json:
-        _print_json(figures | {"basis": "measured", "interval": samples.attrs["interval"], "rails_j": rails_j})
+        print_json(figures | {"basis": "measured", "interval": samples.attrs["interval"], "rails_j": rails_j})
         return
     click.echo(
         ", ".join(f"{name} {value:,.6g}" for name, value in figures.items())

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwatt_agent.data import DataError, Dataset, dataset
+from fedwatt_agent.data import DataError, Dataset
 from tests.support.samples import blobs
 
 X, Y = blobs(50, 0)
 
 
-def load(path, bundle):
-    with contextlib.closing(Dataset(path, bundle.manifest)) as data:
+def load(path, bundle, **options):
+    with contextlib.closing(Dataset(path, bundle.manifest, **options)) as data:
         return data.take(np.arange(data.size)[::-1])
 
 
@@ -31,10 +31,9 @@ def load(path, bundle):
         {"x": X[:, None], "y": Y},
     ],
 )
-def test_every_way_of_saving_gives_the_same_batch(tmp_path, mlp_bundle, monkeypatch, in_memory_bytes, save, arrays):
-    monkeypatch.setattr(dataset, "MAX_IN_MEMORY_BYTES", in_memory_bytes)
+def test_every_way_of_saving_gives_the_same_batch(tmp_path, mlp_bundle, in_memory_bytes, save, arrays):
     save(tmp_path / "data.npz", **arrays)
-    x, y = load(tmp_path / "data.npz", mlp_bundle)
+    x, y = load(tmp_path / "data.npz", mlp_bundle, memory_bytes=in_memory_bytes)
     np.testing.assert_array_equal(x, X[::-1], strict=True)
     np.testing.assert_array_equal(y, Y[::-1], strict=True)
 

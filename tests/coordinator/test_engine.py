@@ -73,8 +73,9 @@ def test_latecomers_join_unless_they_could_not_finish():
     assert driver.started(25) == []
 
 
-def test_devices_that_keep_failing_are_asked_ever_less_often():
-    driver, starts_s = Driver("a", concurrency=1), []
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_devices_that_keep_failing_are_asked_ever_less_often(mode):
+    driver, starts_s = Driver("a", mode=mode, concurrency=1), []
     for now_s in range(70):
         driver.engine.handle(e.CheckedIn("a"), now_s)
         for lease in driver.started(now_s):
@@ -108,12 +109,50 @@ def test_stop_rules(stop, event, now_s, reason):
     assert Driver("", stop).engine.handle(event, now_s) == ([e.Finish(reason)] if reason else [])
 
 
+def test_a_smoothed_target_must_hold_several_times_running():
+    engine = Driver("", Stop("loss", 1.0, smoothing=0.5, patience=2)).engine
+    losses = [2.0, 0.4, 0.6, 2.0, 0.1, None, 0.5, 0.5]  # averages: 2, 1.2, 0.9, 1.45, 0.775, none, 0.64, 0.57
+    stops = [bool(engine.handle(e.Committed(at, {"loss": loss}), 0)) for at, loss in enumerate(losses)]
+    assert stops == [False] * 7 + [True]
+
+
+def test_smoothing_goes_on_from_the_history_of_a_resumed_run():
+    task = Task("bundle", "test.npz", stop=Stop(target=0.8, smoothing=0.3))
+    assert not Engine(task, Random(0), "s", [{"accuracy": 0.5}]).handle(e.Committed(1, {"accuracy": 0.9}), 0)
+
+
+def test_async_keeps_devices_busy_and_counts_staleness():
+    driver = Driver("ab", mode="async", concurrency=2, aggregation_goal=2, max_staleness=1)
+    slow, fast = driver.started(0)
+    assert driver.deliver(fast, 1) == [e.Release(fast)]
+    [again] = driver.started(1)
+    assert (again.device, again.version, again.deadline_s) == (fast.device, 0, 31)
+    assert again.seed != fast.seed
+    assert only(driver.deliver(again, 2), e.Aggregate)
+    driver.engine.handle(e.Committed(1, {}), 2)
+    [fresh] = driver.started(2)
+    assert driver.engine.versions_in_use == {0, 1}
+    driver.deliver(slow, 3)
+    [aggregate] = only(driver.deliver(fresh, 3), e.Aggregate)
+    assert {update.session: update.staleness for update in aggregate.updates} == {slow.session: 1, fresh.session: 0}
+
+
+def test_async_stops_work_that_has_become_too_stale():
+    driver = Driver("ab", mode="async", concurrency=2, aggregation_goal=1, max_staleness=1)
+    slow, fast = driver.started(0)
+    assert not only(driver.deliver(fast, 1), e.End)
+    driver.engine.handle(e.Committed(1, {}), 1)
+    assert only(driver.deliver(*driver.started(1), 2), e.End) == [e.End(slow, "discarded", "too stale")]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("seed", range(50))
-def test_under_any_events_each_session_is_settled_once_and_in_time(seed):
+def test_under_any_events_each_session_is_settled_once_and_in_time(seed, mode):
     rng = Random(seed)
     slots = rng.randint(1, 5)
     goal = rng.choice([None, rng.randint(1, slots)])
-    engine = Driver("", seed=seed, concurrency=slots, aggregation_goal=goal).engine
+    cap = rng.randint(0, 3) if mode == "async" else None
+    engine = Driver("", seed=seed, mode=mode, concurrency=slots, aggregation_goal=goal, max_staleness=cap).engine
     leases, settled, version, now_s = {}, Counter(), 0, 0.0
     for step in range(401):
         now_s += rng.expovariate(1)
@@ -131,8 +170,10 @@ def test_under_any_events_each_session_is_settled_once_and_in_time(seed):
                     case e.End(lease):
                         settled[lease.session] += 1
                     case e.Aggregate(updates):
-                        assert 0 < len({update.device for update in updates}) == len(updates) <= (goal or slots)
-                        assert {leases[update.session].version for update in updates} == {version}
+                        assert 0 < len(updates) <= (goal or slots)
+                        assert mode == "async" or len({update.device for update in updates}) == len(updates)
+                        for update in updates:
+                            assert version - leases[update.session].version == update.staleness <= (cap or 0)
                         settled.update(update.session for update in updates)
                         version += 1
                         engine.handle(e.Committed(version, {}), now_s)

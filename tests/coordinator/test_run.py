@@ -9,8 +9,8 @@ import pytest
 from fedwatt_coordinator.engine.events import Lease, Update
 from fedwatt_coordinator.estimates import Sighting, with_last_moments
 from fedwatt_coordinator.report import summarise
-from fedwatt_coordinator.run import Run
-from fedwatt_coordinator.settings import Carbon, Task
+from fedwatt_coordinator.service.served_run import ServedRun
+from fedwatt_coordinator.settings import Carbon, Server, Task
 from fedwatt_coordinator.store.database import Database
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
@@ -29,12 +29,12 @@ def task(mlp_bundle):
 def add_version(run):
     session = f"s-{run.latest.version}"
     run.db.add_session(Lease(session, "a", run.latest.version, 0, 0, 1), 0)
-    run.folder.spool(session).write_bytes(np.ones(run.weights_blob.size_bytes // 4, "<f4").tobytes())
-    run.aggregate([Update(session, "a", 1, 0.5)])
+    run.folder.spool(session).write_bytes(np.ones(run.download[0].size_bytes // 4, "<f4").tobytes())
+    run.aggregate([Update(session, "a", 1, 0.5)], lambda name: run.folder.spool(name).open("rb"), ())
 
 
 def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):
-    with closing(Run(task, tmp_path)) as run:
+    with closing(ServedRun(task, tmp_path)) as run:
         run.db.add_session(Lease("s", "a", 0, 0, 0, 1), 0)
         run.record("s", DEVICE, Usage(compute_s=1000))
         run.record("s", DEVICE, Usage(4, 10, 6, 100, 15, download_bytes=10**6, upload_bytes=2 * 10**6), "completed")
@@ -86,7 +86,7 @@ def test_new_held_out_data_is_scored_on_resuming(task, tmp_path):
     task, losses = replace(task, eval_data=str(tmp_path / "test.npz")), []
     for labels in y, y[::-1]:
         np.savez(task.eval_data, x=x, y=labels)
-        with closing(Run(task, tmp_path / "run")) as run:
+        with closing(ServedRun(task, tmp_path / "run")) as run:
             if not losses:
                 add_version(run)
             run.finish("done")
@@ -95,43 +95,57 @@ def test_new_held_out_data_is_scored_on_resuming(task, tmp_path):
 
 
 def test_a_crash_between_checkpoint_and_row_keeps_the_earlier_version(task, tmp_path, monkeypatch):
-    with closing(Run(task, tmp_path)) as run, monkeypatch.context() as patch:
+    with closing(ServedRun(task, tmp_path)) as run, monkeypatch.context() as patch:
         add_version(run)
         committed = run.latest
         patch.setattr(Database, "commit", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             add_version(run)
-    with closing(Run(task, tmp_path)) as run:
+    with closing(ServedRun(task, tmp_path)) as run:
         assert run.latest == committed
         add_version(run)
     assert summarise(tmp_path)["sessions"]["by_outcome"] == {"accepted": 2}
 
 
+def test_the_optimisers_state_survives_a_restart(task, tmp_path):
+    task = replace(task, server=Server(optimizer="adam"))
+    with closing(ServedRun(task, tmp_path / "whole")) as whole:
+        for _ in range(3):
+            add_version(whole)
+    for _ in range(3):
+        with closing(ServedRun(task, tmp_path / "pieces")) as pieces:
+            add_version(pieces)
+    assert pieces.latest.sha256 == whole.latest.sha256
+    pieces.folder.checkpoint(3, "optimizer").write_bytes(b"")
+    with pytest.raises(FedwattError, match=r"000003\.optimizer: missing or damaged"):
+        ServedRun(task, tmp_path / "pieces")
+
+
 def test_a_damaged_checkpoint_is_named(task, tmp_path):
-    with closing(Run(task, tmp_path)) as run:
+    with closing(ServedRun(task, tmp_path)) as run:
         add_version(run)
-    run.folder.checkpoint(1).write_bytes(bytes(run.weights_blob.size_bytes))
-    with pytest.raises(FedwattError, match=r"000001\.bin: missing or damaged"):
-        Run(task, tmp_path)
+    run.folder.checkpoint(1).write_bytes(bytes(run.download[0].size_bytes))
+    with pytest.raises(FedwattError, match=r"000001\.weights: missing or damaged"):
+        ServedRun(task, tmp_path)
 
 
 def test_a_run_without_a_version_takes_another_task(task, tmp_path, awkward_bundle):
-    Run(task, tmp_path).close()
-    with closing(Run(Task(str(awkward_bundle.folder)), tmp_path)) as run:
+    ServedRun(task, tmp_path).close()
+    with closing(ServedRun(Task(str(awkward_bundle.folder)), tmp_path)) as run:
         assert run.bundle.manifest == awkward_bundle.manifest
         add_version(run)
     with pytest.raises(FedwattError, match="the bundle"):
-        Run(task, tmp_path)
+        ServedRun(task, tmp_path)
 
 
 def test_files_of_the_user_are_not_overwritten(task, tmp_path):
     shutil.copytree(task.bundle, tmp_path / "bundle")
     with pytest.raises(FedwattError, match="not a run's"):
-        Run(task, tmp_path)
+        ServedRun(task, tmp_path)
 
 
 def test_a_newer_format_is_refused(task, tmp_path):
-    Run(task, tmp_path).close()
+    ServedRun(task, tmp_path).close()
     with closing(sqlite3.connect(tmp_path / "run.db")) as db:
         db.execute("PRAGMA user_version = 99")
     with pytest.raises(FedwattError, match="upgrade fedwatt"):

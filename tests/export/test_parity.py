@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator
 from fedwatt_export import export
@@ -34,6 +35,24 @@ def test_onnx_runtime_matches_pytorch(exported, name):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_executorch_matches_pytorch(exported, name):
     assert_parity(exported(name), zoo.build(name), "executorch")
+
+
+@pytest.mark.parametrize("where", ["executorch", "webgpu"])
+def test_fedprox_is_the_same_on_every_runtime(request, exported, where):
+    bundle, recipe = exported("consumer_mlp"), Recipe(lr=0.05, momentum=0.5, proximal_mu=2)
+    if where == "webgpu":
+        request.getfixturevalue("vulkan")
+    other = trainer_for(bundle, recipe, **{"provider" if where == "webgpu" else "runtime": where})
+    assert_same_steps(other, trainer_for(bundle, recipe), bundle, zoo.build("consumer_mlp")[1], recipe)
+
+
+@pytest.mark.parametrize("name", ["consumer_mlp", "fashion_cnn"])
+def test_the_operation_count_is_near_pytorchs(exported, name):
+    model, (x, y), *_ = zoo.build(name)
+    with FlopCounterMode(display=False) as counter:
+        nn.functional.cross_entropy(model(x), y).backward()
+    ours = exported(name).manifest.train_operations["sgd"].of(1, len(x))
+    assert ours == pytest.approx(counter.get_total_flops(), rel=0.5)
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, "resnet", "mobilenet", "transformer", "recurrent", "several_inputs"])

@@ -26,6 +26,21 @@ def assert_one_message(result, *words):
         assert str(word) in message
 
 
+def write_task(folder, bundle, keys):
+    import tomlkit  # the agent's tests run without it
+
+    held_out = {"eval_data": "test.npz"} if (folder / "test.npz").exists() else {}
+    keys = {key: value for key, value in ({"bundle": str(bundle)} | held_out | keys).items() if value is not None}
+    (folder / "task.toml").write_text(tomlkit.dumps(keys))
+    return folder / "task.toml"
+
+
+def rows_of(run, query, *values):
+    with closing(sqlite3.connect(f"file:{run}/run.db?mode=ro", uri=True)) as db:
+        db.row_factory = sqlite3.Row
+        return [dict(row) for row in db.execute(query, values)]
+
+
 class Process(subprocess.Popen):
     def __init__(self, arguments, log, **options):
         self._log = log
@@ -68,11 +83,7 @@ class Fleet:
         np.savez(self.folder / f"{name}.npz", x=x, y=y)
 
     def task(self, **sections):
-        lines = [f"bundle = {json.dumps(str(self.bundle))}"]
-        lines += ['eval_data = "test.npz"'] if (self.folder / "test.npz").exists() else []
-        for section, keys in sections.items():
-            lines += [f"[{section}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
-        (self.folder / "task.toml").write_text("\n".join(lines))
+        write_task(self.folder, self.bundle, sections)
 
     def serve(self, *options):
         return self._start(BIN / "fedwatt", "serve", "task.toml", "--out", self.run, *options)
@@ -93,9 +104,7 @@ class Fleet:
 
     def rows(self, query, *values):
         try:
-            with closing(sqlite3.connect(f"file:{self.run}/run.db?mode=ro", uri=True)) as db:
-                db.row_factory = sqlite3.Row
-                return [dict(row) for row in db.execute(query, values)]
+            return rows_of(self.run, query, *values)
         except sqlite3.OperationalError:  # not there yet
             return []
 

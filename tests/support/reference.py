@@ -1,4 +1,7 @@
+import copy
+
 import numpy as np
+import torch
 
 from fedwatt_agent.runtimes import choice
 from fedwatt_export.eager import EagerTrainer
@@ -30,3 +33,29 @@ def assert_same_steps(ours, theirs, bundle, example, recipe):
     for tensor, got, expected in zip(bundle.manifest.weights, ours.weights(), theirs.weights(), strict=True):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4, err_msg=tensor.name, strict=True)
     assert any((old != new).any() for old, new in zip(bundle.initial_weights(), ours.weights(), strict=True))
+
+
+def fedavg_in_pytorch(model, shards, rounds, steps, server_lr=1.0, proximal_mu=0.0, **sgd):
+    total = sum(len(y) for _, y in shards)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for _ in range(rounds):
+        states = []
+        for x, y in shards:
+            local = copy.deepcopy(model)
+            optimizer = torch.optim.SGD(local.parameters(), **sgd)
+            for _ in range(steps):
+                optimizer.zero_grad()
+                loss = torch.nn.functional.cross_entropy(local(torch.from_numpy(x)), torch.from_numpy(y))
+                if proximal_mu:
+                    pairs = zip(local.parameters(), model.parameters(), strict=True)
+                    loss += proximal_mu / 2 * sum((new - old.detach()).square().sum() for new, old in pairs)
+                loss.backward()
+                optimizer.step()
+            states.append((local.state_dict(), len(y) / total))
+        new = {}
+        for key, old in model.state_dict().items():
+            mean = sum(state[key].double() * share for state, share in states)
+            mean = old + server_lr * (mean - old) if key in parameters else mean
+            new[key] = mean if old.is_floating_point() else mean.round()
+        model.load_state_dict(new)
+    return model

@@ -8,3 +8,12 @@ def until(condition, timeout_s=60):
         assert time.monotonic() < deadline_s, "gave up waiting"
         time.sleep(0.02)
     return result
+
+
+def is_gone(process):
+    import psutil  # the agent's tests run without it
+
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

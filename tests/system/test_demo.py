@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.fleet import BIN, Process, command
-from tests.support.waiting import until
+from tests.support.waiting import is_gone, until
 
 
 def test_the_demo_learns_on_its_embedded_broker(tmp_path):
@@ -17,13 +17,6 @@ def test_the_demo_learns_on_its_embedded_broker(tmp_path):
     for key in "device_model", "country":
         assert len({device[key] for device in report["devices"]}) >= 4
     assert (tmp_path / "run/model.safetensors").is_file()
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Real processes and a real broker, with nothing going wrong."""
 
-import copy
 import json
 import signal
 
@@ -10,31 +9,10 @@ from safetensors.torch import load_file
 
 from tests.support import models
 from tests.support.fleet import command
+from tests.support.reference import fedavg_in_pytorch
 from tests.support.samples import blobs
 
 SIZES = {"a": 30, "b": 50, "c": 200}
-
-
-def fedavg_in_pytorch(model, shards, rounds, steps, server_lr=1.0, **sgd):
-    total = sum(len(y) for _, y in shards)
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for _ in range(rounds):
-        states = []
-        for x, y in shards:
-            local = copy.deepcopy(model)
-            optimizer = torch.optim.SGD(local.parameters(), **sgd)
-            for _ in range(steps):
-                optimizer.zero_grad()
-                torch.nn.functional.cross_entropy(local(torch.from_numpy(x)), torch.from_numpy(y)).backward()
-                optimizer.step()
-            states.append((local.state_dict(), len(y) / total))
-        new = {}
-        for key, old in model.state_dict().items():
-            mean = sum(state[key].double() * share for state, share in states)
-            mean = old + server_lr * (mean - old) if key in parameters else mean
-            new[key] = mean if old.is_floating_point() else mean.round()
-        model.load_state_dict(new)
-    return model
 
 
 def train(fleet, rounds, local, **server):

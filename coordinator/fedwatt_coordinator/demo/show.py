@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import signal
 import tempfile
 import time
 from contextlib import closing
@@ -97,7 +96,6 @@ def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool)
     # A fleet of its own keeps the demo from real agents on the user's broker.
     topics = Topics(f"demo-{secrets.token_hex(4)}")
     with (
-        stopping_on_signals(lambda: signal.default_int_handler(signal.SIGINT, None)),
         tempfile.TemporaryDirectory(prefix="fedwatt-demo-") as scratch,
         closing(Children(Path(scratch))) as children,
     ):

@@ -1,8 +1,10 @@
 """What the engine is told, and what it asks for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from fedwatt_wire.messages import Recipe, Score
 
 Verdict = Literal["discarded", "timed_out", "rejected", "failed", "dropped", "interrupted"]
 
@@ -15,6 +17,9 @@ class Lease:
     seed: int
     started_s: float
     deadline_s: float
+    recipe: Recipe = field(default_factory=Recipe)
+    residual_of: str | None = None
+    only_scores: bool = False
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,11 @@ class Update:
     device: str
     examples: int
     loss: float | None
+    steps: int = 1
+    rows: int = 0
+    stepping_s: float = 0.0
+    score: Score | None = None
+    staleness: int = 0  # the engine fills it in
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,14 @@ class Failed:
 
 @dataclass(frozen=True)
 class Committed:
-    """A version is stored and evaluated. The first event of a run, and the answer to `Aggregate`."""
+    """A version is stored. The first event of a run, and the answer to `Aggregate`.
+
+    `metrics` are the scores that became known with it. If it `awaits_scores`, devices have yet to score it.
+    """
 
     version: int
     metrics: Mapping[str, float | None]
+    awaits_scores: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +80,9 @@ class Tick:
 
 @dataclass(frozen=True)
 class Interrupted:
-    pass
+    """The driver ends the run: for good, if it gives a reason."""
+
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +112,13 @@ class Aggregate:
 
 
 @dataclass(frozen=True)
+class AddScores:
+    """These sessions only scored the last version."""
+
+    updates: tuple[Update, ...]
+
+
+@dataclass(frozen=True)
 class Finish:
     """`reason` is None if the run was interrupted."""
 
@@ -103,4 +126,4 @@ class Finish:
 
 
 Event = CheckedIn | Left | Delivered | Failed | Committed | Tick | Interrupted
-Action = Start | Release | End | Aggregate | Finish
+Action = Start | Release | End | Aggregate | AddScores | Finish

@@ -1,17 +1,48 @@
 """Stop rules."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from fedwatt_coordinator.settings import Stop
+from fedwatt_coordinator.settings import Stop, Task
+
+# The Green FL study's rule, for a metric that comes from a few devices at a time.
+NOISY_SMOOTHING, NOISY_PATIENCE = 0.3, 5
 
 
-def goal_reached(stop: Stop, version: int, metrics: Mapping[str, float | None]) -> str | None:
-    value = metrics.get(stop.metric)
-    if stop.target is not None and value is not None:
-        has_reached = value >= stop.target if stop.metric == "accuracy" else value <= stop.target
-        if has_reached:
-            return f"{stop.metric} reached {stop.target:g}"
-    return f"max_versions = {stop.max_versions}" if version >= stop.max_versions else None
+class Goal:
+    """The target is met when the metric's moving average has reached it `patience` times running."""
+
+    def __init__(self, task: Task, history: Iterable[Mapping[str, float | None]] = ()) -> None:
+        self._stop, is_noisy = task.stop, task.eval_data is None
+        self._alpha = task.stop.smoothing or (NOISY_SMOOTHING if is_noisy else 1)
+        self.patience = task.stop.patience or (NOISY_PATIENCE if is_noisy else 1)
+        self.average: float | None = None
+        self.streak = 0
+        for metrics in history:
+            self.add(metrics)
+
+    @property
+    def is_met(self) -> bool:
+        return self.streak >= self.patience
+
+    def add(self, metrics: Mapping[str, float | None]) -> None:
+        stop = self._stop
+        if stop.target is None or stop.metric not in metrics:
+            return
+        if (value := metrics[stop.metric]) is None:
+            self.streak = 0
+            return
+        self.average = value if self.average is None else self._alpha * value + (1 - self._alpha) * self.average
+        has_reached = self.average >= stop.target if stop.metric == "accuracy" else self.average <= stop.target
+        self.streak = self.streak + 1 if has_reached else 0
+
+    def reason(self, version: int) -> str | None:
+        if self.is_met:
+            return target_reason(self._stop)
+        return f"max_versions = {self._stop.max_versions}" if version >= self._stop.max_versions else None
+
+
+def target_reason(stop: Stop) -> str | None:
+    return None if stop.target is None else f"{stop.metric} reached {stop.target:g}"
 
 
 def budget_spent(stop: Stop, elapsed_s: float, co2e_g: float) -> str | None:

@@ -1,5 +1,7 @@
 """The synchronous policy: one round at a time, with over-selection."""
 
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from fedwatt_coordinator.engine.events import Lease, Update
@@ -10,9 +12,13 @@ from fedwatt_coordinator.settings import Server
 class Round:
     server: Server
     deadline_s: float
-    tried: set[str] = field(default_factory=set)
+    tried: Counter[str] = field(default_factory=Counter)
     delivered: list[tuple[Lease, Update]] = field(default_factory=list)
     longest_s: float = 0.0
+    max_staleness: int = 0
+
+    def lease_end_s(self, now_s: float) -> float:
+        return self.deadline_s
 
     def deliver(self, lease: Lease, update: Update, now_s: float) -> None:
         self.delivered.append((lease, update))
@@ -24,6 +30,9 @@ class Round:
             return 0  # a newcomer would spend energy and miss the deadline
         short = (self.server.aggregation_goal or 0) - len(self.delivered) - working
         return max(self.server.slots - len(self.tried), short, 0)
+
+    def excluded(self, busy: Container[str]) -> Container[str]:
+        return self.tried
 
     def has_reached_goal(self) -> bool:
         return len(self.delivered) == self.server.aggregation_goal

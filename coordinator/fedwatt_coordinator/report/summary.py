@@ -3,18 +3,17 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fedwatt_coordinator.report.sessions import write_sessions
 from fedwatt_coordinator.settings import Carbon, Task
-from fedwatt_coordinator.store.database import DATABASE_FILE, Version, connect
+from fedwatt_coordinator.store.database import Version, reading
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_power.countries import WORLD, find_country, grid_of, known_country
 from fedwatt_power.pricing import BASES, J_PER_KWH, co2e_g
-from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import from_json, structure
 
 _PARTS_J = {
@@ -23,7 +22,7 @@ _PARTS_J = {
     "download": "download_j + download_network_j",
 }
 _PHASES = ("download", "compute", "upload", "waiting")
-_WASTED = "outcome NOT IN ('accepted', 'running')"
+_WASTED = "outcome NOT IN ('accepted', 'scored', 'running')"
 
 
 def _totals(*columns: str) -> str:
@@ -80,30 +79,19 @@ def _breakdowns(db: sqlite3.Connection) -> dict[str, Any]:
 @contextmanager
 def _snapshot(folder: Path, changes: Mapping[str, Any]) -> Iterator[tuple[sqlite3.Connection, Carbon]]:
     """The run as it stands. With `changes` to its [carbon] settings, a private copy that is priced again."""
-    if not (folder / DATABASE_FILE).is_file():
-        cause = (
-            f"it has no {DATABASE_FILE}" if folder.is_dir() else "it is a file" if folder.exists() else "no such folder"
-        )
-        raise FedwattError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve`")
-    db, found = connect(folder, "ro")
-    with ExitStack() as stack:
-        stack.enter_context(closing(db))
-        try:
-            db.execute("BEGIN")  # so that the figures of a live run agree with each other
-            run = db.execute("SELECT task FROM run").fetchone() if found else None
-            if run is None:
-                raise FedwattError(f"{folder}: the run has not begun; start it with `fedwatt serve`")
-            carbon = structure(asdict(from_json(run["task"], Task).carbon) | dict(changes), Carbon, closed=True)
-            if changes:
-                if carbon.server_country:
-                    find_country(carbon.server_country)
-                original, db = db, stack.enter_context(closing(sqlite3.connect("")))
-                original.backup(db)
-                db.row_factory = sqlite3.Row
-                Prices(carbon).rewrite(db)
+    with reading(folder) as db:
+        task = from_json(db.execute("SELECT task FROM run").fetchone()["task"], Task)
+        carbon = structure(asdict(task.carbon) | dict(changes), Carbon, closed=True)
+        if not changes:
             yield db, carbon
-        except sqlite3.DatabaseError as error:
-            raise FedwattError(f"{folder / DATABASE_FILE}: {error}; restore it from a copy") from None
+            return
+        if carbon.server_country:
+            find_country(carbon.server_country)
+        with closing(sqlite3.connect("")) as copy:
+            db.backup(copy)
+            copy.row_factory = sqlite3.Row
+            Prices(carbon).rewrite(copy)
+            yield copy, carbon
 
 
 def summarise(
@@ -121,12 +109,17 @@ def summarise(
         [sums] = _rows(db, _totals("imputed", "download_bytes", "upload_bytes", *(f"{phase}_s" for phase in _PHASES)))
         breakdowns = _breakdowns(db)
         by_outcome = {row["outcome"]: row["sessions"] for row in breakdowns["outcomes"]}
+        scored = next((version for version in curve[::-1] if version.metrics), curve[-1])
+        mean_staleness, max_staleness = db.execute("SELECT avg(staleness), max(staleness) FROM sessions").fetchone()
         return {
             "run": run["id"],
+            "simulated": bool(run["simulation"]),
             "stop_reason": run["stop_reason"],
             "versions": curve[-1].version,
             "duration_s": run["elapsed_s"],
-            "metrics": {"accuracy": None, "loss": None, **curve[-1].metrics},
+            "metrics": {"accuracy": None, "loss": None, **scored.metrics},
+            "metrics_version": scored.version,
+            "staleness": {"mean": mean_staleness, "max": max_staleness},
             "sessions": {"total": sum(by_outcome.values()), "imputed": int(sums["imputed"]), "by_outcome": by_outcome},
             "time_s": {phase: sums[f"{phase}_s"] for phase in _PHASES},
             "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich import box
 from rich.bar import Bar
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Table
 
+from fedwatt_coordinator.report.formatting import figure, plain_console, table, with_range
 from fedwatt_power.countries import CREDIT
 
 MAX_CURVE_ROWS = 12
@@ -16,51 +16,39 @@ MAX_LIST_ROWS = 20
 Summary = dict[str, Any]
 
 
-def _figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return (
-        f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}" if abs(value) >= 1e-3 or not value else f"{value:.6f}"
-    )
-
-
 def _share(part: float, whole: float) -> str:
     return f"{part / whole:.0%}" if whole else "-"
 
 
-def _table(title: str, left: Sequence[str], right: Sequence[str], rows: Iterable[Sequence[RenderableType]]) -> Table:
-    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, show_edge=False)
-    for name in left:
-        table.add_column(name, overflow="fold")
-    for name in right:
-        table.add_column(name, justify="right")
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
 def _curve(summary: Summary) -> Table:
-    curve = summary["curve"]
+    last = summary["curve"][-1]
+    curve = [point for point in summary["curve"] if point["metrics"] or point is last or not summary["metrics_version"]]
     picks = sorted({round(i * (len(curve) - 1) / (MAX_CURVE_ROWS - 1)) for i in range(MAX_CURVE_ROWS)})
     points = [{"train loss": curve[i]["train_loss"], **curve[i]["metrics"]} for i in picks]
-    names = [name for name in points[-1] if any(point.get(name) is not None for point in points)] or ["train loss"]
+    names = [*dict.fromkeys(name for point in points for name, value in point.items() if value is not None)]
+    # Of a control or the devices' scores there is room for the last metric only.
+    extra = {name.partition("_")[0]: name for name in names if "_" in name}
+    names = [*extra.values(), *sorted((name for name in names if "_" not in name), key="train loss".__ne__)]
+    names = names or ["train loss"]
     drawn = [point.get(names[-1]) or 0 for point in points]
     top = 1 if names[-1] == "accuracy" else max(drawn)
     rows: Iterable[list[RenderableType]] = (
         [
             str(curve[i]["version"]),
             f"{curve[i]['elapsed_s']:,.1f}",
-            _figure(curve[i]["co2e_g"]),
+            figure(curve[i]["co2e_g"]),
             *("-" if point.get(name) is None else f"{point[name]:.4f}" for name in names),
             Bar(top or 1, 0, value, width=12),
         ]
         for i, point, value in zip(picks, points, drawn, strict=True)
     )
-    return _table("Learning curve", [], ["version", "time s", "CO2e g", *names, ""], rows)
+    return table(
+        "Learning curve", [], ["version", "time s", "CO2e g", *(name.replace("_", " ") for name in names), ""], rows
+    )
 
 
 def _cost(row: dict[str, Any]) -> list[str]:
-    return [str(row["sessions"]), _figure(row["energy_j"]), _figure(row["co2e_g"])]
+    return [str(row["sessions"]), figure(row["energy_j"]), figure(row["co2e_g"])]
 
 
 def _grid_source(row: dict[str, Any]) -> str:
@@ -68,11 +56,6 @@ def _grid_source(row: dict[str, Any]) -> str:
     if row["from_series"] == row["sessions"]:
         return "time series"
     return f"time series for {row['from_series']}, else {yearly}" if row["from_series"] else yearly
-
-
-def _with_range(value: float, unit: str, limits: list[float]) -> str:
-    low, high = map(_figure, limits)
-    return f"{_figure(value)} {unit}" + (f" ({low} to {high})" if low != high else "")
 
 
 def _titled(title: str, rows: Sequence[object]) -> str:
@@ -83,34 +66,38 @@ def _tables(summary: Summary) -> Iterator[Table]:
     yield _curve(summary)
     cost = ["sessions", "energy J", "CO2e g"]
     rows = [[row["outcome"], "wasted" if row["wasted"] else "", *_cost(row)] for row in summary["outcomes"]]
-    yield _table("Sessions by outcome", ["outcome", ""], cost, rows)
+    yield table("Sessions by outcome", ["outcome", ""], cost, rows)
     if problems := summary["problems"]:
         rows = [[r["device"], r["outcome"], r["detail"], str(r["sessions"])] for r in problems[:MAX_LIST_ROWS]]
-        yield _table(_titled("Problems", problems), ["device", "outcome", "cause"], ["sessions"], rows)
+        yield table(_titled("Problems", problems), ["device", "outcome", "cause"], ["sessions"], rows)
 
     times_s = summary["time_s"]
-    sizes = {phase: _figure(size_bytes / 1e6) for phase, size_bytes in summary["bytes"].items()}
-    rows = [[p, _figure(s), _share(s, sum(times_s.values())), sizes.get(p, "")] for p, s in times_s.items()]
-    yield _table("Device time by phase", ["phase"], ["seconds", "share", "MB"], rows)
+    sizes = {phase: figure(size_bytes / 1e6) for phase, size_bytes in summary["bytes"].items()}
+    rows = [[p, figure(s), _share(s, sum(times_s.values())), sizes.get(p, "")] for p, s in times_s.items()]
+    yield table("Device time by phase", ["phase"], ["seconds", "share", "MB"], rows)
 
     devices, countries = summary["devices"], summary["countries"]
     rows = [
         [r["device"], r["device_model"], r["runtime"] or "", r["basis"], *_cost(r)] for r in devices[:MAX_LIST_ROWS]
     ]
-    yield _table(_titled("Devices", devices), ["device", "model", "runtime", "basis"], ["n", "J", "g"], rows)
+    yield table(_titled("Devices", devices), ["device", "model", "runtime", "basis"], ["n", "J", "g"], rows)
     rows = [[row["name"], _grid_source(row), *_cost(row)] for row in countries[:MAX_LIST_ROWS]]
-    yield _table(_titled("Countries", countries), ["country", "intensity"], cost, rows)
+    yield table(_titled("Countries", countries), ["country", "intensity"], cost, rows)
 
     grams = summary["co2e_g"]
     rows = [
-        [part.replace("_", " "), _figure(energy_j), _figure(grams[part]), _share(grams[part], grams["total"])]
+        [part.replace("_", " "), figure(energy_j), figure(grams[part]), _share(grams[part], grams["total"])]
         for part, energy_j in summary["energy_by_part_j"].items()
     ]
-    yield _table("Energy and carbon", ["part"], ["energy J", "CO2e g", "share"], rows)
+    yield table("Energy and carbon", ["part"], ["energy J", "CO2e g", "share"], rows)
 
 
 def _notes(summary: Summary) -> Iterator[str]:
     carbon = summary["assumptions"]
+    if summary["simulated"]:
+        yield "The training is real; times, joules and grams are simulated."
+    if summary["metrics"]["loss"] is not None and summary["metrics_version"] != summary["versions"]:
+        yield f"The metrics are those of version {summary['metrics_version']}, the last that was scored."
     shares = summary["device_energy_by_basis_j"]
     parts = ", ".join(f"{_share(energy_j, sum(shares.values()))} {basis}" for basis, energy_j in shares.items())
     yield f"The devices' own energy is {parts}, by the {carbon['method']} method."
@@ -118,22 +105,22 @@ def _notes(summary: Summary) -> Iterator[str]:
         yield f"Estimated by the coordinator, for lack of the device's log: {imputed} of the sessions."
     yield (
         f"Upload and download include the network at {carbon['network_nj_per_bit']:g} nJ/bit. The server is "
-        f"{_figure(summary['server']['cpu_s'])} CPU seconds at {carbon['server_core_w']:g} W and PUE "
+        f"{figure(summary['server']['cpu_s'])} CPU seconds at {carbon['server_core_w']:g} W and PUE "
         f"{carbon['server_pue']:g}. Charger loss is left out. Grids: {CREDIT}."
     )
 
 
 def print_report(summary: Summary) -> None:
-    # Devices choose their own model names, so nothing here may be read as markup.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     state = f"stopped: {summary['stop_reason']}" if summary["stop_reason"] else "not finished"
     figures = [f"{name} {value:.4f}" for name, value in summary["metrics"].items() if value is not None]
-    figures.append(_with_range(summary["energy_j"], "J", summary["energy_range_j"]))
-    figures.append(_with_range(summary["co2e_g"]["total"], "g CO2e", summary["co2e_range_g"]))
+    figures.append(with_range(summary["energy_j"], "J", summary["energy_range_j"]))
+    figures.append(with_range(summary["co2e_g"]["total"], "g CO2e", summary["co2e_range_g"]))
     figures.append(f"{_share(summary['wasted']['energy_j'], summary['energy_j'])} of the energy wasted")
-    console.print(f"Version {summary['versions']} after {summary['duration_s']:,.1f} s ({state})", style="bold")
+    title = f"Version {summary['versions']} after {summary['duration_s']:,.1f} s ({state})"
+    console.print(f"Simulated. {title}" if summary["simulated"] else title, style="bold")
     console.print(", ".join(figures), end="\n\n")
-    for table in _tables(summary):
-        console.print(table)
+    for each in _tables(summary):
+        console.print(each)
         console.print()
     console.print(" ".join(_notes(summary)), style="dim")

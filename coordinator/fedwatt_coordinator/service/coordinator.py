@@ -4,6 +4,7 @@ import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,14 @@ from random import Random
 from fedwatt_coordinator import aggregation
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.estimates import Sighting
-from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.progress import Progress
+from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import messages
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.compression import decode
 from fedwatt_wire.link import Connected, Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.messages import NAME, Device, Message, Usage
@@ -36,9 +38,8 @@ class Coordinator:
         self._task, self._out, self._fleet = task, out, topics.fleet
         self._instance = secrets.token_hex(6)
         self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
-        self._engine = Engine(task, Random(task.seed), self._instance)
         self._sessions = Sessions()
-        self._progress = Progress(task.server.aggregation_goal)
+        self._progress = Progress(task.server)
         self._devices: dict[str, Device] = {}
         self._usual: dict[str, Usage] = {}
         self._outbox: list[tuple[str, Message]] = []
@@ -54,11 +55,12 @@ class Coordinator:
     def serve(self) -> str | None:
         """Return the stop rule that was met, or None if `stop` came first."""
         cpu_s = time.process_time()
-        self._run = run = Run(self._task, self._out)
+        self._run = run = ServedRun(self._task, self._out)
         with closing(run):
+            self._engine = Engine(self._task, Random(self._task.seed), self._instance, run.history())
             self._clock_zero_s = time.monotonic() - run.elapsed_s
             self._cpu_zero_s = cpu_s - run.server_cpu_s
-            self._dispatch(events.Committed(run.latest.version, run.latest.metrics))
+            self._dispatch(run.committed())
             self._dispatch(events.Tick(run.co2e_g))
             if not self._engine.is_finished:
                 self._link.open()
@@ -68,7 +70,7 @@ class Coordinator:
         return self._stop_reason
 
     def _serve_fleet(self) -> None:
-        self._progress.version(self._run.latest)
+        self._progress.version(self._run)
         self._receive(Connected())
         while not self._engine.is_finished:
             self._flush()
@@ -155,7 +157,7 @@ class Coordinator:
     def _repeat_release(self, device: str, name: str) -> None:
         row = self._run.db.session(name, device)
         outcome = row["outcome"] if row else "unknown"
-        verdict = "received" if outcome in ("running", "accepted") else outcome
+        verdict = "received" if outcome in ("running", "accepted", "scored") else outcome
         self._outbox.append((device, messages.Release(name, verdict, row["detail"] if row else "")))
 
     def _on_offer(self, device: str, offer: messages.Offer) -> None:
@@ -164,8 +166,10 @@ class Coordinator:
             self._repeat_release(device, offer.session)
         elif session.seen.offer is None:
             session.seen.saw_offer(offer, self._now_s())
-            if flaw := aggregation.find_false_claim(self._run.bundle.manifest, self._task.local, offer):
+            if flaw := aggregation.find_false_claim(self._run.bundle.manifest, session.assign, offer):
                 self._reject(session, flaw)
+            elif session.lease.only_scores:
+                self._deliver(session, offer)
             else:
                 self._sessions.begin_upload(session, offer, self._run.folder.spool(offer.session))
 
@@ -173,13 +177,20 @@ class Coordinator:
         upload, offer = self._sessions.receive(session, chunk, self._now_s()), session.seen.offer
         if upload is None or offer is None:
             return
+        manifest, encoding = self._run.bundle.manifest, self._task.compression.upload
         if not upload.is_intact():
             self._reject(session, "the delta does not match its hash")
-        elif flaw := aggregation.find_flaw(self._run.bundle.manifest, upload.path):
+        elif flaw := aggregation.find_flaw(manifest, decode(manifest, encoding, upload.path.open("rb"))):
             self._reject(session, flaw)
         else:
-            update = events.Update(offer.session, session.lease.device, offer.examples, offer.loss)
-            self._dispatch(events.Delivered(update))
+            self._deliver(session, offer)
+
+    def _deliver(self, session: Session, offer: messages.Offer) -> None:
+        lease, steps = session.lease, min(offer.steps, session.lease.recipe.steps or offer.steps)
+        update = events.Update(
+            lease.session, lease.device, offer.examples, offer.loss, steps, offer.rows, offer.stepping_s, offer.score
+        )
+        self._dispatch(events.Delivered(update))
 
     def _reject(self, session: Session, flaw: str) -> None:
         self._dispatch(events.Failed(session.lease.session, "rejected", flaw))
@@ -209,15 +220,22 @@ class Coordinator:
                     self._run.folder.spool(lease.session).unlink(missing_ok=True)
                     self._progress.end(end)
                 case events.Aggregate(updates):
-                    self._flush()  # stragglers stop before the slow part begins
-                    self._run.aggregate(updates)
-                    latest = self._run.latest
-                    self._progress.version(latest)
-                    actions += self._engine.handle(events.Committed(latest.version, latest.metrics), self._now_s())
+                    self._aggregate(updates)
+                    actions += self._engine.handle(self._run.committed(), self._now_s())
                     self._link.wake()
+                case events.AddScores(updates):
+                    self._run.add_scores(updates)
                 case events.Finish(reason):
                     self._stop_reason = reason
                     self._run.finish(reason)
+
+    def _aggregate(self, updates: Sequence[events.Update]) -> None:
+        self._flush()  # stragglers stop before the slow part begins
+        spool = self._run.folder.spool
+        self._run.aggregate(updates, lambda session: spool(session).open("rb"), self._engine.versions_in_use)
+        for update in updates:
+            spool(update.session).unlink()
+        self._progress.version(self._run)
 
     def _start(self, lease: events.Lease) -> None:
         run, bundle = self._run, self._run.bundle
@@ -226,16 +244,16 @@ class Coordinator:
             session=lease.session,
             version=lease.version,
             manifest=bundle.manifest_blob,
-            weights=run.weights_blob,
-            recipe=self._task.local,
+            weights=run.download[0],
+            recipe=lease.recipe,
             seed=lease.seed,
             lease_s=lease.deadline_s - lease.started_s,
+            compression=self._task.compression,
+            residual_of=lease.residual_of,
+            only_scores=lease.only_scores,
         )
         served = [(blob, bundle.folder / name) for name, blob in bundle.manifest.files.items()]
-        served += [
-            (assign.manifest, bundle.folder / MANIFEST_FILE),
-            (assign.weights, run.folder.checkpoint(lease.version)),
-        ]
+        served += [(assign.manifest, bundle.folder / MANIFEST_FILE), run.download]
         files = {blob.sha256: (blob, path) for blob, path in served}
         session = Session(
             lease,
@@ -252,4 +270,5 @@ class Coordinator:
     def _release(self, lease: events.Lease, verdict: str, detail: str) -> None:
         if session := self._sessions.remove(lease):
             self._impute(session)
+            self._run.db.end_session(lease.session, self._run.elapsed_s)
             self._outbox.append((lease.device, messages.Release(lease.session, verdict, detail)))

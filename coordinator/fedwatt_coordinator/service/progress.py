@@ -4,7 +4,8 @@ import logging
 
 from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine.events import End
-from fedwatt_coordinator.store.database import Version
+from fedwatt_coordinator.run import Run
+from fedwatt_coordinator.settings import Server
 
 log = logging.getLogger(__name__)
 
@@ -12,16 +13,13 @@ QUIET_S = 5.0
 
 
 class Progress:
-    def __init__(self, goal: int | None) -> None:
-        self._goal = goal or 1
+    def __init__(self, server: Server) -> None:
+        self._goal = server.aggregation_goal or 1 if server.mode == "sync" else 1
         self._short_since_s: float | None = None
         self._said: object = None
 
-    def version(self, version: Version) -> None:
-        metrics = {"train loss": version.train_loss, **version.metrics}
-        figures = [f"{name} {value:.4f}" for name, value in metrics.items() if value is not None]
-        figures += [f"{version.updates} updates", f"{version.co2e_g:.3g} g CO2e so far"] if version.updates else []
-        log.info("version %d: %s", version.version, ", ".join(figures) or "initial weights")
+    def version(self, run: Run) -> None:
+        log.info("%s", run.headline())
 
     def end(self, end: End) -> None:
         if end.verdict not in ("discarded", "interrupted"):

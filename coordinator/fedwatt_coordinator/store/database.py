@@ -1,15 +1,16 @@
 """`run.db`. Writes gather in one transaction until `commit`."""
 
 import contextlib
+import functools
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.engine.events import Lease, Update
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Ending, Usage
@@ -23,7 +24,9 @@ DATABASE_FILE = "run.db"
 class Version:
     version: int
     sha256: str
+    optimizer_sha256: str
     elapsed_s: float
+    server_cpu_s: float
     co2e_g: float
     updates: int
     examples: float
@@ -42,19 +45,38 @@ def connect(folder: Path, mode: str) -> tuple[sqlite3.Connection, int]:
         connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
         (found,) = connection.execute("PRAGMA user_version").fetchone()
     except sqlite3.DatabaseError as error:
-        raise FedwattError(f"{path}: {error}; give a folder that `fedwatt serve` wrote") from None
+        raise FedwattError(f"{path}: {error}; give a folder that `fedwatt serve` or `simulate` wrote") from None
     if found > RUN_FORMAT:
         raise FedwattError(f"{path}: run format {found} is newer than {RUN_FORMAT}; upgrade fedwatt")
     connection.row_factory = sqlite3.Row
     return connection, found
 
 
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    """One consistent view of a finished, live or killed run."""
+    if not (folder / DATABASE_FILE).is_file():
+        cause = (
+            f"it has no {DATABASE_FILE}" if folder.is_dir() else "it is a file" if folder.exists() else "no such folder"
+        )
+        raise FedwattError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`")
+    db, found = connect(folder, "ro")
+    with contextlib.closing(db):
+        try:
+            db.execute("BEGIN")
+            if not found or db.execute("SELECT task FROM run").fetchone() is None:
+                raise FedwattError(f"{folder}: the run has not begun; start it with `fedwatt serve` or `simulate`")
+            yield db
+        except sqlite3.DatabaseError as error:
+            raise FedwattError(f"{folder / DATABASE_FILE}: {error}; restore it from a copy") from None
+
+
 class Database:
-    def __init__(self, folder: Path, prices: Prices) -> None:
+    def __init__(self, folder: Path, prices: Prices, *, is_durable: bool) -> None:
         self._prices = prices
         self._db, found = connect(folder, "rwc")
         self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
         if not found:
             self._db.executescript(files(__package__).joinpath("schema.sql").read_text("utf-8"))
         (self.sessions_co2e_g,) = self._db.execute("SELECT total(co2e_g) FROM sessions").fetchone()
@@ -83,10 +105,25 @@ class Database:
         row = self._db.execute("SELECT * FROM versions ORDER BY version DESC LIMIT 1").fetchone()
         return Version.of(row) if row else None
 
-    def add_version(self, version: Version, sessions: Iterable[str]) -> None:
-        self._insert("versions", asdict(version) | {"metrics": json.dumps(version.metrics)})
-        for session in sessions:
-            self.settle(session, "accepted", "")
+    def metrics(self, version: int) -> dict[str, float | None]:
+        row = self._db.execute("SELECT metrics FROM versions WHERE version = ?", (version,)).fetchone()
+        return dict(json.loads(row["metrics"])) if row else {}
+
+    def metrics_before(self, version: int) -> list[dict[str, float | None]]:
+        rows = self._db.execute("SELECT metrics FROM versions WHERE version < ? ORDER BY version", (version,))
+        return [json.loads(row["metrics"]) for row in rows]
+
+    def add_version(self, version: Version, updates: Iterable[Update]) -> None:
+        self._insert("versions", vars(version) | {"metrics": json.dumps(version.metrics)})
+        self._db.executemany(
+            "UPDATE sessions SET outcome = 'accepted', detail = '', staleness = ? WHERE session = ?",
+            ((update.staleness, update.session) for update in updates),
+        )
+
+    def clear(self) -> None:
+        for table in "run", "versions", "sessions":
+            self._db.execute(f"DELETE FROM {table}")
+        self.sessions_co2e_g = 0.0
 
     def session(self, session: str, device: str) -> sqlite3.Row | None:
         query = "SELECT * FROM sessions WHERE session = ? AND device = ?"
@@ -98,8 +135,15 @@ class Database:
         return Usage(**{field.name: row[field.name] for field in fields(Usage)})
 
     def add_session(self, lease: Lease, unix_s: float) -> None:
-        columns = {key: getattr(lease, key) for key in ("session", "device", "version", "started_s")}
-        self._insert("sessions", columns | {"started_unix_s": unix_s})
+        self._insert("sessions", _lease_columns(lease, unix_s))
+
+    def add_ended_session(self, lease: Lease, unix_s: float, device: Device, usage: Usage, **more: Any) -> None:
+        """A whole row at once. `more` holds its ending and its priced columns."""
+        self._insert("sessions", _lease_columns(lease, unix_s) | _log_columns(device, usage) | more | {"imputed": 0})
+        self.sessions_co2e_g += more["co2e_g"]
+
+    def end_session(self, session: str, ended_s: float) -> None:
+        self._db.execute("UPDATE sessions SET ended_s = ? WHERE session = ?", (ended_s, session))
 
     def settle(self, session: str, outcome: str, detail: str) -> None:
         self._db.execute("UPDATE sessions SET outcome = ?, detail = ? WHERE session = ?", (outcome, detail, session))
@@ -114,14 +158,7 @@ class Database:
         old = self._db.execute("SELECT * FROM sessions WHERE session = ? AND imputed", (session,)).fetchone()
         if old is None:
             return
-        columns = vars(usage) | {
-            "imputed": ending is None,
-            "device_outcome": ending,
-            "device_model": device.model,
-            "country": device.country,
-            "threads": device.threads,
-            "power": to_json(device.power),
-        }
+        columns = _log_columns(device, usage) | {"imputed": ending is None, "device_outcome": ending}
         row = dict(old) | columns
         self._db.execute(f"UPDATE sessions SET {_assignments(columns)} WHERE session = :session", row)
         self.sessions_co2e_g += self._prices.write(self._db, row, device.power) - old["co2e_g"]
@@ -134,8 +171,24 @@ class Database:
         return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions WHERE imputed")}
 
     def _insert(self, table: str, columns: Mapping[str, Any]) -> None:
-        values = ", ".join(f":{name}" for name in columns)
-        self._db.execute(f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({values})", columns)
+        statement = f"REPLACE INTO {table} ({', '.join(columns)}) VALUES ({','.join('?' * len(columns))})"
+        self._db.execute(statement, tuple(columns.values()))
+
+
+def _lease_columns(lease: Lease, unix_s: float) -> dict[str, Any]:
+    return {key: getattr(lease, key) for key in ("session", "device", "version", "started_s")} | {
+        "started_unix_s": unix_s
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _device_columns(device: Device) -> dict[str, Any]:
+    power = to_json(device.power)
+    return {"device_model": device.model, "country": device.country, "threads": device.threads, "power": power}
+
+
+def _log_columns(device: Device, usage: Usage) -> dict[str, Any]:
+    return vars(usage) | _device_columns(device)
 
 
 def _assignments(columns: Iterable[str]) -> str:

@@ -1,19 +1,20 @@
 """The files of a run folder."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import safetensors.numpy
 
 from fedwatt_coordinator.store.database import DATABASE_FILE
+from fedwatt_coordinator.tables.schema_file import write_schema
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.files import blob_of, lock_folder, write_atomically
-from fedwatt_wire.manifest import MANIFEST_FILE, Array, pack
-from fedwatt_wire.messages import Blob
+from fedwatt_wire.files import lock_folder, write_atomically
+from fedwatt_wire.manifest import MANIFEST_FILE, Array
 
 MODEL_FILE = "model.safetensors"
+SCHEMA_FILE = "model.schema.toml"
 
 
 class RunFolder:
@@ -24,7 +25,9 @@ class RunFolder:
         if path.is_file() or (not (path / DATABASE_FILE).exists() and any(entry.exists() for entry in ours)):
             raise FedwattError(f"{path}: it holds files that are not a run's; choose a new folder for --out")
         path.mkdir(parents=True, exist_ok=True)
-        self._lock = lock_folder(path, "another coordinator is serving this run; stop it, or choose another --out")
+        self._lock = lock_folder(
+            path, "another coordinator or simulation is using this run; stop it, or choose another --out"
+        )
 
     def close(self) -> None:
         shutil.rmtree(self._spool, ignore_errors=True)
@@ -47,20 +50,19 @@ class RunFolder:
     def spool(self, session: str) -> Path:
         return self._spool / session
 
-    def checkpoint(self, version: int) -> Path:
-        return self._checkpoints / f"{version:06}.bin"
+    def checkpoint(self, version: int, part: str = "weights") -> Path:
+        return self._checkpoints / f"{version:06}.{part}"
 
-    def write_checkpoint(self, version: int, weights: Sequence[Array]) -> Blob:
-        data = pack(weights)
-        write_atomically(self.checkpoint(version), data)
-        return blob_of(data)
+    def prune_checkpoints(self, latest: int, in_use: Collection[int]) -> None:
+        """Of the versions `in_use`, devices may still fetch the weights."""
+        stems = {self.checkpoint(version).stem for version in in_use}
+        for path in self._checkpoints.iterdir():
+            if path.stem != self.checkpoint(latest).stem and (path.stem not in stems or path.suffix == ".optimizer"):
+                path.unlink()
 
-    def prune_checkpoints(self, latest: int) -> None:
-        for path in set(self._checkpoints.iterdir()) - {self.checkpoint(latest), self.checkpoint(latest - 1)}:
-            path.unlink()
-
-    def write_model(self, bundle: Bundle, weights: Sequence[Array], version: int) -> None:
+    def write_model(self, bundle: Bundle, weights: Sequence[Array]) -> None:
         tensors = zip(bundle.manifest.weights + bundle.manifest.frozen, [*weights, *bundle.frozen()], strict=True)
         state_dict = {key: array for tensor, array in tensors for key in tensor.keys}
-        metadata = {"format": "pt", "fedwatt_version": str(version)}
-        write_atomically(self.path / MODEL_FILE, safetensors.numpy.save(state_dict, metadata))
+        if bundle.manifest.table:
+            write_schema(bundle.manifest.table, self.path / SCHEMA_FILE)
+        write_atomically(self.path / MODEL_FILE, safetensors.numpy.save(state_dict, {"format": "pt"}))

@@ -25,16 +25,23 @@ class Prices:
     def server_j(self, cpu_s: float) -> float:
         return pricing.server_energy_j(cpu_s, self._carbon.server_core_w, self._carbon.server_pue)
 
+    @property
+    def start_unix_s(self) -> float | None:
+        """When the user's time series begin."""
+        return self._series.start_unix_s if self._series else None
+
+    def figures(self, work: Mapping[str, Any], power: Power, country: str | None, unix_s: float) -> dict[str, float]:
+        """The priced columns for `work`, which has the fields of a session's usage and `imputed`."""
+        grid, is_timed = self._series.at(country, unix_s) if self._series else (grid_of(country), False)
+        figures = pricing.price(work, power, grid, self._carbon.method, self._carbon.network_nj_per_bit)
+        return {name: float(figure) for name, figure in figures.items()} | {"from_series": bool(is_timed)}
+
     def write(self, db: sqlite3.Connection, row: Mapping[str, Any], power: Power) -> float:
         """Price a session from its raw columns, and return its grams."""
-        grid, is_timed = (
-            self._series.at(row["country"], row["started_unix_s"]) if self._series else (grid_of(row["country"]), False)
-        )
-        figures = pricing.price(row, power, grid, self._carbon.method, self._carbon.network_nj_per_bit)
-        values = {name: float(figure) for name, figure in figures.items()}
+        values = self.figures(row, power, row["country"], row["started_unix_s"])
         db.execute(
             f"UPDATE sessions SET {_ASSIGNMENTS}, from_series = :from_series WHERE session = :session",
-            values | {"from_series": bool(is_timed), "session": row["session"]},
+            values | {"session": row["session"]},
         )
         return values["co2e_g"]
 
@@ -42,11 +49,12 @@ class Prices:
         """Price every session again, and each version's running total."""
         for row in db.execute("SELECT * FROM sessions WHERE power IS NOT NULL"):
             self.write(db, row, from_json(row["power"], Power))
-        cpu_s, elapsed_s = db.execute("SELECT server_cpu_s, elapsed_s FROM run").fetchone()
+        (cpu_s,) = db.execute("SELECT server_cpu_s FROM run").fetchone()
         db.execute("UPDATE run SET server_j = ?", (self.server_j(cpu_s),))
-        server_g_per_s = pricing.co2e_g(self.server_j(cpu_s), self.server_grid.g_per_kwh) / (elapsed_s or 1)
-        by_version = dict(map(tuple, db.execute("SELECT version + 1, total(co2e_g) FROM sessions GROUP BY version")))
+        begun = db.execute("SELECT started_s, total(co2e_g) FROM sessions GROUP BY 1 ORDER BY 1 DESC").fetchall()
         so_far_g = 0.0
-        for version, at_s in db.execute("SELECT version, elapsed_s FROM versions ORDER BY version").fetchall():
-            so_far_g += by_version.get(version, 0)
-            db.execute("UPDATE versions SET co2e_g = ? WHERE version = ?", (so_far_g + server_g_per_s * at_s, version))
+        for version, at_s, cpu_s in db.execute("SELECT version, elapsed_s, server_cpu_s FROM versions").fetchall():
+            while begun and begun[-1][0] < at_s:
+                so_far_g += begun.pop()[1]
+            server_g = pricing.co2e_g(self.server_j(cpu_s), self.server_grid.g_per_kwh)
+            db.execute("UPDATE versions SET co2e_g = ? WHERE version = ?", (so_far_g + server_g, version))

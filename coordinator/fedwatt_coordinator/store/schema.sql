@@ -5,6 +5,7 @@ CREATE TABLE run (
     id TEXT NOT NULL,
     created_unix_s REAL NOT NULL,
     task TEXT,                           -- JSON, with every default filled in
+    simulation TEXT,                     -- NULL for a real run, else a hash of the task and its files
     stop_reason TEXT,                    -- NULL until a stop rule is met
     elapsed_s REAL NOT NULL DEFAULT 0,
     server_cpu_s REAL NOT NULL DEFAULT 0,
@@ -14,12 +15,14 @@ CREATE TABLE run (
 CREATE TABLE versions (
     version INTEGER PRIMARY KEY,         -- 0 is the bundle's initial weights
     sha256 TEXT NOT NULL,
+    optimizer_sha256 TEXT NOT NULL,      -- empty if no state is kept
     elapsed_s REAL NOT NULL,
+    server_cpu_s REAL NOT NULL,
     co2e_g REAL NOT NULL,                -- of the run so far, as known at the time
     updates INTEGER NOT NULL,
     examples REAL NOT NULL,
     train_loss REAL,
-    metrics TEXT NOT NULL                -- JSON, from the held-out data
+    metrics TEXT NOT NULL                -- JSON, from held-out data; {} if it was not scored
 );
 
 CREATE TABLE sessions (
@@ -28,6 +31,8 @@ CREATE TABLE sessions (
     version INTEGER NOT NULL,            -- that it started from
     started_s REAL NOT NULL,
     started_unix_s REAL NOT NULL,
+    ended_s REAL,                        -- when the coordinator had its update, or gave up on it
+    staleness INTEGER,                   -- of an accepted update
     outcome TEXT NOT NULL DEFAULT 'running',
     detail TEXT NOT NULL DEFAULT '',
     imputed INTEGER NOT NULL DEFAULT 1,  -- 0 once the device's own log has replaced the estimate
@@ -45,6 +50,8 @@ CREATE TABLE sessions (
     upload_bytes INTEGER DEFAULT 0,
     examples INTEGER DEFAULT 0,
     steps INTEGER DEFAULT 0,
+    batched INTEGER DEFAULT 0,
+    stepping_s REAL DEFAULT 0,
     loss REAL,
     runtime TEXT DEFAULT '',             -- what really trained, such as onnx/cuda
     sensor TEXT DEFAULT '',              -- what gave the measured_ columns

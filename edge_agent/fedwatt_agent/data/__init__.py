@@ -1,6 +1,8 @@
 """Local training data. None of it, and no message about its values, leaves the device."""
 
-from fedwatt_agent.data.dataset import Dataset
-from fedwatt_agent.data.npz import DataError, read_headers
+from fedwatt_agent.data.dataset import Dataset, check_readable
+from fedwatt_agent.data.errors import DataError
+from fedwatt_agent.data.features import read_inputs
+from fedwatt_agent.data.subset import Examples, Subset, hold_out
 
-__all__ = ["DataError", "Dataset", "read_headers"]
+__all__ = ["DataError", "Dataset", "Examples", "Subset", "check_readable", "hold_out", "read_inputs"]

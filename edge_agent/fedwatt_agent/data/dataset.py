@@ -1,47 +1,26 @@
 """A data file checked against a model, as a source of batches."""
 
 import math
-import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
-from fedwatt_agent.data.npz import DataError, Header, read_blocks, read_headers
+from fedwatt_agent.data.errors import DataError
+from fedwatt_agent.data.features import Encoder
+from fedwatt_agent.data.npz import Header, read_blocks, read_headers
+from fedwatt_agent.data.rows import Rows
+from fedwatt_agent.data.sheet import Sheet, is_sheet
 from fedwatt_wire.manifest import Array, Column, Labels, Manifest
 
 MAX_IN_MEMORY_BYTES = 8 * 2**20
 
 
-class _RowsInMemory:
-    def __init__(self, header: Header, blocks: Iterable[Array]) -> None:
-        self._rows = np.concatenate(list(blocks)).reshape(header.shape[0], -1)
-
-    def take(self, rows: Array) -> Array:
-        return self._rows.take(rows, axis=0)
-
-    def close(self) -> None:
-        pass
-
-
-class _RowsOnDisk:
-    """A nameless copy that is read row by row. A memory map would count toward the agent's memory."""
-
-    def __init__(self, header: Header, blocks: Iterable[Array], scratch: Path | None) -> None:
-        self._dtype, self._width = header.dtype, math.prod(header.shape[1:])
-        self._file = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        self._file.writelines(block.data for block in blocks)
-        self._file.flush()
-
-    def take(self, rows: Array) -> Array:
-        batch = np.empty((len(rows), self._width), self._dtype)
-        for into, row in zip(batch, rows.tolist(), strict=True):
-            self._file.seek(row * into.nbytes)
-            self._file.readinto(into.data)
-        return batch
-
-    def close(self) -> None:
-        self._file.close()
+def check_readable(path: Path) -> None:
+    """As far as that can be told before there is a model."""
+    if is_sheet(path):
+        Sheet(path, ())
+    else:
+        read_headers(path)
 
 
 def _find(headers: dict[str, Header], column: Column) -> Header:
@@ -88,28 +67,41 @@ def _checked(block: Array, column: Column, labels: Labels | None) -> Array:
 class Dataset:
     """Raises `DataError` unless every value of the file suits the model. Large arrays go to `scratch`."""
 
-    def __init__(self, path: Path, manifest: Manifest, scratch: Path | None = None) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, scratch: Path | None = None, memory_bytes: int = MAX_IN_MEMORY_BYTES
+    ) -> None:
         self._columns = manifest.columns
-        self._sources: list[_RowsInMemory | _RowsOnDisk] = []
-        found = read_headers(path)
+        self._sources = [Rows(math.prod(column.shape), memory_bytes, scratch) for column in self._columns]
         try:
-            headers = [_find(found, column) for column in self._columns]
-            counts = {column.name: header.shape[0] for column, header in zip(self._columns, headers, strict=True)}
-            self.size = min(counts.values())
-            if self.size != max(counts.values()):
-                raise ValueError(f"its arrays differ in length, {counts}; give each one row per example")
+            self.size = self._load_sheet(path, manifest) if is_sheet(path) else self._load_arrays(path, manifest)
             if self.size < manifest.min_batch:
                 raise ValueError(f"it has {self.size} examples; the model needs {manifest.min_batch} or more")
-            for column, header in zip(self._columns, headers, strict=True):
-                labels = manifest.labels if column is manifest.target else None
-                blocks = (_checked(block, column, labels) for block in read_blocks(path, header))
-                is_small = header.size_bytes <= MAX_IN_MEMORY_BYTES
-                self._sources.append(
-                    _RowsInMemory(header, blocks) if is_small else _RowsOnDisk(header, blocks, scratch)
-                )
-        except ValueError as error:
+        except BaseException as error:
             self.close()
-            raise DataError(f"{path} does not fit the model: {error}") from None
+            if isinstance(error, ValueError):
+                raise DataError(f"{path} does not fit the model: {error}") from None
+            raise
+
+    def _load_arrays(self, path: Path, manifest: Manifest) -> int:
+        found = read_headers(path)
+        headers = [_find(found, column) for column in self._columns]
+        counts = {column.name: header.shape[0] for column, header in zip(self._columns, headers, strict=True)}
+        if len(set(counts.values())) > 1:
+            raise ValueError(f"its arrays differ in length, {counts}; give each one row per example")
+        for column, header, source in zip(self._columns, headers, self._sources, strict=True):
+            for block in read_blocks(path, header):
+                source.append(_checked(block, column, manifest.labels if column is manifest.target else None))
+        return headers[0].shape[0]
+
+    def _load_sheet(self, path: Path, manifest: Manifest) -> int:
+        if manifest.table is None:
+            raise ValueError("it is a table, and the bundle has no schema; export the model with --schema")
+        size = 0
+        for arrays in Encoder(manifest.table, path).examples():
+            size += len(arrays[0])
+            for source, array in zip(self._sources, arrays, strict=True):
+                source.append(array)
+        return size
 
     def take(self, rows: Array) -> list[Array]:
         """A batch, in the model's types and shapes."""

@@ -13,16 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from fedwatt_wire import FedwattError
+from fedwatt_agent.data.errors import DataError
 from fedwatt_wire.manifest import Array
 
 MAX_ARRAY_BYTES = 16 * 2**30
 MAX_ARRAYS = 1000
 BLOCK_BYTES = 2**20
-
-
-class DataError(FedwattError):
-    """A data file cannot be read, or does not fit the model."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Header:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    fix = "save the data with numpy.savez(FILE, x=..., y=...)"
+    fix = "save the data with numpy.savez(FILE, x=..., y=...), or as a table in a .csv file"
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive

@@ -3,8 +3,21 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from fedwatt_wire.manifest import Array
+import numpy as np
+
+from fedwatt_wire.manifest import HYPERPARAMETERS, MIN_MOMENTUM, Array
 from fedwatt_wire.messages import Recipe
+
+
+def hyperparameters(recipe: Recipe) -> dict[str, Array]:
+    """FedProx pulls toward the received weights: that is weight decay, plus the constant of `proximal_pull`."""
+    values = vars(recipe) | {"weight_decay": recipe.weight_decay + recipe.proximal_mu}
+    return {name: np.array(values[name], np.float32) for name in HYPERPARAMETERS}
+
+
+def proximal_pull(recipe: Recipe, received: Array) -> Array:
+    """What to add to a parameter's momentum before each step, which then multiplies it by `momentum`."""
+    return np.asarray(received * np.float32(recipe.lr * recipe.proximal_mu / max(recipe.momentum, MIN_MOMENTUM)))
 
 
 class Trainer(Protocol):

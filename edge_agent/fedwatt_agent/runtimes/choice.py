@@ -41,7 +41,7 @@ class Choice:
             if runtime == "executorch":
                 raise UnusableError(f"--provider {provider} is for ONNX Runtime; drop --runtime executorch")
             runtime = "onnx"
-        self._threads, self._runtime, self._provider = threads, runtime, provider
+        self.threads, self._runtime, self._provider = threads, runtime, provider
         self._failed: dict[object, str] = {}
         if runtime != AUTO and (lack := self._lack(runtime)):
             raise UnusableError(lack)
@@ -73,7 +73,7 @@ class Choice:
         for provider in providers:
             try:
                 frozen = read_tensors(manifest.frozen, path_of(FROZEN_FILE))
-                trainer = load(runtime, provider, path_of(graph_file(runtime, kind)), manifest, frozen, self._threads)
+                trainer = load(runtime, provider, path_of(graph_file(runtime, kind)), manifest, frozen, self.threads)
                 _prove(trainer, manifest, kind)
             except (UnusableError, GraphError) as error:
                 failure = f"{runtime}/{provider} cannot train this model: {error}"

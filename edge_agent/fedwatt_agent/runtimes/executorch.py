@@ -9,8 +9,9 @@ import torch
 from executorch.extension.pybindings import portable_lib
 from executorch.runtime import Runtime, Verification
 
+from fedwatt_agent.runtimes import hyperparameters, proximal_pull
 from fedwatt_agent.runtimes.errors import explained
-from fedwatt_wire.manifest import HYPERPARAMETERS, Array, Manifest
+from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import Recipe
 
 _LIBRARY = "ExecuTorch"
@@ -40,6 +41,7 @@ class ExecuTorchTrainer:
         self._manifest, self._frozen = manifest, _tensors(frozen)
         self._hyperparameters: list[torch.Tensor] = []
         self._state: list[torch.Tensor] = []
+        self._pulls: list[torch.Tensor] = []
         with explained(_LIBRARY):
             _use_threads(threads)
             self._program = Runtime.get().load_program(graph.read_bytes(), verification=Verification.Minimal)
@@ -47,12 +49,16 @@ class ExecuTorchTrainer:
         self._has_momentum = self._step.metadata.num_outputs() > 1 + len(manifest.weights)
 
     def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
-        self._hyperparameters = [torch.tensor(float(getattr(recipe, name))) for name in HYPERPARAMETERS]
+        self._hyperparameters = _tensors(hyperparameters(recipe).values())
         self._state = _tensors(weights)
+        parameters = self._state[: len(self._manifest.parameters)] if recipe.proximal_mu else []
+        self._pulls = _tensors(proximal_pull(recipe, tensor.numpy()) for tensor in parameters)
         if self._has_momentum:
             self._state += [torch.zeros(tensor.shape) for tensor in self._manifest.parameters]
 
     def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
+        for at, pull in enumerate(self._pulls, len(self._manifest.weights)):
+            self._state[at] = self._state[at] + pull
         with explained(_LIBRARY):
             loss, *self._state = self._step.execute(
                 [*_tensors(batch), *self._hyperparameters, *self._frozen, *self._state]

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from fedwatt_agent.runtimes import hyperparameters, proximal_pull
 from fedwatt_agent.runtimes.errors import UnusableError, explained
-from fedwatt_wire.manifest import HYPERPARAMETERS, Array, Manifest
+from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import Recipe
 
 # ONNX Runtime reads this when it is imported; its API for the same comes too late.
@@ -90,6 +91,8 @@ class OnnxTrainer:
         self._tensors = tensors
         self._loss = np.zeros((), np.float32)
         self._turn = 0
+        self._recipe: Recipe | None = None
+        self._pulls: list[tuple[ort.OrtValue, Array]] = []
         self._freeing = ort.RunOptions()
         self._freeing.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         with explained(_LIBRARY):
@@ -109,17 +112,24 @@ class OnnxTrainer:
             self._fix(f"f{index}", array)
 
     def start(self, weights: Iterable[Array], recipe: Recipe) -> None:
-        given = iter(weights)
-        for name, tensor in self._tensors.items():
-            array = next(given) if name.startswith("w") else np.zeros(tensor.shape, tensor.dtype)
-            with explained(_LIBRARY):
-                self._states[self._turn][name].update_inplace(array)
-        for name in HYPERPARAMETERS:
-            self._fix(name, np.array(getattr(recipe, name), np.float32))
+        given, state = iter(weights), self._states[self._turn]
+        self._pulls.clear()
+        with explained(_LIBRARY):
+            for name, tensor in self._tensors.items():
+                array = next(given) if name.startswith("w") else np.zeros(tensor.shape, tensor.dtype)
+                state[name].update_inplace(array)
+                if recipe.proximal_mu and name.startswith("w") and (momentum := state.get(f"m{name[1:]}")):
+                    self._pulls.append((momentum, proximal_pull(recipe, array)))
+        if recipe != self._recipe:
+            self._recipe = recipe
+            for name, value in hyperparameters(recipe).items():
+                self._fix(name, value)
 
     def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
         binding = self._bindings[self._turn]
         with explained(_LIBRARY):
+            for momentum, pull in self._pulls:
+                momentum.update_inplace(np.asarray(momentum.numpy() + pull))
             # Where a GPU leaves a node to the CPU, binding its input makes a copy, which would go stale.
             if self._device != "cpu":
                 self._bind_state(self._turn)
@@ -152,11 +162,19 @@ class OnnxEvaluator:
     def __init__(self, graph: Path, frozen: Sequence[Array], threads: int) -> None:
         self._session = _session(graph, threads)
         self._inputs = {value.name for value in self._session.get_inputs()}
+        self._outputs = [value.name for value in self._session.get_outputs() if value.name != "output"]
         self._frozen = _named("f", frozen)
 
     def run(self, weights: Sequence[Array], batch: Sequence[Array]) -> tuple[float, Array | None]:
         """Return the batch's loss and, for a classifier, the predicted classes."""
+        loss, *predicted = self._fetch(self._outputs, weights, batch)
+        return float(loss), predicted[0] if predicted else None
+
+    def output(self, weights: Sequence[Array], batch: Sequence[Array]) -> Array:
+        """What the model itself returns. Only a bundle with a table's schema has it."""
+        return self._fetch(["output"], weights, batch)[0]
+
+    def _fetch(self, names: list[str], weights: Sequence[Array], batch: Sequence[Array]) -> list[Array]:
         feeds = _named("d", batch) | self._frozen | _named("w", weights)
         with explained(_LIBRARY):
-            loss, *predicted = self._session.run(None, {name: feeds[name] for name in self._inputs})
-        return float(loss), predicted[0] if predicted else None
+            return list(self._session.run(names, {name: feeds[name] for name in self._inputs}))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedwatt_export.forms import depthwise, winograd
 from fedwatt_export.forms.gather import across_axes, pixels_first, pixels_last, take, windows
-from fedwatt_export.forms.table import aten, is_static, layer_form, operator_form
+from fedwatt_export.forms.table import aten, is_static, layer_form, operator_form, per_axis
 
 Sizes = Sequence[int]
 
@@ -16,10 +16,6 @@ MIN_WINOGRAD_CHANNELS = 16
 MAX_PATCH_GROWTH = 4  # unfolded patches stay in memory until the backward pass
 SMALL_LAYER = 2**14  # values an example, below which that memory does not matter
 MAX_POSITIONS = 2**20  # the tables of positions are part of the graph
-
-
-def _per_axis(values: Sizes, axes: int) -> list[int]:
-    return list(values) * (axes // len(values))
 
 
 @layer_form(aten.convolution.default)
@@ -38,7 +34,7 @@ def convolution(
     is_depthwise = groups == channels_out == x.shape[1] > 1 and math.prod(kernel) <= depthwise.MAX_TAPS
     if transposed or not (groups == 1 or is_depthwise) or not is_static(*x.shape[1:], *weight.shape):
         return NotImplemented
-    stride, padding, dilation = (_per_axis(values, len(kernel)) for values in (stride, padding, dilation))
+    stride, padding, dilation = (per_axis(values, len(kernel)) for values in (stride, padding, dilation))
     axes = list(zip(sizes, kernel, stride, padding, dilation, strict=True))
     outputs = [(size + 2 * p - d * (k - 1) - 1) // s + 1 for size, k, s, p, d in axes]
     taps, pixels = math.prod(kernel), math.prod(outputs)
@@ -104,7 +100,7 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     kernel = weight.shape[2:]
-    stride, padding, dilation = (_per_axis(values, len(kernel)) for values in (stride, padding, dilation))
+    stride, padding, dilation = (per_axis(values, len(kernel)) for values in (stride, padding, dilation))
     narrow, wide = (x, grad) if transposed else (grad, x)
     grad_x = grad_weight = grad_bias = None
     if wanted[0]:

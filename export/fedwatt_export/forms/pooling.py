@@ -20,7 +20,7 @@ from fedwatt_export.forms.gather import (
     take,
     windows,
 )
-from fedwatt_export.forms.table import aten, built_in, layer_form
+from fedwatt_export.forms.table import aten, built_in, layer_form, per_axis
 
 Sizes = Sequence[int]
 
@@ -103,8 +103,8 @@ def _max_pool(x: Tensor, tables: Sequence[Positions]) -> Tensor:
 def _sliding(x: Tensor, axes: int, ceil_mode: bool, *settings: Sizes) -> list[tuple[int, ...]]:
     """The arguments of `windows` for each axis, from kernel, stride, padding and dilation."""
     geometry: list[tuple[int, ...]] = []
-    per_axis = (list(values) * (axes // len(values)) for values in settings)
-    for size, k, s, p, d in zip(x.shape[-axes:], *per_axis, strict=True):
+    spread = (per_axis(values, axes) for values in settings)
+    for size, k, s, p, d in zip(x.shape[-axes:], *spread, strict=True):
         count = (size + 2 * p - d * (k - 1) - 1 + (s - 1 if ceil_mode else 0)) // s + 1
         geometry.append((size, count - (ceil_mode and (count - 1) * s >= size + p), k, s, p, d))
     return geometry

@@ -5,7 +5,7 @@ rewrites an operator of the forward or the backward pass in simpler ones. Either
 conditions do not hold, and the operator stays as it is.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -44,3 +44,8 @@ def built_in(operator: Any, *args: Any, **kwargs: Any) -> Any:
 def is_static(*sizes: Any) -> bool:
     """Whether no size depends on the batch."""
     return all(isinstance(size, int) for size in sizes)
+
+
+def per_axis(values: Sequence[int], axes: int) -> list[int]:
+    """ATen lets one stride, padding or dilation stand for every axis."""
+    return list(values) * (axes // len(values))

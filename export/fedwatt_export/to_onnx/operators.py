@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedwatt_export.forms.table import Table, aten, registrar
+from fedwatt_export.forms.table import Table, aten, per_axis, registrar
 from fedwatt_export.passes.editing import is_tensor, value_of
 from fedwatt_export.passes.layout import order_of
 from fedwatt_export.to_onnx.builder import Builder
@@ -204,7 +204,7 @@ def batched_product(g: Builder, _out: Tensor, a: Any, b: Any) -> str:
 @lowers(aten.convolution.default)
 def convolution(g: Builder, out: Tensor, x: Any, weight: Any, bias: Any, *settings: Any) -> str:
     axes, transposed, groups = out.ndim - 2, settings[3], settings[5]
-    stride, padding, dilation, extra = (list(v) * (axes // len(v)) for v in (*settings[:3], settings[4]))
+    stride, padding, dilation, extra = (per_axis(v, axes) for v in (*settings[:3], settings[4]))
     operands = (g.get(operand) for operand in (x, weight, bias) if operand is not None)
     attributes = {"strides": stride, "pads": padding * 2, "dilations": dilation, "group": groups}
     if transposed:

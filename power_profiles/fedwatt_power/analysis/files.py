@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -12,39 +12,17 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
+from fedwatt_power import spreadsheet
+
 BATCH_ROWS = 50_000
 BATCH_BYTES = 8 * 2**20
-MAX_LINE_BYTES = 2**20
-MAX_TITLE_LINES = 50
-SEPARATORS = ",;\t|"
-
-Knows = Callable[[str], object]
-
-
-def _first_lines(path: Path) -> list[str]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        lines = list(islice(iter(lambda: file.readline(MAX_LINE_BYTES), ""), MAX_TITLE_LINES))
-    if any(len(line) >= MAX_LINE_BYTES for line in lines):
-        raise ValueError(f"a line is longer than {MAX_LINE_BYTES:,} bytes")
-    return lines
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-
-
-def find_header(path: Path, knows: Knows) -> tuple[int, str, list[str]]:
-    """The line and separator that give the most known column names, and the names."""
-    lines = _first_lines(path) or [""]
-    options = ((at, separator, _fields(line, separator)) for at, line in enumerate(lines) for separator in SEPARATORS)
-    return max(options, key=lambda option: (sum(bool(knows(name)) for name in option[2]), -option[0]))
 
 
 def _check_quotes(frame: pd.DataFrame, separator: str) -> None:
     """A quote that is never closed swallows the rows behind it."""
     for label in frame:
         for cell in frame[label][frame[label].str.contains("[\r\n]")]:
-            if any(line.count(separator) >= frame.shape[1] - 1 for line in cell.splitlines()[1:]):
+            if spreadsheet.swallows_rows(cell, separator, frame.shape[1]):
                 raise ValueError(f"the cell {cell[:40]!r} runs over whole rows; close or remove its quote")
 
 
@@ -65,7 +43,7 @@ def csv_batches(path: Path, at: int, separator: str, names: Sequence[str]) -> It
             )
         return [*fields, *[""] * len(names)][: len(names)]
 
-    if len(_first_lines(path)) <= at + 1:
+    if next(islice(spreadsheet.lines(path), at + 1, None), None) is None:
         return
     reader = pyarrow.csv.open_csv(
         path,
@@ -96,7 +74,7 @@ def _record(line: str, number: int) -> Any:
 
 def json_batches(path: Path) -> Iterator[pd.DataFrame]:
     with path.open(encoding="utf-8-sig") as file:
-        lines = enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), start=1)
+        lines = enumerate(iter(lambda: file.readline(spreadsheet.MAX_LINE_BYTES), ""), start=1)
         while records := [_record(line, number) for number, line in islice(lines, BATCH_ROWS)]:
             yield pd.DataFrame(records)
 

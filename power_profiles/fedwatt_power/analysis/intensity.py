@@ -78,6 +78,11 @@ class Intensity:
     def __bool__(self) -> bool:
         return bool(self._series)
 
+    @property
+    def start_unix_s(self) -> float:
+        """When every series has begun."""
+        return float(max(times_s[0] for times_s, _, _ in self._series.values()))
+
     def at(self, country: str | None, unix_s: Any) -> tuple[Grid, Any]:
         """The grid at these times, and where the series covers them. Elsewhere it is the country's yearly mean."""
         yearly, known = grid_of(country), known_country(country)

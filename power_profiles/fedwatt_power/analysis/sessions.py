@@ -16,11 +16,12 @@ import pandas as pd
 from fedwatt_power import pricing
 from fedwatt_power.analysis import log_columns
 from fedwatt_power.analysis.intensity import Intensity
-from fedwatt_power.analysis.tables import Spelling, Table, plain_name
+from fedwatt_power.analysis.tables import Spelling, Table
 from fedwatt_power.catalogue import default_profile, find_phone, name_key
 from fedwatt_power.countries import CREDIT, find_country, grid_of, known_country
 from fedwatt_power.errors import PowerError
 from fedwatt_power.model import BUSY_CORES, DevicePower, Link, Method, Profile, check_method
+from fedwatt_power.spreadsheet import plain_name
 
 USEFUL_OUTCOMES = {
     "accepted",

@@ -1,8 +1,6 @@
 """A table of the user's, with its columns recognised and its cells read."""
 
 import csv
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +12,7 @@ import pyarrow as pa
 
 from fedwatt_power.analysis import cells, files
 from fedwatt_power.errors import PowerError
+from fedwatt_power.spreadsheet import find_header, plain_name
 
 Kind = Literal["text", "amount", "count", "time"]
 _TOTAL = r"(?i)\b(?:sub)?totals?\b|^(?:sum|average|mean)\b"
@@ -36,13 +35,6 @@ class Column:
     kind: Kind
     scale: float = 1
     rank: int = 0
-
-
-def plain_name(header: str) -> str:
-    """ "Compute time (s)" and "computeTimeS" are both compute_time_s."""
-    return "_".join(
-        re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", unicodedata.normalize("NFKC", header)).casefold())
-    )
 
 
 class Table:
@@ -94,7 +86,7 @@ class Table:
         if is_json or start.startswith(b"PAR1"):
             self._decimal = "."
             return files.json_batches(self.path) if is_json else files.parquet_batches(self.path)
-        at, separator, names = files.find_header(self.path, self._recognise)
+        at, separator, names = find_header(self.path, self._recognise)
         # Where commas do not separate cells, they may well be the decimal mark.
         self._is_typed, self._usual_decimal = False, "." if separator == "," else None
         return files.csv_batches(self.path, at, separator, names) if self._columns(names) else iter(())

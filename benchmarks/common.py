@@ -1,0 +1,83 @@
+"""What the simulation benchmarks share. Each keeps its files under runs/, and resumes from them."""
+
+import gzip
+import logging
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tomlkit
+
+ROOT = Path(__file__).parents[1]
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def work_folder(name: str) -> Path:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s")
+    logging.getLogger("fedwatt_coordinator.sweep").setLevel(logging.INFO)
+    (folder := ROOT / "runs" / name).mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def real_data() -> Path:
+    return Path(os.environ.get("FEDWATT_DATA") or sys.exit("set FEDWATT_DATA to the folder of real data"))
+
+
+def prepare(example: str, out: Path, *source: Path) -> None:
+    if not (out / "test.npz").exists():
+        subprocess.run([sys.executable, ROOT / "examples" / example / "prepare.py", *source, "--out", out], check=True)
+
+
+def example_model(example: str, *arguments: object) -> tuple:
+    return runpy.run_path(ROOT / "examples" / example / "model.py")["build"](*arguments)
+
+
+def export_once(out: Path, build) -> None:
+    if not out.exists():
+        from fedwatt_export import export
+
+        model, example, *loss_fn = build()
+        export(model, example, out, *loss_fn)
+
+
+def fashion(part: str) -> tuple[np.ndarray, np.ndarray]:
+    """Debian's dataset-fashion-mnist: `part` is train or t10k."""
+    x = np.frombuffer(gzip.decompress((FASHION / f"{part}-images-idx3-ubyte.gz").read_bytes()), np.uint8, offset=16)
+    y = np.frombuffer(gzip.decompress((FASHION / f"{part}-labels-idx1-ubyte.gz").read_bytes()), np.uint8, offset=8)
+    return x.reshape(-1, 1, 28, 28), y.astype(np.int64)
+
+
+def fashion_mlp() -> tuple:
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10)), (torch.rand(8, 784), torch.arange(8))
+
+
+def lay_out_fashion_mlp(folder: Path, test_rows: int = 10_000) -> None:
+    """The MLP 784-64-10 as `bundle`, with train.npz and test.npz."""
+    export_once(folder / "bundle", fashion_mlp)
+    for name, part, rows in ("train", "train", None), ("test", "t10k", test_rows):
+        if not (folder / f"{name}.npz").exists():
+            x, y = (array[:rows] for array in fashion(part))
+            np.savez(folder / name, x=(x.reshape(len(x), -1).astype(np.float32) - 73) / 90, y=y)
+
+
+def write_task(path: Path, **keys: object) -> Path:
+    keys = {"bundle": "bundle", "eval_data": "test.npz"} | keys
+    path.write_text(tomlkit.dumps({key: value for key, value in keys.items() if value is not None}))
+    return path
+
+
+def print_table(header: list[str], rows: list[list[object]]) -> None:
+    print(
+        "",
+        *(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)),
+        "",
+        sep="\n",
+        flush=True,
+    )

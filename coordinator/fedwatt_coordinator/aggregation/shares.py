@@ -1,0 +1,40 @@
+"""How much each update counts: FedAvg, FedBuff and FedNova."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedwatt_coordinator.engine.events import Update
+from fedwatt_coordinator.settings import Task
+from fedwatt_wire.manifest import Array
+
+
+@functools.lru_cache(maxsize=4096)
+def effective_steps(steps: int, momentum: float, pull: float) -> float:
+    """How far a constant unit gradient moves a weight. `pull` is the learning rate times FedProx's mu."""
+    # The state is (velocity, distance, 1): v = momentum v + 1 - pull a; a += v.
+    step = np.array([[momentum, -pull, 1], [momentum, 1 - pull, 1], [0, 0, 1]])
+    with np.errstate(all="ignore"):
+        distance = float(np.linalg.matrix_power(step, steps)[1, 2])
+    return distance if 1 < distance < np.inf else 1.0
+
+
+def data_shares(task: Task, updates: Sequence[Update]) -> Array:
+    """They add up to 1. The examples that a device used depend on its steps, so FedNova takes the rows that it has."""
+    if task.server.fednova:
+        sizes = [max(update.rows, update.examples) for update in updates]
+    else:
+        sizes = [1 if task.server.mode == "async" else update.examples for update in updates]
+    total = sum(sizes)
+    return np.array([size / total for size in sizes])
+
+
+def step_shares(task: Task, updates: Sequence[Update]) -> Array:
+    """The factor of each update's parameters. It is not scaled back to a sum of 1, as that would undo the damping."""
+    shares = data_shares(task, updates)
+    if task.server.fednova:
+        local = task.local
+        lengths = np.array([effective_steps(u.steps, local.momentum, local.lr * local.proximal_mu) for u in updates])
+        shares = shares / lengths * (shares * lengths).sum()
+    return shares / np.sqrt([1 + update.staleness for update in updates])

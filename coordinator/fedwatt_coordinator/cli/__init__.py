@@ -1,0 +1,19 @@
+"""The `fedwatt` command. Each subcommand imports its own parts, as they may not be installed."""
+
+import click
+
+from fedwatt_agent import console
+from fedwatt_coordinator.cli import planning, results, tables, training
+
+
+@click.group(
+    cls=console.Commands,
+    commands=[
+        *(training.export, training.serve, training.simulate, training.demo),
+        *(results.report, results.status, tables.schema, tables.score, planning.sweep, planning.predict),
+    ],
+)
+@click.version_option(package_name="fedwatt")
+def main() -> None:
+    """Federated learning on edge devices, priced in joules and CO2e."""
+    console.log_to_stderr()

@@ -1,0 +1,45 @@
+"""Commands that read a run."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from fedwatt_coordinator.extras import require
+from fedwatt_power.console import PATH, json_option, print_json
+from fedwatt_power.model import Method
+
+
+def show_report(run: Path, as_json: bool, sessions: Path | None = None, **carbon: Any) -> None:
+    from fedwatt_coordinator.report import summarise
+    from fedwatt_coordinator.report.text import print_report
+
+    (print_json if as_json else print_report)(summarise(run, sessions, **carbon))
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("--sessions", type=PATH, help="Also write the session log, as .csv, .jsonl or .parquet.")
+@click.option("--method", type=click.Choice(get_args(Method)))
+@click.option("--intensity", multiple=True, metavar="[COUNTRY=]FILE", help="A time series in g CO2e/kWh.")
+@click.option("--network-nj-per-bit", type=float)
+@click.option("--server-core-w", type=float)
+@click.option("--server-pue", type=float)
+@click.option("--server-country")
+@json_option
+def report(run: Path, sessions: Path | None, as_json: bool, **carbon: Any) -> None:
+    """Show what a finished, live or killed run achieved and cost. Options named after [carbon] keys price it anew."""
+    require("coordinator")
+    show_report(run, as_json, sessions, **{key: value for key, value in carbon.items() if value not in (None, ())})
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@json_option
+def status(run: Path, as_json: bool) -> None:
+    """Show where a run stands, and project its total time and CO2e."""
+    require("coordinator")
+    from fedwatt_coordinator.report import projection
+    from fedwatt_coordinator.report.plans import print_status
+
+    (print_json if as_json else print_status)(projection.status(run))

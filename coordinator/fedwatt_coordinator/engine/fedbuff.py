@@ -1,0 +1,45 @@
+"""The asynchronous policy, FedBuff: devices are kept busy, and every few updates make a version."""
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from fedwatt_coordinator.engine.events import Lease, Update
+from fedwatt_coordinator.settings import Server
+
+
+def buffer_size(server: Server) -> int:
+    return server.aggregation_goal or (server.slots + 1) // 2
+
+
+@dataclass
+class Buffer:
+    server: Server
+    tried: Counter[str] = field(default_factory=Counter)
+    delivered: list[tuple[Lease, Update]] = field(default_factory=list)
+    deadline_s: float = float("inf")
+
+    @property
+    def max_staleness(self) -> int:
+        """By default far above the usual staleness, so that slow devices are not shut out."""
+        if self.server.max_staleness is None:
+            return max(100, 10 * self.server.slots // buffer_size(self.server))
+        return self.server.max_staleness
+
+    def lease_end_s(self, now_s: float) -> float:
+        return now_s + self.server.session_timeout_s
+
+    def deliver(self, lease: Lease, update: Update, now_s: float) -> None:
+        self.delivered.append((lease, update))
+
+    def vacancies(self, working: int, now_s: float) -> int:
+        return max(self.server.slots - working, 0)
+
+    def excluded(self, busy: Container[str]) -> Container[str]:
+        return busy
+
+    def has_reached_goal(self) -> bool:
+        return len(self.delivered) == buffer_size(self.server)
+
+    def is_spent(self, leases: int) -> bool:
+        return False

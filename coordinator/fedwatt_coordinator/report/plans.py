@@ -1,0 +1,60 @@
+"""Projections, forecasts and sweeps for the terminal."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fedwatt_coordinator.report.formatting import duration, figure, plain_console, table, with_range
+
+MAX_SWEEP_ROWS = 30
+
+
+def _totals(at: dict[str, Any]) -> str:
+    cost = f"{figure(at['energy_j'])} J, {figure(at['co2e_g'])} g CO2e"
+    return f"version {at['versions']}, {duration(at['duration_s'])}, {cost}"
+
+
+def print_status(status: dict[str, Any]) -> None:
+    console, projected, at_most = plain_console(), status["projected"], status["at_most"]
+    metrics = "".join(f", {name} {value:.4f}" for name, value in status["metrics"].items() if value is not None)
+    console.print(f"{status['state'].capitalize()}{' (simulated)' * status['simulated']}: {_totals(status)}{metrics}")
+    if status["state"] == "finished":
+        console.print(f"Stopped: {projected['stop_reason']}")
+    elif projected is None:
+        console.print("There is no projection until the first version is made.")
+    else:
+        console.print(f"Projected: {_totals(projected)} ({projected['stop_reason']})")
+        if at_most != projected:
+            console.print(f"If it misses the target: {_totals(at_most)} ({at_most['stop_reason']})")
+
+
+def print_forecast(forecast: dict[str, Any]) -> None:
+    console, fit = plain_console(), forecast["fit"]
+    console.print(
+        f"{with_range(forecast['co2e_g'], 'g CO2e', forecast['co2e_interval_g'])}, "
+        f"{with_range(forecast['energy_j'], 'J', forecast['energy_interval_j'])}",
+        style="bold",
+    )
+    quality = "" if fit["r2"] is None else f", R2 {fit['r2']:.3f}"
+    console.print(
+        f"With {forecast['confidence']:.0%} intervals, from {forecast['runs']}{' simulated' * forecast['simulated']} "
+        f"runs: {fit['intercept_g']:.3g} g + {fit['slope_g']:.3g} g x {fit['per']}{quality}."
+    )
+    if forecast["differing"]:
+        console.print(f"They differ in {' and '.join(forecast['differing'])}; runs like the planned one fit better.")
+
+
+def print_sweep(rows: Sequence[dict[str, Any]]) -> None:
+    shown = sorted(rows, key=lambda row: (not row["on_front"], row["co2e_g"]))[:MAX_SWEEP_ROWS]
+    cells = (
+        [
+            "*" * row["on_front"],
+            ", ".join(f"{key} = {value}" for key, value in row["settings"].items()),
+            row["stop_reason"],
+            "-" if row["quality"] is None else f"{row['quality']:.4f}",
+            duration(row["duration_s"]),
+            figure(row["co2e_g"]),
+        ]
+        for row in shown
+    )
+    title = f"{len(shown)} of {len(rows)} simulated runs; * is on the front"
+    plain_console().print(table(title, ["", "settings", "stopped"], [rows[0]["metric"], "time", "CO2e g"], cells))

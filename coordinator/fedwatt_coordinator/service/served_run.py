@@ -1,0 +1,114 @@
+"""A run on real devices. Each version is on disk before it counts, and the run can be taken up again."""
+
+import json
+import secrets
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedwatt_agent.cores import big_cores
+from fedwatt_coordinator import estimates
+from fedwatt_coordinator.aggregation import GlobalModel
+from fedwatt_coordinator.run import Run
+from fedwatt_coordinator.settings import Task
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle, read_tensors
+from fedwatt_wire.compression import encode
+from fedwatt_wire.files import blob_of, holds, write_atomically
+from fedwatt_wire.manifest import WEIGHTS_FILE, pack
+from fedwatt_wire.messages import Blob, Device, Ending, Usage
+from fedwatt_wire.schema import from_json, to_json
+
+# Like the stop rules, these decide how a run goes on, not what its stored figures mean.
+_MAY_CHANGE = ("concurrency", "aggregation_goal", "max_staleness", "session_timeout_s")
+
+
+def _changed_keys(old_task: str, new_task: str) -> list[str]:
+    old, new = json.loads(old_task), json.loads(new_task)
+    changed = ["seed"] if old["seed"] != new["seed"] else []
+    for section in "local", "server":
+        changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
+    return changed
+
+
+class ServedRun(Run):
+    """Creates the run in `out`, or takes it up at its last committed version."""
+
+    id: str
+    download: tuple[Blob, Path]  # the latest weights, as devices get them
+
+    def __init__(self, task: Task, out: Path) -> None:
+        super().__init__(task, out, big_cores(), is_durable=True)
+
+    def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
+        if ending == "died":
+            usage = estimates.with_last_moments(usage, self.db.usage(session))
+        self.db.record(session, device, usage, ending)
+
+    def _open(self, source: Bundle) -> None:
+        if self.db.run() is None:
+            self.db.create_run(id=secrets.token_hex(8), created_unix_s=time.time())
+        row = self.db.run()
+        if row["simulation"]:
+            raise FedwattError(f"{self.folder.path}: it holds a simulation; choose a new folder for --out")
+        if row["task"] and from_json(row["task"], Task).carbon != self.task.carbon:
+            self.db.price_again()
+        latest = self.db.latest_version()
+        self.id, self.elapsed_s, self.server_cpu_s = row["id"], row["elapsed_s"], row["server_cpu_s"]
+        self.db.settle_abandoned()
+        self.db.update_run(task=to_json(self.task), stop_reason=None)
+        # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.
+        if latest is None or latest.version == 0:
+            self._begin(source)
+            return
+        self.bundle, self.latest = Bundle.open(self.folder.path / "bundle"), latest
+        changed = ["the bundle"] if self.bundle.manifest_blob != source.manifest_blob else []
+        if changed := changed + _changed_keys(row["task"], to_json(self.task)):
+            raise FedwattError(
+                f"{self.folder.path}: this run was started with another task ({', '.join(changed)} changed); "
+                "undo the change to resume it, or choose a new folder for --out"
+            )
+        self._restore()
+        # The held-out data may have changed, and the stop rules must not judge an old score.
+        if self.task.eval_data or from_json(row["task"], Task).eval_data:
+            kept = {name: value for name, value in latest.metrics.items() if name.startswith("device_")}
+            self.latest = replace(latest, metrics=self._score() | kept)
+            self.db.add_version(self.latest, ())
+
+    def _restore(self) -> None:
+        manifest, latest = self.bundle.manifest, self.latest
+        path = self._checked("weights", Blob(latest.sha256, manifest.files[WEIGHTS_FILE].size_bytes))
+        self.model = GlobalModel(self.task, manifest, list(read_tensors(manifest.weights, path)), latest.version)
+        if state := self.model.optimizer_state:
+            blob = Blob(latest.optimizer_sha256, sum(array.nbytes for array in state))
+            with self._checked("optimizer", blob).open("rb") as file:
+                for array in state:
+                    array[...] = np.fromfile(file, "<f8", array.size).reshape(array.shape)
+        self._offer(Blob(latest.sha256, path.stat().st_size))
+
+    def _checked(self, part: str, blob: Blob) -> Path:
+        path = self.folder.checkpoint(self.latest.version, part)
+        if not holds(path, blob):
+            raise FedwattError(f"{path}: missing or damaged; restore it, or choose a new folder for --out")
+        return path
+
+    def _write(self, part: str, data: bytes) -> Blob:
+        write_atomically(self.folder.checkpoint(self.model.version, part), data)
+        return blob_of(data)
+
+    def _offer(self, weights: Blob) -> None:
+        encoding, version = self.task.compression.download, self.model.version
+        if encoding == "none":
+            self.download = weights, self.folder.checkpoint(version)
+        else:
+            data = b"".join(encode(self.bundle.manifest, encoding, self.model.weights))
+            self.download = self._write(encoding, data), self.folder.checkpoint(version, encoding)
+
+    def _keep(self, in_use: Collection[int]) -> tuple[str, str]:
+        self.folder.prune_checkpoints(self.model.version - 1, in_use)
+        weights, state = self._write("weights", pack(self.model.weights)), self.model.optimizer_state
+        self._offer(weights)
+        return weights.sha256, self._write("optimizer", pack(state)).sha256 if state else ""

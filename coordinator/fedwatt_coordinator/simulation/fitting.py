@@ -1,0 +1,149 @@
+"""Simulated devices and a server that behave as those in real runs' session logs did."""
+
+import sqlite3
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import numpy as np
+
+from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.simulation.hardware import STEADY, Hardware, Jitter, ServerCost
+from fedwatt_coordinator.store.database import reading
+from fedwatt_power.pricing import GPU_ONLY_SENSOR, compute_energy_j
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.manifest import step_kind
+from fedwatt_wire.messages import Device, Power
+from fedwatt_wire.schema import from_json
+
+MAX_SESSIONS = 200_000
+MAX_JITTERS = 200
+TINY_S = 1e-9
+Session = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fit:
+    hardware: dict[str, Hardware]
+    server: ServerCost
+    dropout: float = 0.0
+
+
+def _total(sessions: Iterable[Session], column: str) -> float:
+    return float(sum(session[column] for session in sessions))
+
+
+def with_speed(hardware: Hardware, samples: Sequence[tuple[int, int, float]]) -> Hardware:
+    """From (steps, operations, seconds). One batch size cannot tell overhead from arithmetic, so both are scaled."""
+    from scipy.optimize import nnls
+
+    steps, operations, seconds = np.array(samples, float).T
+    if (operations / steps).max() > 1.5 * (operations / steps).min():
+        (overhead_s, s_per_giga), _ = nnls(
+            np.stack([steps, operations / 1e9], 1) / seconds[:, None], np.ones(len(steps))
+        )
+        if s_per_giga:
+            hardware = replace(hardware, step_overhead_s=float(overhead_s), flops=1e9 / float(s_per_giga))
+    slowness = float(seconds.sum()) / hardware.work_s(int(steps.sum()), int(operations.sum()))
+    return replace(hardware, step_overhead_s=hardware.step_overhead_s * slowness, flops=hardware.flops / slowness)
+
+
+def _device(sessions: Sequence[Session]) -> Device:
+    """Where a sensor measured a phase, its mean watts take the place of the profile's."""
+    last = sessions[-1]
+    power = from_json(last["power"], Power)
+
+    def watts(phase: str) -> float:
+        sensed = [session for session in sessions if session[f"measured_{phase}_j"] and session[f"{phase}_s"]]
+        return _total(sensed, f"measured_{phase}_j") / _total(sensed, f"{phase}_s") if sensed else 0.0
+
+    adds = last["sensor"] == GPU_ONLY_SENSOR
+    if cpu_w := watts("compute"):
+        cpu_w += adds and compute_energy_j(power.cpu_w, 1.0, _total(sessions, "cpu_s") / _total(sessions, "compute_s"))
+        power = replace(power, cpu_w=(float(cpu_w),) * 2, paper_w=None)
+    if not adds:
+        power = replace(power, rx_w=watts("download") or power.rx_w, tx_w=watts("upload") or power.tx_w)
+    return Device(last["device_model"], last["country"], last["threads"], power)
+
+
+def _jitter(hardware: Hardware, session: Session) -> Jitter:
+    expected_s = {
+        "download_s": hardware.transfer_s(session["download_bytes"], hardware.downlink_bps),
+        "compute_s": hardware.work_s(session["steps"], session["operations"]) + hardware.session_overhead_s,
+        "upload_s": hardware.transfer_s(session["upload_bytes"], hardware.uplink_bps),
+    }
+    download, compute, upload = (session[key] / mean_s if mean_s else 1.0 for key, mean_s in expected_s.items())
+    return download, compute, upload, session["ended_s"] - session["started_s"] - sum(map(session.get, expected_s))  # type: ignore[arg-type]
+
+
+def _warm(sessions: list[Session]) -> list[Session]:
+    return [session for session in sessions if not session["is_first"]] or sessions
+
+
+def _hardware(sessions: list[Session], everyones: list[Session]) -> Hardware:
+    """A device that was always cut short still shows its speed. Its links are taken from the others."""
+    completed = [session for session in sessions if session["device_outcome"] == "completed"]
+    timed, usual = _warm(completed or sessions), _warm(completed or everyones)
+
+    def bps(phase: str) -> float:
+        return 8 * max(_total(usual, f"{phase}_bytes"), 1) / max(_total(usual, f"{phase}_s"), TINY_S)
+
+    overhead_s = max(fmean(session["compute_s"] - session["stepping_s"] for session in usual), 0.0)
+    first_s = [session["compute_s"] - session["stepping_s"] for session in completed if session["is_first"]]
+    hardware = Hardware(
+        _device(sessions),
+        uplink_bps=bps("upload"),
+        downlink_bps=bps("download"),
+        latency_s=0.0,
+        busy_cores=_total(timed, "cpu_s") / _total(timed, "compute_s"),
+        session_overhead_s=overhead_s,
+        loading_s=max(fmean(first_s) - overhead_s, 0.0) if first_s else 0.0,
+    )
+    hardware = with_speed(hardware, [(each["steps"], each["operations"], each["stepping_s"]) for each in timed])
+    sample = [session for session in completed if not session["is_first"] and session["ended_s"] is not None]
+    jitters = tuple(_jitter(hardware, session) for session in sample[:: len(sample) // MAX_JITTERS + 1])
+    return replace(hardware, jitters=jitters or (STEADY,))
+
+
+def _server(db: sqlite3.Connection) -> ServerCost:
+    versions = db.execute("SELECT * FROM versions WHERE version > 0").fetchall()
+    begun_s = dict(map(tuple, db.execute("SELECT version, min(started_s) FROM sessions GROUP BY 1")))
+    pauses_s = [begun_s[row["version"]] - row["elapsed_s"] for row in versions if row["version"] in begun_s]
+    first, last = versions[0], versions[-1]
+    later = sum(row["updates"] for row in versions[1:])
+    cpu_s = (last["server_cpu_s"] - first["server_cpu_s"]) / later if later else ServerCost.update_cpu_s
+    return ServerCost(
+        update_cpu_s=cpu_s,
+        version_s=median(pauses_s) if pauses_s else ServerCost.version_s,
+        start_s=min(begun_s.values()),
+        start_cpu_s=max(first["server_cpu_s"] - cpu_s * first["updates"], 0.0),
+    )
+
+
+def _read(folder: Path) -> tuple[list[Session], ServerCost, float]:
+    with reading(folder) as db:
+        task = from_json(db.execute("SELECT task FROM run").fetchone()["task"], Task)
+        operations = Bundle.open(folder / "bundle").manifest.train_operations[step_kind(task.local)]
+        rows = db.execute(
+            """SELECT *, started_s = min(started_s) OVER (PARTITION BY device) AS is_first FROM sessions
+            WHERE NOT imputed AND steps > 0 AND stepping_s > 0 AND compute_s > 0 ORDER BY started_s DESC LIMIT ?""",
+            (MAX_SESSIONS,),
+        ).fetchall()[::-1]
+        if not any(row["outcome"] == "accepted" and row["device_outcome"] == "completed" for row in rows):
+            raise FedwattError(f"{folder}: it has no accepted session with a log to fit; let it make a few versions")
+        sessions = [dict(row) | {"operations": operations.of(row["steps"], row["batched"])} for row in rows]
+        return sessions, _server(db), db.execute("SELECT avg(outcome = 'dropped') FROM sessions").fetchone()[0]
+
+
+def fit_fleet(sources: Sequence[str]) -> Fit:
+    """The server and the dropout are those of the last run."""
+    by_device: dict[str, list[Session]] = {}
+    for source in sources:
+        sessions, server, dropout = _read(Path(source))
+        for session in sessions:
+            by_device.setdefault(session["device"], []).append(session)
+    completed = [session for each in by_device.values() for session in each if session["device_outcome"] == "completed"]
+    return Fit({name: _hardware(by_device[name], completed[-1000:]) for name in sorted(by_device)}, server, dropout)

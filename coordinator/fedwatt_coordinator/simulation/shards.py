@@ -1,0 +1,122 @@
+"""Each simulated device's rows."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from fedwatt_agent.data import DataError, Dataset, Examples, Subset, cells
+from fedwatt_agent.data.features import Encoder
+from fedwatt_agent.data.npz import read_blocks, read_headers
+from fedwatt_agent.data.sheet import is_sheet
+from fedwatt_coordinator.evaluation import IN_MEMORY_BYTES
+from fedwatt_coordinator.settings import Simulation
+from fedwatt_coordinator.simulation import partition
+from fedwatt_wire.manifest import Array, Manifest
+from fedwatt_wire.topics import check_name
+
+log = logging.getLogger(__name__)
+
+DEFAULT_DEVICES = 100
+DEFAULT_ALPHA = 0.3
+LABELS_AT_ONCE = 4096
+
+
+def _device_files(names: Sequence[str]) -> list[Path]:
+    files: list[Path] = []
+    for path in map(Path, names):
+        inside = sorted(path.glob("[!.]*")) if path.is_dir() else None
+        found = [path] if inside is None else [f for f in inside if f.suffix.lower() in (".npz", ".csv", ".tsv")]
+        if not found:
+            raise DataError(f"{path}: it holds no .npz or .csv file; put each device's data there")
+        files += found
+    return files
+
+
+def _labels(data: Dataset, path: Path, manifest: Manifest) -> Array:
+    if not manifest.labels or np.prod(manifest.target.shape) != 1:
+        raise DataError(f'{path}: this partition needs one class label a row; use partition = "iid" or "column"')
+    blocks = np.array_split(np.arange(data.size), -(-data.size // LABELS_AT_ONCE))
+    return np.concatenate([data.take(rows)[-1].ravel() for rows in blocks]).astype(int)
+
+
+def _users(path: Path, manifest: Manifest, name: str, size: int) -> Array:
+    if manifest.table and is_sheet(path):
+        encoder = Encoder(manifest.table, path)
+        at, users = encoder.sheet.index(name), list[str]()
+        for block in encoder.sheet.blocks():
+            kept = (cell for cell, is_kept in zip(block.columns[at], encoder.labels(block)[1], strict=True) if is_kept)
+            users += (cells.category_keys(cells.fold(cell))[0] for cell in kept)
+        return np.array(users, object)
+    headers = read_headers(path)
+    header = headers.get(name) or {key.lower(): each for key, each in headers.items()}.get(name.lower())
+    if header is None or header.shape not in ((size,), (size, 1)) or header.dtype.hasobject:
+        raise DataError(f"{path}: it has no array {name!r} with one number or string a row; add one")
+    return np.frombuffer(b"".join(block.tobytes() for block in read_blocks(path, header)), header.dtype)
+
+
+def _by_user(users: Array, devices: int | None, path: Path, rng: np.random.Generator) -> Array:
+    """With fewer devices than users, users share one."""
+    owners = np.unique(users, return_inverse=True)[1]
+    count = int(owners.max()) + 1
+    if devices and devices > count:
+        raise DataError(f"{path}: it has {count} users, too few for {devices} devices; drop simulation.devices")
+    return partition.evenly(count, devices, rng)[owners] if devices and devices < count else owners
+
+
+def _deal(
+    data: Dataset, path: Path, manifest: Manifest, simulation: Simulation, usual: int | None, rng: np.random.Generator
+) -> list[Array]:
+    rows = np.arange(data.size)
+    if simulation.column is not None:
+        owners = _by_user(_users(path, manifest, simulation.column, data.size), simulation.devices, path, rng)
+    else:
+        devices = simulation.devices or usual or min(DEFAULT_DEVICES, data.size // manifest.min_batch)
+        if simulation.examples_per_device:
+            rows = np.resize(rng.permutation(data.size), devices * simulation.examples_per_device)
+        if len(rows) < devices * manifest.min_batch:
+            raise DataError(
+                f"{path}: {len(rows):,} rows are too few for {devices:,} devices; lower simulation.devices, "
+                "or raise simulation.examples_per_device so that devices share rows"
+            )
+        if simulation.split == "iid":
+            owners = partition.evenly(len(rows), devices, rng)
+        elif simulation.split == "dirichlet":
+            labels = _labels(data, path, manifest)[rows]
+            owners = partition.dirichlet(labels, devices, simulation.alpha or DEFAULT_ALPHA, rng)
+        else:
+            share = partition.MODERATE_HOME_SHARE if simulation.split == "moderate" else 1.0
+            owners = partition.skewed(_labels(data, path, manifest)[rows], devices, share, rng)
+        owners = partition.topped_up(owners, devices, manifest.min_batch, rng)
+    shares = np.split(rows[np.argsort(owners, kind="stable")], np.cumsum(np.bincount(owners))[:-1])
+    usable = [share for share in shares if len(share) >= manifest.min_batch]
+    if not usable:
+        raise DataError(f"{path}: no user has the {manifest.min_batch} rows that the model needs; set fewer devices")
+    if len(usable) < len(shares):
+        log.warning("%s: %d users have too few rows to train on, and get no device", path, len(shares) - len(usable))
+    return usable
+
+
+def load_shards(
+    simulation: Simulation, manifest: Manifest, seed: int, usual_devices: int | None, stack: ExitStack
+) -> dict[str, Examples]:
+    """By device name. Several files, or a folder of them, are one device each."""
+    files = _device_files(simulation.data)
+
+    def opened(path: Path) -> Dataset:
+        return stack.enter_context(closing(Dataset(path, manifest, memory_bytes=IN_MEMORY_BYTES)))
+
+    if len(files) == 1 and not Path(simulation.data[0]).is_dir():
+        data = opened(files[0])
+        shares = _deal(data, files[0], manifest, simulation, usual_devices, np.random.default_rng([seed, 1]))
+        return {f"device-{number}": Subset(data, rows) for number, rows in enumerate(shares, start=1)}
+    is_split = simulation.partition or simulation.split != "iid" or simulation.examples_per_device
+    if is_split or simulation.devices not in (None, len(files)):
+        raise DataError(f"simulation.data has {len(files)} files, one for each device; drop the keys that split a file")
+    for path in files:
+        check_name(f"{path}: the name of a device's file", path.stem)
+    if len({path.stem for path in files}) < len(files):
+        raise DataError("simulation.data has two files of one name, which is their device's; rename one")
+    return {path.stem: opened(path) for path in files}

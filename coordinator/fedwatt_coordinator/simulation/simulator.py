@@ -1,0 +1,261 @@
+"""Drives the engine with a virtual clock. It never reads the wall clock, so a seed fixes the result."""
+
+import functools
+import heapq
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from random import Random
+
+from fedwatt_agent.cores import big_cores
+from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.simulation.control import Control
+from fedwatt_coordinator.simulation.flights import Flight, Flights
+from fedwatt_coordinator.simulation.hardware import Demand, busy_s, cut_short
+from fedwatt_coordinator.simulation.inputs import stored_reason
+from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
+from fedwatt_coordinator.simulation.spool import Spool
+from fedwatt_coordinator.simulation.training import Training
+from fedwatt_coordinator.simulation.world import DAY_S, World
+from fedwatt_wire.manifest import step_kind
+from fedwatt_wire.messages import HELLO_EVERY_S, Device, Ending, Usage
+
+log = logging.getLogger(__name__)
+
+HOPELESS = "no session succeeds"
+NEVER = float("inf")
+# Below this much arithmetic in a step, threads mostly wait for Python.
+MIN_THREADED_OPERATIONS = 10**7
+_ENDINGS: dict[str, Ending] = {"timed_out": "timed_out", "failed": "failed", "dropped": "dropped"}
+
+
+class Simulator:
+    """`threads` train that many sessions at once, and do not change the result."""
+
+    def __init__(self, task: Task, out: Path, threads: int | None = None) -> None:
+        self._task, self._out, self._threads = task, out, threads or big_cores()
+        self._engine_rng, self._rng = Random(task.seed), Random(f"{task.seed}/sessions")
+        self._agenda: list[tuple[float, int, Callable[[str], None], str]] = []
+        self._order = count()
+        self._now_s = 0.0
+        self._batched: dict[str, int] = {}  # of the updates that wait for the next version
+        self._failures, self._last_failure = 0, ""
+        self._stopping = False
+        self._stop_reason: str | None = None
+
+    def stop(self) -> None:
+        """Make `run` return. Safe from any thread and from a signal handler."""
+        self._stopping = True
+
+    def run(self) -> str | None:
+        """Return the stop rule that was met, or None if `stop` came first. A finished run is not made again."""
+        if reason := stored_reason(self._task, self._out):
+            return reason
+        with ExitStack() as stack:
+            self._set_up(stack)
+            # Enough that chance cannot explain them.
+            hopeless = max(20, min(3 * len(self._world.members), max(500, 5 * self._task.server.slots)))
+            self._dispatch(self._run.committed())
+            while not self._engine.is_finished:
+                while self._agenda and self._agenda[0][0] <= self._now_s and not self._engine.is_finished:
+                    *_, happen, name = heapq.heappop(self._agenda)
+                    happen(name)
+                if self._stopping or self._failures >= hopeless:
+                    self._dispatch(events.Interrupted(None if self._stopping else f"{HOPELESS}: {self._last_failure}"))
+                self._advance()
+        return self._stop_reason
+
+    def _set_up(self, stack: ExitStack) -> None:
+        task = self._task
+        world = self._world = World(task, stack)
+        training, self._demand = Training(world.bundle, task), Demand(world.bundle, task.local, task.compression)
+        self._control = None
+        if world.is_centralised:
+            parts = [member.data for member in world.members.values()]
+            self._control = Control(task, training, parts, world.bundle.initial_weights())
+        run = self._run = stack.enter_context(closing(SimulatedRun(task, self._out, self._control)))
+        self._engine = Engine(task, self._engine_rng, "s", silence_s=NEVER)
+        self._deltas, self._residuals = (
+            Spool(run.folder.spool),
+            Spool(lambda name: run.folder.spool(f"{name}.residual")),
+        )
+        operations = world.bundle.manifest.train_operations[step_kind(task.local)].of(1, task.local.batch_size)
+        executor = None
+        if self._threads > 1 and training.runtime == "onnx" and operations >= MIN_THREADED_OPERATIONS:
+            executor = ThreadPoolExecutor(self._threads, "training")
+            stack.callback(executor.shutdown, cancel_futures=True)
+        self._flights = Flights(training, self._residuals, executor, 2 * self._threads)
+        self._price = functools.lru_cache(maxsize=20_000)(self._figures)
+        for name in sorted(world.members):
+            since_s = -world.members[name].window_s % DAY_S
+            if since_s < world.available_s:
+                self._arrive(name, since_s)
+            else:
+                self._at(DAY_S - since_s, self._arrive, name)
+        self._now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
+
+    def _advance(self) -> None:
+        """Let the engine act, and move the clock to the next thing that happens."""
+        now_s, limit_g = self._now_s, self._task.stop.max_co2e_g
+        self._dispatch(events.Tick(self._co2e_g()))
+        if self._now_s == now_s and self._engine.is_settled and not self._engine.is_finished:
+            next_s = min(self._agenda[0][0] if self._agenda else NEVER, self._engine.wake_s)
+            if limit_g and self._flights.g_per_s > 0:
+                next_s = min(next_s, now_s + max((limit_g - self._co2e_g()) / self._flights.g_per_s, 0) + 1e-6)
+            self._now_s = max(now_s, next_s)
+
+    def _co2e_g(self) -> float:
+        return self._run.co2e_g + self._flights.co2e_g(self._now_s)
+
+    def _at(self, when_s: float, happen: Callable[[str], None], name: str) -> None:
+        heapq.heappush(self._agenda, (when_s, next(self._order), happen, name))
+
+    def _arrive(self, device: str, since_s: float = 0.0) -> None:
+        self._world.members[device].is_available = True
+        self._check_in(device)
+        if self._world.available_s < DAY_S:
+            self._at(self._now_s + self._world.available_s - since_s, self._leave, device)
+
+    def _check_in(self, device: str) -> None:
+        if self._world.members[device].is_available:
+            self._dispatch(events.CheckedIn(device))
+
+    def _leave(self, device: str) -> None:
+        member = self._world.members[device]
+        member.is_available = False
+        self._dispatch(events.Failed(member.session or "", "dropped", "it is no longer available"))
+        self._dispatch(events.Left(device))
+        self._at(self._now_s + DAY_S - self._world.available_s, self._arrive, device)
+
+    def _drop_out(self, session: str) -> None:
+        self._dispatch(events.Failed(session, "dropped", "it dropped out"))
+
+    def _deliver(self, session: str) -> None:
+        if (flight := self._flights.get(session)) is None:
+            return
+        result = flight.result = self._flights.train(flight)
+        if result.fault:
+            self._dispatch(events.Failed(session, "failed", result.fault))
+            return
+        done, rows = result.progress, flight.member.data.size
+        update = events.Update(
+            session,
+            flight.lease.device,
+            done.examples,
+            done.loss,
+            done.steps,
+            rows,
+            flight.usage.stepping_s,
+            result.score,
+        )
+        self._dispatch(events.Delivered(update))
+
+    def _dispatch(self, event: events.Event) -> None:
+        run, actions = self._run, deque(self._engine.handle(event, self._now_s))
+        while actions:
+            match actions.popleft():
+                case events.Start(lease):
+                    self._start(lease)
+                case events.Release(lease):
+                    self._release(lease)
+                case events.End() as end:
+                    self._end(end)
+                case events.Aggregate(updates):
+                    self._aggregate(updates)
+                    actions += self._engine.handle(run.committed(), self._now_s)
+                case events.AddScores(updates):
+                    run.add_scores(updates)
+                case events.Finish(reason):
+                    self._stop_reason, run.elapsed_s = reason, self._now_s
+                    run.finish(reason)
+
+    def _start(self, lease: events.Lease) -> None:
+        member = self._world.members[lease.device]
+        jitter = self._rng.choice(member.hardware.jitters)
+        usage = self._demand.usage(
+            member.hardware,
+            None if lease.only_scores else lease.recipe,
+            member.data.size,
+            member.held.size if member.held else 0,
+            has_bundle=member.fetched is not None,
+            has_weights=member.fetched == lease.version,
+            jitter=jitter,
+        )
+        duration_s, drops = max(busy_s(usage) + jitter[3], 1e-6), self._rng.random() < self._world.dropout
+        figures = self._priced(member.hardware.device, usage, lease)
+        flight = Flight(lease, member, self._run.received, usage, figures, lease.started_s + duration_s)
+        self._flights.add(flight, will_deliver=not drops and flight.ends_s <= lease.deadline_s)
+        if drops:
+            self._at(lease.started_s + duration_s * self._rng.random(), self._drop_out, lease.session)
+        else:
+            self._at(flight.ends_s, self._deliver, lease.session)
+
+    def _release(self, lease: events.Lease) -> None:
+        if (flight := self._flights.remove(lease.session)) and (result := flight.result):
+            self._deltas.put(lease.session, result.delta)
+            if result.residual:
+                self._residuals.put(lease.session, result.residual)
+            self._batched[lease.session], self._failures = result.progress.batched, 0
+            self._run.server_cpu_s += self._world.server.update_cpu_s
+            usage = replace(flight.usage, examples=result.progress.examples, loss=result.progress.loss)
+            self._record(flight, usage, flight.figures, outcome="running", device_outcome="completed")
+
+    def _end(self, end: events.End) -> None:
+        lease, flight = end.lease, self._flights.remove(end.lease.session)
+        if flight is None:  # it had delivered
+            self._run.db.settle(lease.session, end.verdict, end.detail)
+            return
+        after_s = self._now_s - lease.started_s
+        if end.verdict == "failed":
+            after_s = flight.usage.download_s + flight.usage.compute_s
+        usage, ending = cut_short(flight.usage, after_s), _ENDINGS.get(end.verdict, "cancelled")
+        figures = self._priced(flight.member.hardware.device, usage, lease, is_cached=False)
+        self._record(flight, usage, figures, outcome=end.verdict, detail=end.detail, device_outcome=ending)
+        if end.verdict in ("failed", "timed_out"):
+            self._failures += 1
+            self._last_failure = end.detail or "they time out; raise server.session_timeout_s, or do less local work"
+        if end.verdict != "discarded":
+            self._at(self._now_s + HELLO_EVERY_S * (end.verdict == "dropped"), self._check_in, lease.device)
+
+    def _record(self, flight: Flight, usage: Usage, figures: dict[str, float], **ending: str) -> None:
+        lease, run = flight.lease, self._run
+        if usage.download_bytes == flight.usage.download_bytes:
+            flight.member.fetched = lease.version
+        unix_s, device = run.start_unix_s + lease.started_s, flight.member.hardware.device
+        run.db.add_ended_session(lease, unix_s, device, usage, ended_s=self._now_s, **ending, **figures)
+
+    def _figures(self, device: Device, usage: Usage, unix_s: float) -> dict[str, float]:
+        return self._run.prices.figures(vars(usage) | {"imputed": False}, device.power, device.country, unix_s)
+
+    def _priced(self, device: Device, usage: Usage, lease: events.Lease, is_cached: bool = True) -> dict[str, float]:
+        if is_cached and not self._task.carbon.intensity:
+            return self._price(device, usage, 0.0)
+        return self._figures(device, usage, self._run.start_unix_s + lease.started_s)
+
+    def _aggregate(self, updates: Sequence[events.Update]) -> None:
+        run = self._run
+        if self._control:
+            self._control.catch_up(sum(self._batched.values()))
+        run.elapsed_s, run.open_co2e_g = self._now_s, self._flights.co2e_g(self._now_s)
+        run.aggregate(updates, self._deltas.open, self._engine.versions_in_use)
+        run.open_co2e_g = 0.0
+        self._batched.clear()
+        self._deltas.keep_only(())
+        if self._task.compression.keeps_residual:
+            self._residuals.keep_only(self._engine.residuals_in_use)
+        self._now_s += self._world.server.version_s
+        # Ten lines for each power of ten, so that a long run does not flood the terminal.
+        if len(str(run.latest.version).rstrip("0")) == 1:
+            log.info("%s", run.headline())
+
+
+def simulate(task: Task, out: str | os.PathLike[str], threads: int | None = None) -> str | None:
+    """Simulate `task` into the run folder `out`, and return the stop rule that was met."""
+    return Simulator(task, Path(out), threads).run()

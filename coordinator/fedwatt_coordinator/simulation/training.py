@@ -1,0 +1,84 @@
+"""The training of simulated devices: the agent's own code, on this machine's CPU."""
+
+import io
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedwatt_agent.data import DataError, Examples
+from fedwatt_agent.runtimes import Trainer
+from fedwatt_agent.runtimes.choice import Choice
+from fedwatt_agent.runtimes.errors import GraphError
+from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+from fedwatt_agent.scoring import score
+from fedwatt_agent.training import DivergedError, Progress, delta, train
+from fedwatt_coordinator.aggregation import find_flaw
+from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.settings import Task
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.compression import encode, encode_with_feedback
+from fedwatt_wire.manifest import EVAL_GRAPH, Array, step_kind
+from fedwatt_wire.messages import Recipe, Score
+
+
+@dataclass
+class Result:
+    progress: Progress = field(default_factory=Progress)
+    score: Score | None = None
+    delta: bytes = b""
+    residual: bytes = b""
+    fault: str | None = None
+
+
+class Training:
+    """Each thread gets a trainer of its own that uses one core, so the result does not depend on their number."""
+
+    def __init__(self, bundle: Bundle, task: Task) -> None:
+        self._bundle, self._manifest, self._compression = bundle, bundle.manifest, task.compression
+        self._choice, self._kind = Choice(1, provider="cpu"), step_kind(task.local)
+        self.runtime = self._choice.runtime(bundle.manifest, self._kind, task.local.batch_size)
+        self._evaluator = OnnxEvaluator(bundle.folder / EVAL_GRAPH, bundle.frozen(), 1) if task.local.holdout else None
+        self._own = threading.local()
+
+    def _trainer(self) -> Trainer:
+        if not hasattr(self._own, "trainer"):
+            self._own.trainer = self._choice.open(
+                self.runtime, self._manifest, self._kind, self._bundle.folder.joinpath
+            )
+        trainer: Trainer = self._own.trainer
+        return trainer
+
+    def session(
+        self, lease: Lease, data: Examples, held: Examples | None, weights: Sequence[Array], carried: bytes | None
+    ) -> Result:
+        manifest, result, trainer = self._manifest, Result(), self._trainer()
+        try:
+            result.score = score(self._evaluator, manifest, held, weights) if held and self._evaluator else None
+            if lease.only_scores:
+                return result
+            for result.progress in train(trainer, manifest, data, weights, lease.recipe, lease.seed, frees=False):
+                pass
+            changes = list(delta(trainer, (array.copy() for array in weights)))
+        except GraphError as error:
+            raise DataError(f"simulation.data does not fit the model: {error}") from None
+        except DivergedError as error:
+            result.fault = str(error)
+            return result
+        result.fault = find_flaw(manifest, changes) if result.progress.steps else "every label of its rows is ignored"
+        if self._compression.keeps_residual:
+            earlier, residual = io.BytesIO(carried) if carried else None, io.BytesIO()
+            result.delta = b"".join(
+                encode_with_feedback(manifest, self._compression.upload, changes, earlier, residual)
+            )
+            result.residual = residual.getvalue()
+        else:
+            result.delta = b"".join(encode(manifest, self._compression.upload, changes))
+        return result
+
+    def trained(self, data: Examples, weights: Sequence[Array], recipe: Recipe, seed: int) -> list[Array]:
+        """Raises `DivergedError`."""
+        for _ in train(self._trainer(), self._manifest, data, weights, recipe, seed, frees=False):
+            pass
+        return [np.array(array) for array in self._trainer().weights()]

@@ -1,0 +1,51 @@
+"""The virtual fleet of a task: its devices' data, hardware and habits, and its server."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from random import Random
+
+from fedwatt_agent.data import Examples, hold_out
+from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.simulation.fitting import fit_fleet
+from fedwatt_coordinator.simulation.fleet import deal_hardware
+from fedwatt_coordinator.simulation.hardware import Hardware, ServerCost
+from fedwatt_coordinator.simulation.shards import load_shards
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+
+DAY_S = 86_400.0
+
+
+@dataclass(slots=True)
+class Member:
+    hardware: Hardware
+    data: Examples
+    held: Examples | None
+    window_s: float  # when in the day it becomes available
+    is_available: bool = False
+    fetched: int | None = None  # the version in its cache
+    session: str | None = None
+
+
+class World:
+    """`stack` closes the data files."""
+
+    def __init__(self, task: Task, stack: ExitStack) -> None:
+        if (simulation := task.simulation) is None:
+            raise FedwattError("the task has no [simulation]; read it with load_task(FILE, simulated=True)")
+        self.bundle = Bundle.open(Path(task.bundle))
+        manifest, fit = self.bundle.manifest, fit_fleet(simulation.fit) if simulation.fit else None
+        shards = load_shards(simulation, manifest, task.seed, len(fit.hardware) if fit else None, stack)
+        if unknown := task.devices.keys() - shards.keys():
+            raise FedwattError(f"[devices.{min(unknown)}] is no simulated device; they have names like {min(shards)}")
+        hardware, rng = deal_hardware(simulation, list(shards), fit, task.seed), Random(f"{task.seed}/windows")
+        self.members = {
+            name: Member(hardware[name], *hold_out(data, task.local.holdout, manifest.min_batch), rng.random() * DAY_S)
+            for name, data in shards.items()
+        }
+        self.dropout = simulation.dropout or (fit.dropout if fit else 0.0)
+        self.available_s = simulation.available_hours * 3600
+        self.is_centralised = simulation.centralised
+        stated = {"update_cpu_s": simulation.server_update_cpu_s, "version_s": simulation.server_version_s}
+        self.server = replace(fit.server if fit else ServerCost(), **{k: s for k, s in stated.items() if s is not None})

@@ -1,0 +1,47 @@
+"""Simulations in processes on this machine."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.simulation import simulate
+from fedwatt_wire import FedwattError
+
+
+def _live_with_sweep(lifeline: Connection) -> None:
+    """The sweep's end of the pipe closes however it ends, and a worker must not go on without it."""
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def run_locally(tasks: Mapping[Path, Task], workers: int) -> Iterator[Path]:
+    """Yield each run folder when it is complete."""
+    if min(workers, len(tasks)) == 1:
+        for folder, task in tasks.items():
+            simulate(task, folder, workers)
+            yield folder
+        return
+    context = multiprocessing.get_context("spawn")
+    lifeline, ours = context.Pipe(duplex=False)
+    with ProcessPoolExecutor(workers, context, _live_with_sweep, (lifeline,)) as executor, lifeline, ours:
+        futures = {executor.submit(simulate, task, folder, 1): folder for folder, task in tasks.items()}
+        for future in as_completed(futures):
+            try:
+                future.result()
+            except BrokenProcessPool:
+                raise FedwattError(
+                    "a worker process died, perhaps for lack of memory; run the command again, with fewer --workers"
+                ) from None
+            yield futures[future]

@@ -1,0 +1,90 @@
+"""A sweep's results, and the front on which nothing is quicker, cleaner and better at once."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedwatt_coordinator.engine.stopping import target_reason
+from fedwatt_coordinator.report import summarise
+from fedwatt_coordinator.sweep.grid import Point
+from fedwatt_power.spreadsheet import write_csv
+
+TABLE_FILE, PLOT_FILE = "results.csv", "front.png"
+Row = dict[str, Any]
+
+
+def _row(point: Point, folder: Path, metric: str) -> Row:
+    summary = summarise(folder)
+    metrics = summary["metrics"] | {"train_loss": summary["curve"][-1]["train_loss"]}
+    return {
+        "settings": json.loads(json.dumps(point.settings, default=str)),
+        "run": str(folder),
+        **{key: summary[key] for key in ("stop_reason", "versions", "duration_s", "energy_j")},
+        "reached_target": summary["stop_reason"] == target_reason(point.task.stop),
+        "sessions": summary["sessions"]["total"],
+        "co2e_g": summary["co2e_g"]["total"],
+        "metric": metric,
+        "metrics": metrics,
+    }
+
+
+def on_front(costs: Sequence[Sequence[float]]) -> list[bool]:
+    """Lower is better in each column."""
+    table = np.array(costs, float)
+    return [bool(np.isfinite(row).all() and not ((table <= row).all(1) & (table < row).any(1)).any()) for row in table]
+
+
+def tabulate(points: Sequence[Point], folders: Sequence[Path]) -> list[Row]:
+    wanted = points[0].task.stop.metric
+    rows = [_row(point, folder, wanted) for point, folder in zip(points, folders, strict=True)]
+    known = (name for name in (wanted, "loss", "train_loss") if any(r["metrics"].get(name) is not None for r in rows))
+    metric, costs = next(known, wanted), []
+    for point, row in zip(points, rows, strict=True):
+        row |= {"metric": metric, "quality": row["metrics"].get(metric)}
+        # Runs that stopped at the target are equally good: how far each overshot it is chance.
+        quality = (
+            point.task.stop.target if row["reached_target"] and metric == point.task.stop.metric else row["quality"]
+        )
+        badness = math.inf if quality is None or not row["versions"] else -quality if metric == "accuracy" else quality
+        costs.append((row["duration_s"], row["co2e_g"], badness))
+    return [row | {"on_front": is_on} for row, is_on in zip(rows, on_front(costs), strict=True)]
+
+
+def write_table(rows: Sequence[Row], path: Path) -> None:
+    keys = [*dict.fromkeys(key for row in rows for key in row["settings"])]
+    figures = ["duration_s", "energy_j", "co2e_g", "versions", "sessions", "reached_target", "on_front", "stop_reason"]
+    write_csv(
+        path,
+        [*keys, rows[0]["metric"], *figures, "run"],
+        (
+            [*map(row["settings"].get, keys), row["quality"], *map(row.get, figures), Path(row["run"]).name]
+            for row in rows
+        ),
+    )
+
+
+def plot(rows: Sequence[Row], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    metric, rows = rows[0]["metric"].replace("_", " "), [row for row in rows if row["quality"] is not None]
+    hours, grams, quality, front = (
+        np.array([row[key] for row in rows], kind)
+        for key, kind in (("duration_s", float), ("co2e_g", float), ("quality", float), ("on_front", bool))
+    )
+    hours /= 3600
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    dots = left.scatter(hours, grams, c=quality, cmap="viridis" if metric == "accuracy" else "viridis_r")
+    figure.colorbar(dots, ax=left, label=metric)
+    left.set(xlabel="hours", ylabel="g CO2e", xscale="log", yscale="log")
+    right.scatter(grams, quality, color="tab:gray")
+    right.set(xlabel="g CO2e", ylabel=metric, xscale="log")
+    for axes, x, y in (left, hours, grams), (right, grams, quality):
+        axes.scatter(x[front], y[front], s=150, facecolors="none", edgecolors="tab:red", label="on the front")
+    right.legend()
+    figure.suptitle(f"Time, CO2e and {metric} of {len(rows)} simulated runs", x=0.01, ha="left")
+    figure.savefig(path, dpi=100)

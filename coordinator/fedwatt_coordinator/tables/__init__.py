@@ -1,0 +1,1 @@
+"""Tables on the server: drafting and reading a schema, and scoring new rows."""

@@ -1,0 +1,73 @@
+"""A run's final model on new rows."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from fedwatt_agent.data.features import Encoder
+from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+from fedwatt_coordinator.store.folder import MODEL_FILE
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.manifest import EVAL_GRAPH, Array, Labels, draw
+
+
+def _probabilities(output: Array, labels: Labels) -> Array:
+    """Of each class, whether the model gives scores, log-probabilities or probabilities."""
+    output = output.reshape(len(output), -1).astype(float)
+    if labels.threshold is not None:
+        yes = output if labels.threshold else 0.5 * (1 + np.tanh(output / 2))
+        return np.hstack([1 - yes, yes])
+    if (output >= 0).all() and np.allclose(output.sum(1), 1, atol=1e-5):
+        return output
+    powers = np.exp(output - output.max(1, keepdims=True))
+    return np.asarray(powers / powers.sum(1, keepdims=True))
+
+
+class Scorer:
+    def __init__(self, run: str | os.PathLike[str]) -> None:
+        path = Path(run, MODEL_FILE)
+        if not path.is_file():
+            raise FedwattError(f"{run}: it has no {MODEL_FILE}; give the --out folder of a run that has ended")
+        bundle = Bundle.open(Path(run, "bundle"))
+        if bundle.manifest.table is None:
+            raise FedwattError(f"{run}: its model has no schema, so it takes no table; load {MODEL_FILE} in PyTorch")
+        self._manifest, self._table = bundle.manifest, bundle.manifest.table
+        try:
+            state = safetensors.numpy.load_file(path)
+            initial = zip(bundle.manifest.weights, bundle.initial_weights(), strict=True)
+            self._weights = [state[tensor.keys[0]] if tensor.keys else array for tensor, array in initial]
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise FedwattError(f"{path}: damaged ({error}); restore it from a copy") from None
+        self._evaluator = OnnxEvaluator(bundle.folder / EVAL_GRAPH, bundle.frozen(), 1)
+
+    def rows(self, file: str | os.PathLike[str]) -> Iterator[dict[str, object]]:
+        """For each row: its line, its ignored columns such as ids, the prediction, and a class's probability."""
+        encoder = Encoder(self._table, Path(file))
+        found = ((field.name, encoder.sheet.find(field.name)) for field in self._table.columns if not field.width)
+        kept = {name: at for name, at in found if at is not None}
+        for block in encoder.sheet.blocks():
+            columns = {"line": block.lines, **{name: block.columns[at] for name, at in kept.items()}}
+            columns |= self._predict(encoder.inputs(block))
+            yield from (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+        encoder.warn_of_unknown()
+
+    def _predict(self, x: Array) -> dict[str, list[str]]:
+        manifest, label = self._manifest, self._table.label
+        (inputs,), target = manifest.inputs, manifest.target
+        batch = [x.astype(inputs.dtype).reshape(len(x), *inputs.shape), np.zeros((len(x), *target.shape), target.dtype)]
+        output = self._evaluator.output(
+            self._weights, batch + draw(manifest.eval_noise, len(x), np.random.default_rng(0))
+        )
+        if not np.isfinite(output).all():
+            raise FedwattError("the model gives no finite answer for some rows; look for values far out of range")
+        if label.kind == "number" or manifest.labels is None:
+            return {"predicted": (output.ravel().astype(float) * label.scale + label.mean).tolist()}
+        chances = _probabilities(output, manifest.labels)
+        return {
+            "predicted": [label.values[at] for at in chances.argmax(1)],
+            "probability": chances.max(1).round(6).tolist(),
+        }

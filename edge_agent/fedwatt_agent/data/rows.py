@@ -1,0 +1,43 @@
+"""Where an array's rows are kept while a model trains on them."""
+
+import tempfile
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from fedwatt_wire.manifest import Array
+
+
+class Rows:
+    """In memory up to a limit, then in a nameless file. A memory map would count toward the agent's memory."""
+
+    def __init__(self, width: int, memory_bytes: int, scratch: Path | None) -> None:
+        self._width, self._memory_bytes, self._scratch = width, memory_bytes, scratch
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
+        self._dtype = np.dtype(np.float32)
+
+    def append(self, block: Array) -> None:
+        self._dtype = block.dtype
+        if self._file is None and len(self._memory) + block.nbytes > self._memory_bytes:
+            self._file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+            self._file.write(self._memory)
+            self._memory = bytearray()
+        if self._file:
+            self._file.write(block.tobytes())
+        else:
+            self._memory += block.tobytes()
+
+    def take(self, rows: Array) -> Array:
+        if self._file is None:
+            return np.frombuffer(self._memory, self._dtype).reshape(-1, self._width).take(rows, axis=0)
+        batch = np.empty((len(rows), self._width), self._dtype)
+        for into, row in zip(batch, rows.tolist(), strict=True):
+            self._file.seek(row * into.nbytes)
+            self._file.readinto(into.data)  # type: ignore[attr-defined]
+        return batch
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -1,0 +1,84 @@
+"""Weights and deltas as they travel. Only parameters are compressed: buffers are few, and must stay exact."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from fedwatt_wire.manifest import Array, Manifest, Tensor, pack
+from fedwatt_wire.messages import Encoding
+
+BLOCK = 256
+_TYPES: dict[str, np.dtype[Any]] = {"fp16": np.dtype("<f2"), "int8": np.dtype("i1")}
+_FULL_SCALE = {"fp16": 1, "int8": 127}
+
+
+def _layout(manifest: Manifest, encoding: Encoding) -> list[tuple[Tensor, Encoding]]:
+    return [*((tensor, encoding) for tensor in manifest.parameters), *((tensor, "none") for tensor in manifest.buffers)]
+
+
+def _blocks(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def _size_bytes(tensor: Tensor, encoding: Encoding) -> int:
+    if encoding == "none":
+        return tensor.size_bytes
+    return 4 * _blocks(tensor.size) + _TYPES[encoding].itemsize * tensor.size
+
+
+def _in_blocks(values: Array) -> Array:
+    blocks = np.zeros((_blocks(values.size), BLOCK), np.float32)
+    blocks.ravel()[: values.size] = values.ravel()
+    return blocks
+
+
+def _compress(array: Array, encoding: Encoding) -> bytes:
+    """Each block has its own scale, so that one large value coarsens few others and float16 cannot overflow."""
+    if encoding == "none":
+        return pack([array])
+    blocks = _in_blocks(array)
+    scales = np.maximum(blocks.max(1), -blocks.min(1)) / np.float32(_FULL_SCALE[encoding])
+    blocks /= np.maximum(scales, np.finfo(np.float32).tiny)[:, None]
+    if encoding == "int8":
+        np.rint(blocks, out=blocks)
+    return pack([scales, blocks.ravel()[: array.size].astype(_TYPES[encoding])])
+
+
+def _expand(data: bytes | bytearray, tensor: Tensor, encoding: Encoding) -> Array:
+    if encoding == "none":
+        return np.frombuffer(data, np.dtype(tensor.dtype).newbyteorder("<")).reshape(tensor.shape)
+    scales = np.frombuffer(data, "<f4", _blocks(tensor.size))
+    blocks = _in_blocks(np.frombuffer(data, _TYPES[encoding], offset=scales.nbytes))
+    with np.errstate(all="ignore"):  # a faulty device's values are checked afterwards
+        blocks *= scales[:, None]
+    return blocks.ravel()[: tensor.size].reshape(tensor.shape)
+
+
+def encoded_bytes(manifest: Manifest, encoding: Encoding) -> int:
+    return sum(_size_bytes(*entry) for entry in _layout(manifest, encoding))
+
+
+def decode(manifest: Manifest, encoding: Encoding, file: IO[bytes]) -> Iterator[Array]:
+    """Writable tensors, one at a time. It closes the file."""
+    with file:
+        for entry in _layout(manifest, encoding):
+            data = bytearray(_size_bytes(*entry))
+            file.readinto(data)  # type: ignore[attr-defined]
+            yield _expand(data, *entry)
+
+
+def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes]:
+    return (_compress(array, kind) for array, (_, kind) in zip(arrays, _layout(manifest, encoding), strict=True))
+
+
+def encode_with_feedback(
+    manifest: Manifest, encoding: Encoding, arrays: Iterable[Array], carried: IO[bytes] | None, residual: IO[bytes]
+) -> Iterator[bytes]:
+    """Add what rounding lost last time, which is `carried`, and write what it loses now to `residual`."""
+    earlier = decode(manifest, "none", carried) if carried else None
+    for array, (tensor, kind) in zip(arrays, _layout(manifest, encoding), strict=True):
+        owed = np.asarray(array + next(earlier)) if earlier else array
+        data = _compress(owed, kind)
+        residual.write(pack([np.asarray(owed - _expand(data, tensor, kind))]))
+        yield data

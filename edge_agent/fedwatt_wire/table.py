@@ -1,0 +1,79 @@
+"""A table's schema: how every device turns rows into the same features and labels."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedwatt_wire.schema import Count, Rule, SchemaError
+
+TABLE_FORMAT = 1
+MISSING = ("", "\\N", "NA", "N/A", "#N/A", "NULL", "NaN", "None", "?", "-")
+Kind = Literal["number", "date", "category", "ignore"]
+Decimal = Literal[".", ","]
+DateOrder = Literal["dmy", "mdy"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A number or date becomes (value - mean) / std, and a category one feature for each of its `values`."""
+
+    name: str
+    kind: Kind
+    values: tuple[str, ...] = ()
+    mean: float = 0.0
+    std: Annotated[float, Rule("0 or more", lambda std: std >= 0)] = 1.0
+    flag_missing: bool = False
+    rows: Count = 0  # that the statistics come from
+
+    def __post_init__(self) -> None:
+        if self.kind == "category" and not self.values:
+            raise SchemaError(f"the category {self.name!r} has no values; list them")
+        if twice := [value for value, count in Counter(self.values).items() if count > 1]:
+            raise SchemaError(f"{self.name!r} lists {twice[0]!r} twice; keep one")
+
+    @property
+    def scale(self) -> float:
+        return self.std or 1.0
+
+    @property
+    def width(self) -> int:
+        return 0 if self.kind == "ignore" else (len(self.values) if self.kind == "category" else 1) + self.flag_missing
+
+
+@dataclass(frozen=True)
+class Table:
+    """`decimal` and `dates` decide only where a file itself leaves that open."""
+
+    label: Field
+    columns: tuple[Field, ...]
+    missing: tuple[str, ...] = MISSING
+    decimal: Decimal | None = None
+    dates: DateOrder | None = None
+    format: Annotated[int, Rule(f"{TABLE_FORMAT} (upgrade fedwatt)", lambda n: n == TABLE_FORMAT)] = TABLE_FORMAT
+
+    def __post_init__(self) -> None:
+        if self.label.kind not in ("number", "category"):
+            raise SchemaError(f"the label {self.label.name!r} must be a category or a number")
+        names = Counter(field.name for field in (self.label, *self.columns) if field.kind != "ignore")
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise SchemaError(f"the column {twice[0]!r} stands twice; keep one")
+        if not self.features:
+            raise SchemaError("every column is ignored; name one as a number or a category")
+
+    @property
+    def features(self) -> int:
+        """The width of the model's input."""
+        return sum(field.width for field in self.columns)
+
+    @property
+    def outputs(self) -> int:
+        """The width of the model's output: the classes, or 1 for a number."""
+        return len(self.label.values) if self.label.kind == "category" else 1
+
+    def example(self) -> tuple[NDArray[np.float32], NDArray[np.int64] | NDArray[np.float32]]:
+        """A made-up batch to export with."""
+        values = np.random.default_rng(0).standard_normal((16, self.features + 1), np.float32)
+        return values[:, 1:], np.arange(16) % self.outputs if self.label.kind == "category" else values[:, :1]
