@@ -39,8 +39,8 @@ def ours(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
 
 
 def theirs(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
-    """Only its training loop is timed, with its data in tensors beforehand."""
-    from pfl.aggregate import SimulatedBackend
+    """Timed from reading the data to the last round, with no evaluation after the first."""
+    from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.data import FederatedDataset
     from pfl.data.dataset import Dataset
@@ -49,6 +49,7 @@ def theirs(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
     from pfl.metrics import Weighted
     from pfl.model.pytorch import PyTorchModel
 
+    start_s = time.perf_counter()
     (x, y), (test_x, test_y) = (map(torch.from_numpy, np.load(folder / f"{n}.npz").values()) for n in ("train", "test"))
     users = [Dataset((x[rows], y[rows])) for rows in torch.randperm(len(y)).chunk(devices)]
     data = FederatedDataset(users.__getitem__, get_user_sampler("random", list(range(devices))))
@@ -56,7 +57,6 @@ def theirs(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
     net.loss = lambda x, y: torch.nn.functional.cross_entropy(net(x), y)
     net.metrics = lambda x, y: {"loss": Weighted.from_unweighted(net.loss(x, y).item())}
     model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
-    start_s = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         FederatedAveraging().run(
             NNAlgorithmParams(ROUNDS, ROUNDS, COHORT, None),

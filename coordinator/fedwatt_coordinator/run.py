@@ -1,11 +1,10 @@
 """A run's state: the model, its versions and the ledger. It knows nothing of how updates travel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 from fedwatt_coordinator.aggregation import GlobalModel
 from fedwatt_coordinator.engine.events import Committed, Update
@@ -17,7 +16,6 @@ from fedwatt_coordinator.store.prices import Prices
 from fedwatt_power.pricing import co2e_g
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.compression import decode
 from fedwatt_wire.manifest import Array
 
 
@@ -81,12 +79,11 @@ class Run(ABC):
         self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
 
     def aggregate(
-        self, updates: Sequence[Update], spooled: Callable[[str], IO[bytes]], in_use: Collection[int]
+        self, updates: Sequence[Update], read: Callable[[str], Iterable[Array]], in_use: Collection[int]
     ) -> None:
-        """Make the next version. `spooled` opens a session's delta. Devices still train from the versions `in_use`."""
-        manifest, encoding = self.bundle.manifest, self.task.compression.upload
+        """Make the next version. `read` gives a session's delta. Devices still train from the versions `in_use`."""
         self._add_device_metrics(updates)
-        self.model.step(updates, lambda update: decode(manifest, encoding, spooled(update.session)), in_use)
+        self.model.step(updates, lambda update: read(update.session), in_use)
         self._commit(updates, in_use)
 
     def add_scores(self, updates: Sequence[Update]) -> None:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from fedwatt_agent.training import Progress, delta, train
 from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.compression import decode, encode, encode_with_feedback, encoded_bytes
 from fedwatt_wire.files import blob_at, blob_of
-from fedwatt_wire.manifest import EVAL_GRAPH, FROZEN_FILE, Array, Manifest, step_kind
+from fedwatt_wire.manifest import EVAL_GRAPH, FROZEN_FILE, Array, Manifest, pack, step_kind
 from fedwatt_wire.messages import Assign
 
 log = logging.getLogger(__name__)
@@ -90,15 +89,16 @@ class Worker:
         encoding, earlier = assign.compression.upload, self._folder / f"residual-{assign.residual_of}.bin"
         for path in set(self._folder.glob("residual-*.bin")) - {earlier}:
             path.unlink()
-        with ExitStack() as stack:
-            file = stack.enter_context(self.delta_path.open("wb"))
+        with self.delta_path.open("wb") as file:
             if not assign.compression.keeps_residual:
                 file.writelines(encode(manifest, encoding, changes))
                 return
             is_whole = earlier.is_file() and earlier.stat().st_size == encoded_bytes(manifest, "none")
-            carried = stack.enter_context(earlier.open("rb")) if is_whole else None
-            residual = stack.enter_context((self._folder / f"residual-{assign.session}.bin").open("wb"))
-            file.writelines(encode_with_feedback(manifest, encoding, changes, carried, residual))
+            carried = read_tensors(manifest.weights, earlier) if is_whole else ()
+            with (self._folder / f"residual-{assign.session}.bin").open("wb") as residual:
+                for data, lost in encode_with_feedback(manifest, encoding, changes, carried):
+                    file.write(data)
+                    residual.write(pack([lost]))
 
     def _load_evaluator(self, manifest: Manifest) -> Evaluator:
         """It lives only while it scores, so that it adds nothing to the memory of training."""

@@ -72,13 +72,21 @@ def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> I
     return (_compress(array, kind) for array, (_, kind) in zip(arrays, _layout(manifest, encoding), strict=True))
 
 
+def as_received(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> list[Array]:
+    """What `decode` gives for what `encode` gave."""
+    if encoding == "none":
+        return list(arrays)
+    return [
+        _expand(_compress(a, entry[1]), *entry) for a, entry in zip(arrays, _layout(manifest, encoding), strict=True)
+    ]
+
+
 def encode_with_feedback(
-    manifest: Manifest, encoding: Encoding, arrays: Iterable[Array], carried: IO[bytes] | None, residual: IO[bytes]
-) -> Iterator[bytes]:
-    """Add what rounding lost last time, which is `carried`, and write what it loses now to `residual`."""
-    earlier = decode(manifest, "none", carried) if carried else None
+    manifest: Manifest, encoding: Encoding, arrays: Iterable[Array], carried: Iterable[Array]
+) -> Iterator[tuple[bytes, Array]]:
+    """Add what rounding lost last time, if anything is `carried`. Yield each tensor's bytes, and what they lose."""
+    earlier = iter(carried)
     for array, (tensor, kind) in zip(arrays, _layout(manifest, encoding), strict=True):
-        owed = np.asarray(array + next(earlier)) if earlier else array
+        owed = np.asarray(array + next(earlier, 0))
         data = _compress(owed, kind)
-        residual.write(pack([np.asarray(owed - _expand(data, tensor, kind))]))
-        yield data
+        yield data, np.asarray(owed - _expand(data, tensor, kind))

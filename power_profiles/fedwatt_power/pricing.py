@@ -71,6 +71,11 @@ def compute_energy_j(cpu_w: tuple[float, ...], compute_s: Any, cpu_s: Any) -> An
     return curve_w[whole] * compute_s + next_core_w * (cpu_s - whole * compute_s)
 
 
+def _flags(values: Any) -> Any:
+    """One session stays in plain Python, which is many times quicker for it than NumPy."""
+    return bool(values) if isinstance(values, int) else np.asarray(values, bool)
+
+
 def price(work: Mapping[str, Any], power: Watts, grid: Grid, method: Method, nj_per_bit: float) -> dict[str, Any]:
     """The PRICED figures for `work`, which has the fields of a session's usage and `imputed`.
 
@@ -86,22 +91,24 @@ def price(work: Mapping[str, Any], power: Watts, grid: Grid, method: Method, nj_
         "compute": (cpu_j, power.cpu_basis, power.cpu_spread),
         "upload": (tx_w * work["upload_s"], power.radio_basis, power.radio_spread),
     }
-    unlogged = np.asarray(work["imputed"], bool)
+    unlogged, adds_cpu = _flags(work["imputed"]), _flags(work["sensor"] == GPU_ONLY_SENSOR)
+    least, most = (1 + (factor - 1) * unlogged for factor in UNLOGGED)
     figures: dict[str, Any] = dict.fromkeys(PRICED, 0.0)
 
     def add(**joules: Any) -> None:
-        figures.update({name: figures[name] + amount for name, amount in joules.items()})
+        for name, amount in joules.items():
+            figures[name] = figures[name] + amount
 
     for phase, (model_j, basis, (low, high)) in modelled.items():
-        sensed_j = np.asarray(work[f"measured_{phase}_j"], float)
-        sensed_j = np.nan_to_num(sensed_j)
+        sensed_j = work[f"measured_{phase}_j"]
+        sensed_j = 0.0 if sensed_j is None else np.nan_to_num(np.asarray(sensed_j, float))
         # No work is done on 0 J, so that too is a missing measurement.
-        model_j = model_j * ((sensed_j == 0) | np.asarray(work["sensor"] == GPU_ONLY_SENSOR))
+        model_j = model_j * ((sensed_j == 0) | adds_cpu)
         is_imputed = unlogged | (basis == "imputed")
         add(**{f"{phase}_j": sensed_j + model_j}, energy_j=sensed_j + model_j)
-        add(measured_j=sensed_j, profile_j=model_j * ~is_imputed, imputed_j=model_j * is_imputed)
-        add(low_j=sensed_j + model_j * low * np.where(unlogged, UNLOGGED[0], 1))
-        add(high_j=sensed_j + model_j * high * np.where(unlogged, UNLOGGED[1], 1))
+        add(measured_j=sensed_j, profile_j=model_j * (1 - is_imputed), imputed_j=model_j * is_imputed)
+        add(low_j=sensed_j + model_j * low * least)
+        add(high_j=sensed_j + model_j * high * most)
     for phase in "download", "upload":
         network_j = work[f"{phase}_bytes"] * (8e-9 * nj_per_bit)
         add(**{f"{phase}_network_j": network_j}, energy_j=network_j, low_j=network_j, high_j=network_j)

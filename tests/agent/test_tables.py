@@ -33,11 +33,14 @@ def read(tmp_path, text, schema=SCHEMA):
     "text",
     [
         CLEAN,
-        "\ufeffsep=;\r\nPlan\r\n\r\nPLAN;Since;City ;Fee;User ID;Note\r\n89.950.166;02.01.2020;SÃO  PAULO;1.250,50 €;a\r\n"
-        ";;;\r\n7;13.01.20;oslo;#N/A;b;;;\r\nPLAN;Since;City ;Fee;User ID;Note\r\nnone;;;\u2212900\r\nTotal;;;350,5\r\n",
+        "\ufeffsep=;\r\nPlan\r\n\r\nPLAN;Since;City ;Fee;User ID;Note\r\n"
+        "89.950.166;02.01.2020;SÃO  PAULO;1.250,50 €;a\r\n"
+        ";;;\r\n7;13.01.20;oslo;#N/A;b;;;\r\n"
+        "PLAN;Since;City ;Fee;User ID;Note\r\nnone;;;\u2212900\r\nTotal;;;350,5\r\n",
         HEADER + 'a,"$1,250.50",Sa\u0303o Paulo,1/2/2020 9:00 AM,8.9950166E+07\nb,NULL,Oslo,1/13/2020,="007"\n'
         "c,(900),Paris,,None\nd,5,Oslo,,\n\nSource: sales",
-        "fee\tcity\tsince\tplan\n1 250.5\tSão Paulo\t2 Jan 2020\t89950166.0\n\tOslo\tJan 13, 2020\t'007\n-9e2\t\t\tNone",
+        "fee\tcity\tsince\tplan\n1 250.5\tSão Paulo\t2 Jan 2020\t89950166.0\n\tOslo\tJan 13, 2020\t'007\n"
+        "-9e2\t\t\tNone",
         "fee|city|since|plan\n1250,500|São Paulo|43832|89950166\n?|Oslo|2020-01-13T10:00:00Z|7\n-900,000|||None\n0,5",
         CLEAN.encode().replace(b"\na,", b"\nJos\xe9,"),
     ],

@@ -53,7 +53,7 @@ def test_a_seed_fixes_everything_whatever_the_threads_and_memory(lab, monkeypatc
     keys["stop"] = {"max_versions": 8}
     first = lab.simulate(**keys)
     monkeypatch.setattr(simulator, "MIN_THREADED_OPERATIONS", 0)
-    monkeypatch.setattr(spool, "MAX_IN_MEMORY_BYTES", 50_000)
+    monkeypatch.setattr(spool, "MAX_IN_MEMORY_BYTES", 200_000)
     assert lab.simulate(threads=3, **keys) == first
     assert {"accepted", "discarded", "dropped"} == set(first["sessions"]["by_outcome"])
     assert lab.simulate(seed=1, **keys)["curve"][-1]["sha256"] != first["curve"][-1]["sha256"]
@@ -146,7 +146,7 @@ def test_the_centralised_control_does_the_fleets_work(lab):
 
 
 def test_a_user_column_makes_the_devices(lab):
-    lab.data("train", *blobs(60, 1), User=np.repeat(["ann", "bo", "cy"], [10, 20, 30]))
+    lab.data("train", *blobs(60, 1), User=np.repeat(["ann", "bo", "cy" * 5001], [10, 20, 30]))
     lab.simulate(simulation={"partition": "column", "column": "user"})
     assert [row["examples"] for row in lab.sessions("version = 0")] == [10, 20, 30]
 

@@ -37,9 +37,8 @@ def test_error_feedback_delivers_what_rounding_would_always_lose(mlp_bundle):
     arrays = [np.full(tensor.shape, 0.001, np.float32) for tensor in manifest.weights]
     arrays[0][0, 0] = 1
     assert round_trip(manifest, "int8", arrays)[0][0, 1] == 0
-    total, carried = 0, None
+    total, carried = 0, ()
     for _ in range(100):
-        residual = io.BytesIO()
-        data = b"".join(encode_with_feedback(manifest, "int8", arrays, carried, residual))
-        total, carried = total + next(decode(manifest, "int8", io.BytesIO(data)))[0, 1], io.BytesIO(residual.getvalue())
+        sent, carried = zip(*encode_with_feedback(manifest, "int8", arrays, carried), strict=True)
+        total += next(decode(manifest, "int8", io.BytesIO(b"".join(sent))))[0, 1]
     assert total == pytest.approx(0.1, abs=0.5 / 127)

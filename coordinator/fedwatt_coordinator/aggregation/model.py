@@ -27,19 +27,23 @@ class GlobalModel:
         self, updates: Sequence[Update], read: Callable[[Update], Iterable[Array]], in_use: Container[int]
     ) -> None:
         """Make the next version. Updates may yet come from the versions `in_use`."""
-        sums, count = [np.zeros(array.shape) for array in self.weights], self._count
+        # Changes are small beside the weights, so float32 sums them to well within the weights' own rounding.
+        count = self._count
+        sums = [
+            np.zeros(array.shape, np.float32 if at < count else np.float64) for at, array in enumerate(self.weights)
+        ]
         factors = zip(shares.step_shares(self._task, updates), shares.data_shares(self._task, updates), strict=True)
         for update, (step_share, data_share) in zip(updates, factors, strict=True):
             received = self._buffers[self.version - update.staleness]
             for at, (running, change) in enumerate(zip(sums, read(update), strict=True)):
-                running += np.multiply(change, step_share if at < count else data_share, dtype=np.float64)
+                running += np.multiply(change, step_share if at < count else data_share, dtype=running.dtype)
                 # Statistics are averaged as values. Stale changes would pile up, and make a variance negative.
                 if update.staleness and at >= count and change.dtype.kind == "f":
                     running += data_share * np.subtract(received[at - count], self.weights[at], dtype=np.float64)
         weights = []
         for at, (old, mean) in enumerate(zip(self.weights, sums, strict=True)):
             if at < count:
-                mean = optimizers.move(self._task.server, mean, self._state[at])
+                mean = optimizers.move(self._task.server, mean.astype(np.float64), self._state[at])
             elif old.dtype.kind != "f":
                 mean = np.rint(mean).astype(old.dtype)
             weights.append(np.asarray(old + mean, old.dtype))

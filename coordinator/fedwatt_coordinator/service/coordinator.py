@@ -20,7 +20,6 @@ from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import messages
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.compression import decode
 from fedwatt_wire.link import Connected, Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.messages import NAME, Device, Message, Usage
@@ -177,10 +176,9 @@ class Coordinator:
         upload, offer = self._sessions.receive(session, chunk, self._now_s()), session.seen.offer
         if upload is None or offer is None:
             return
-        manifest, encoding = self._run.bundle.manifest, self._task.compression.upload
         if not upload.is_intact():
             self._reject(session, "the delta does not match its hash")
-        elif flaw := aggregation.find_flaw(manifest, decode(manifest, encoding, upload.path.open("rb"))):
+        elif flaw := aggregation.find_flaw(self._run.bundle.manifest, self._run.read_spooled(offer.session)):
             self._reject(session, flaw)
         else:
             self._deliver(session, offer)
@@ -231,10 +229,9 @@ class Coordinator:
 
     def _aggregate(self, updates: Sequence[events.Update]) -> None:
         self._flush()  # stragglers stop before the slow part begins
-        spool = self._run.folder.spool
-        self._run.aggregate(updates, lambda session: spool(session).open("rb"), self._engine.versions_in_use)
+        self._run.aggregate(updates, self._run.read_spooled, self._engine.versions_in_use)
         for update in updates:
-            spool(update.session).unlink()
+            self._run.folder.spool(update.session).unlink()
         self._progress.version(self._run)
 
     def _start(self, lease: events.Lease) -> None:

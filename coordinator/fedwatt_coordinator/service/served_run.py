@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
-from fedwatt_wire.compression import encode
+from fedwatt_wire.compression import decode, encode
 from fedwatt_wire.files import blob_of, holds, write_atomically
-from fedwatt_wire.manifest import WEIGHTS_FILE, pack
+from fedwatt_wire.manifest import WEIGHTS_FILE, Array, pack
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
 from fedwatt_wire.schema import from_json, to_json
 
@@ -47,6 +47,9 @@ class ServedRun(Run):
         if ending == "died":
             usage = estimates.with_last_moments(usage, self.db.usage(session))
         self.db.record(session, device, usage, ending)
+
+    def read_spooled(self, session: str) -> Iterator[Array]:
+        return decode(self.bundle.manifest, self.task.compression.upload, self.folder.spool(session).open("rb"))
 
     def _open(self, source: Bundle) -> None:
         if self.db.run() is None:

@@ -65,13 +65,16 @@ class Flights:
     def train(self, flight: Flight) -> Result:
         while self._executor and self._upcoming and self._submitted < self._ahead:
             if other := self._open.get(heapq.heappop(self._upcoming)[1]):
-                other.future = self._executor.submit(self._train, other, self._residuals.read(other.lease.residual_of))
+                other.future = self._executor.submit(self._train, other, self._carried(other))
                 self._submitted += 1
         if flight.future:
             return flight.future.result()
-        return self._train(flight, self._residuals.read(flight.lease.residual_of))
+        return self._train(flight, self._carried(flight))
 
-    def _train(self, flight: Flight, carried: bytes | None) -> Result:
+    def _carried(self, flight: Flight) -> list[Array]:
+        return list(self._residuals.read(flight.lease.residual_of))
+
+    def _train(self, flight: Flight, carried: list[Array]) -> Result:
         return self._training.session(flight.lease, flight.member.data, flight.member.held, flight.weights, carried)
 
     def _accrue(self, flight: Flight, g_per_s: float) -> None:

@@ -1,6 +1,5 @@
 """A run on a virtual fleet. The seed gives it again, so it keeps no checkpoints."""
 
-import io
 from collections.abc import Collection
 from datetime import datetime, timezone
 from pathlib import Path
@@ -13,7 +12,7 @@ from fedwatt_coordinator.simulation.inputs import fingerprint
 from fedwatt_coordinator.store.folder import MODEL_FILE
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.compression import decode, encode
+from fedwatt_wire.compression import as_received
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import Array, pack
 from fedwatt_wire.schema import to_json
@@ -43,10 +42,7 @@ class SimulatedRun(Run):
         self._begin(source)
 
     def _keep(self, in_use: Collection[int]) -> tuple[str, str]:
-        manifest, encoding, self.received = self.bundle.manifest, self.task.compression.download, self.model.weights
-        if encoding != "none":
-            sent = io.BytesIO(b"".join(encode(manifest, encoding, self.model.weights)))
-            self.received = list(decode(manifest, encoding, sent))
+        self.received = as_received(self.bundle.manifest, self.task.compression.download, self.model.weights)
         return blob_of(pack(self.model.weights)).sha256, ""
 
     def _score(self) -> Metrics:

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from random import Random
+
+import numpy as np
 
 from fedwatt_agent.cores import big_cores
 from fedwatt_coordinator.engine import Engine, events
@@ -74,6 +75,8 @@ class Simulator:
 
     def _set_up(self, stack: ExitStack) -> None:
         task = self._task
+        # Once it has freed a large block, glibc keeps smaller ones instead of mapping new pages for every delta.
+        np.empty(30 * 2**20, np.uint8)
         world = self._world = World(task, stack)
         training, self._demand = Training(world.bundle, task), Demand(world.bundle, task.local, task.compression)
         self._control = None
@@ -82,10 +85,8 @@ class Simulator:
             self._control = Control(task, training, parts, world.bundle.initial_weights())
         run = self._run = stack.enter_context(closing(SimulatedRun(task, self._out, self._control)))
         self._engine = Engine(task, self._engine_rng, "s", silence_s=NEVER)
-        self._deltas, self._residuals = (
-            Spool(run.folder.spool),
-            Spool(lambda name: run.folder.spool(f"{name}.residual")),
-        )
+        self._deltas = Spool(world.bundle.manifest, run.folder.spool)
+        self._residuals = Spool(world.bundle.manifest, lambda name: run.folder.spool(f"{name}.residual"))
         operations = world.bundle.manifest.train_operations[step_kind(task.local)].of(1, task.local.batch_size)
         executor = None
         if self._threads > 1 and training.runtime == "onnx" and operations >= MIN_THREADED_OPERATIONS:
@@ -204,8 +205,8 @@ class Simulator:
                 self._residuals.put(lease.session, result.residual)
             self._batched[lease.session], self._failures = result.progress.batched, 0
             self._run.server_cpu_s += self._world.server.update_cpu_s
-            usage = replace(flight.usage, examples=result.progress.examples, loss=result.progress.loss)
-            self._record(flight, usage, flight.figures, outcome="running", device_outcome="completed")
+            done = {"examples": result.progress.examples, "loss": result.progress.loss}
+            self._record(flight, flight.usage, flight.figures, outcome="running", device_outcome="completed", **done)
 
     def _end(self, end: events.End) -> None:
         lease, flight = end.lease, self._flights.remove(end.lease.session)
@@ -224,7 +225,7 @@ class Simulator:
         if end.verdict != "discarded":
             self._at(self._now_s + HELLO_EVERY_S * (end.verdict == "dropped"), self._check_in, lease.device)
 
-    def _record(self, flight: Flight, usage: Usage, figures: dict[str, float], **ending: str) -> None:
+    def _record(self, flight: Flight, usage: Usage, figures: dict[str, float], **ending: object) -> None:
         lease, run = flight.lease, self._run
         if usage.download_bytes == flight.usage.download_bytes:
             flight.member.fetched = lease.version
@@ -244,7 +245,7 @@ class Simulator:
         if self._control:
             self._control.catch_up(sum(self._batched.values()))
         run.elapsed_s, run.open_co2e_g = self._now_s, self._flights.co2e_g(self._now_s)
-        run.aggregate(updates, self._deltas.open, self._engine.versions_in_use)
+        run.aggregate(updates, self._deltas.read, self._engine.versions_in_use)
         run.open_co2e_g = 0.0
         self._batched.clear()
         self._deltas.keep_only(())

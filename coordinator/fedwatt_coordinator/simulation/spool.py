@@ -1,36 +1,36 @@
 """Deltas and residuals that wait to be used: in memory while they are few, then on disk."""
 
-import io
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
-from typing import IO
+
+from fedwatt_wire.bundle import read_tensors
+from fedwatt_wire.manifest import WEIGHTS_FILE, Array, Manifest, pack
 
 MAX_IN_MEMORY_BYTES = 2**28
 
 
 class Spool:
-    def __init__(self, path_of: Callable[[str], Path]) -> None:
-        self._path_of, self._held, self._size_bytes = path_of, dict[str, bytes | None](), 0
+    def __init__(self, manifest: Manifest, path_of: Callable[[str], Path]) -> None:
+        self._manifest, self._path_of = manifest, path_of
+        self._room = MAX_IN_MEMORY_BYTES // manifest.files[WEIGHTS_FILE].size_bytes
+        self._in_memory: dict[str, Sequence[Array]] = {}
+        self._on_disk: set[str] = set()
 
-    def put(self, name: str, data: bytes) -> None:
-        if self._size_bytes + len(data) <= MAX_IN_MEMORY_BYTES:
-            self._held[name], self._size_bytes = data, self._size_bytes + len(data)
+    def put(self, name: str, arrays: Sequence[Array]) -> None:
+        if len(self._in_memory) < self._room:
+            self._in_memory[name] = arrays
         else:
-            self._held[name] = None
-            self._path_of(name).write_bytes(data)
+            self._on_disk.add(name)
+            self._path_of(name).write_bytes(pack(arrays))
 
-    def open(self, name: str) -> IO[bytes]:
-        return self._path_of(name).open("rb") if (data := self._held[name]) is None else io.BytesIO(data)
-
-    def read(self, name: str | None) -> bytes | None:
-        if name not in self._held:
-            return None
-        with self.open(name) as file:
-            return file.read()
+    def read(self, name: str | None) -> Iterable[Array]:
+        """Nothing, if it is not there."""
+        if name in self._on_disk:
+            return read_tensors(self._manifest.weights, self._path_of(name))
+        return self._in_memory.get(name or "", ())
 
     def keep_only(self, names: Container[str | None]) -> None:
-        for name in [name for name in self._held if name not in names]:
-            if (data := self._held.pop(name)) is None:
-                self._path_of(name).unlink()
-            else:
-                self._size_bytes -= len(data)
+        self._in_memory = {name: arrays for name, arrays in self._in_memory.items() if name in names}
+        for name in [name for name in self._on_disk if name not in names]:
+            self._on_disk.remove(name)
+            self._path_of(name).unlink()

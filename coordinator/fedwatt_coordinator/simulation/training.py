@@ -13,12 +13,12 @@ from fedwatt_agent.runtimes.choice import Choice
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator
 from fedwatt_agent.scoring import score
-from fedwatt_agent.training import DivergedError, Progress, delta, train
+from fedwatt_agent.training import DivergedError, Progress, train
 from fedwatt_coordinator.aggregation import find_flaw
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.compression import encode, encode_with_feedback
+from fedwatt_wire.compression import as_received, decode, encode_with_feedback
 from fedwatt_wire.manifest import EVAL_GRAPH, Array, step_kind
 from fedwatt_wire.messages import Recipe, Score
 
@@ -27,8 +27,8 @@ from fedwatt_wire.messages import Recipe, Score
 class Result:
     progress: Progress = field(default_factory=Progress)
     score: Score | None = None
-    delta: bytes = b""
-    residual: bytes = b""
+    delta: Sequence[Array] = ()  # as the coordinator would read it
+    residual: Sequence[Array] = ()
     fault: str | None = None
 
 
@@ -51,7 +51,7 @@ class Training:
         return trainer
 
     def session(
-        self, lease: Lease, data: Examples, held: Examples | None, weights: Sequence[Array], carried: bytes | None
+        self, lease: Lease, data: Examples, held: Examples | None, weights: Sequence[Array], carried: Sequence[Array]
     ) -> Result:
         manifest, result, trainer = self._manifest, Result(), self._trainer()
         try:
@@ -60,21 +60,20 @@ class Training:
                 return result
             for result.progress in train(trainer, manifest, data, weights, lease.recipe, lease.seed, frees=False):
                 pass
-            changes = list(delta(trainer, (array.copy() for array in weights)))
+            changes = [np.asarray(new - old) for new, old in zip(trainer.weights(), weights, strict=True)]
         except GraphError as error:
             raise DataError(f"simulation.data does not fit the model: {error}") from None
         except DivergedError as error:
             result.fault = str(error)
             return result
-        result.fault = find_flaw(manifest, changes) if result.progress.steps else "every label of its rows is ignored"
-        if self._compression.keeps_residual:
-            earlier, residual = io.BytesIO(carried) if carried else None, io.BytesIO()
-            result.delta = b"".join(
-                encode_with_feedback(manifest, self._compression.upload, changes, earlier, residual)
-            )
-            result.residual = residual.getvalue()
+        encoding = self._compression.upload
+        if find_flaw(manifest, changes) or not result.progress.steps:
+            result.fault = str(DivergedError()) if result.progress.steps else "every label of its rows is ignored"
+        elif self._compression.keeps_residual:
+            sent, result.residual = zip(*encode_with_feedback(manifest, encoding, changes, carried), strict=True)
+            result.delta = list(decode(manifest, encoding, io.BytesIO(b"".join(sent))))
         else:
-            result.delta = b"".join(encode(manifest, self._compression.upload, changes))
+            result.delta = as_received(manifest, encoding, changes)
         return result
 
     def trained(self, data: Examples, weights: Sequence[Array], recipe: Recipe, seed: int) -> list[Array]:

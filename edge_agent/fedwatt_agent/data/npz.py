@@ -80,5 +80,6 @@ def read_blocks(path: Path, header: Header) -> Iterator[Array]:
             yield npy.read_array(file).ravel()
             return
         file.read(header.offset)
-        while block := file.read(BLOCK_BYTES):
+        item_bytes = max(header.dtype.itemsize, 1)
+        while block := file.read(item_bytes * max(BLOCK_BYTES // item_bytes, 1)):
             yield np.frombuffer(block, header.dtype)

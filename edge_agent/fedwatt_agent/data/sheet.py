@@ -54,6 +54,8 @@ class Sheet:
             self._at, self._separator, header = spreadsheet.find_header(path, lambda n: name_key(n) in keys, "replace")
         self.header = [name.strip() for name in header]
         self._proofs: dict[tuple[object, int], set[str]] = {}
+        if "\0" in "".join(header):
+            raise DataError(f"{path}: not text in UTF-8; {AS_UTF8}")
         if len(header) > MAX_COLUMNS:
             raise DataError(f"{path}: it has more than {MAX_COLUMNS:,} columns; use an .npz file")
 
@@ -70,7 +72,7 @@ class Sheet:
         listing = ", ".join(map(repr, self.header))
         if not self.header:
             raise DataError(f"{self.path}: it is empty; give a table with a header row")
-        if "\ufffd" in listing or "\\x00" in listing:
+        if "\ufffd" in listing:
             raise DataError(f"{self.path}: not text in UTF-8; {AS_UTF8}")
         raise DataError(f"{self.path}: it has no column {name!r}, only {listing:.300}; add or rename one")
 
