@@ -34,11 +34,11 @@ def case(mode: str, concurrency: int, share: float, lr: float, epochs: int = 1) 
 MAIN = [
     case(mode, concurrency, share, lr)
     for concurrency in CONCURRENCIES[::-1]
-    for mode, share, rates in (("sync", 0.8, (0.02, 0.05)), ("async", 0.5, (0.02, 0.05)))
-    for lr in rates
+    for mode, share in (("sync", 0.8), ("async", 0.5))
+    for lr in (0.01, 0.02)
 ]
-OTHERS = [case("sync", 20, 0.8, 0.05, epochs) for epochs in (10, 3)]
-OTHERS += [case("sync", 250, 0.25, 0.05, 10), case("sync", 250, 0.5, 0.02), case("async", 100, 0.1, 0.02)]
+OTHERS = [case("sync", 20, 0.8, 0.02, epochs) for epochs in (10, 3)]
+OTHERS += [case("sync", 250, 0.5, 0.005), case("sync", 20, 1, 0.02), case("async", 100, 0.1, 0.01)]
 
 
 def setting(row: dict, key: str) -> object:
@@ -76,8 +76,8 @@ if __name__ == "__main__":
         folder / "task.toml",
         eval_data="held.npz",
         local={"batch_size": 16, "lr": 1.0},
-        server={"optimizer": "adam"},
-        stop={"metric": "perplexity", "target": TARGET, "smoothing": 0.3, "patience": 5, "max_versions": 300},
+        server={"optimizer": "adam", "beta1": 0.5, "weighting": "examples"},
+        stop={"metric": "perplexity", "target": TARGET, "smoothing": 0.3, "patience": 5, "max_versions": 200},
         simulation=FLEET,
         sweep={"cases": OTHERS + MAIN},
     )

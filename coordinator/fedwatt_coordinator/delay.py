@@ -1,9 +1,75 @@
-"""The delay model of Prakash et al., *To Talk or to Work*."""
+"""The delay model of Prakash et al., *To Talk or to Work*. Numbers in brackets are its equations."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedwatt_wire import FedwattError
+
+EPSILON = 0.01
+# The paper does not give c. This one gives its batch of 32 for the FedAvg CNN on MNIST, at 0.2 W and -100 dB.
+C = 0.27
+
+
+@dataclass(frozen=True)
+class Processor:
+    """The constants of (3)."""
+
+    static_s: float
+    core: float
+    memory: float
+
+    def frequency_hz(self, core_hz: float, memory_hz: float) -> float:
+        return 1 / (self.static_s + self.core / core_hz + self.memory / memory_hz)
+
+    @classmethod
+    def fit(cls, samples: Sequence[tuple[float, float, float]]) -> "Processor":
+        """From (core clock, memory clock, cycles done a second), all in Hz. No constant comes out negative."""
+        from scipy.optimize import nnls
+
+        table = np.array(samples, float).reshape(-1, 3)
+        if not (np.isfinite(table) & (table > 0)).all():
+            raise FedwattError("clocks and frequencies must be finite and above 0")
+        core_hz, memory_hz, frequency_hz = table.T
+        terms = np.stack([frequency_hz * 1e-9, frequency_hz / core_hz, frequency_hz / memory_hz], 1)
+        if len(terms) < 3 or np.linalg.matrix_rank(terms) < 3:
+            raise FedwattError("the constants need three or more samples, in which each clock changes by itself")
+        static_ns, core, memory = map(float, nnls(terms, np.ones(len(terms)))[0])
+        return cls(static_ns * 1e-9, core, memory)
+
+
+def compute_s(cycles_per_example: float, batch_size: int, frequency_hz: float) -> float:
+    """One local step (4)."""
+    return cycles_per_example * batch_size / frequency_hz
 
 
 def shannon_bps(bandwidth_hz: float, power_w: float, gain_db: float, noise_dbm_per_hz: float = -174.0) -> float:
-    """The capacity in equation 6. The noise is a density, so it is multiplied by the bandwidth."""
+    """The noise is a density, so it is multiplied by the bandwidth."""
     noise_w = 10 ** (noise_dbm_per_hz / 10 - 3) * bandwidth_hz
     return bandwidth_hz * math.log1p(power_w * 10 ** (gain_db / 10) / noise_w) / math.log(2)
+
+
+def uplink_s(size_bytes: int, bps: float) -> float:
+    """(6), with `bps` from `shannon_bps`."""
+    return 8 * size_bytes / bps
+
+
+def round_s(uplinks_s: Sequence[float], steps_s: Sequence[float], steps: float) -> float:
+    """The slowest upload, and `steps` of the slowest step (5, 7, 8)."""
+    return max(uplinks_s) + steps * max(steps_s)
+
+
+def rounds(batch_size: int, steps: float, devices: int, epsilon: float = EPSILON, c: float = C) -> float:
+    """Until the error is `epsilon` (12). `steps` stands for the paper's nu log(1 / theta)."""
+    return c / (batch_size**2 * epsilon**2 * devices * steps) + c * devices / (batch_size * epsilon)
+
+
+def closed_form(
+    talk_s: float, example_s: float, devices: int, epsilon: float = EPSILON, c: float = C
+) -> tuple[int, int]:
+    """The batch size, as the nearest power of two, and the steps (29). It is not a minimum of rounds x round_s."""
+    batch_size = 2 * c * devices * math.sqrt(talk_s * epsilon / example_s)
+    steps = math.sqrt(talk_s / (example_s * epsilon)) / devices  # nu alpha, from which nu cancels
+    return 1 << round(math.log2(max(batch_size, 1))), max(round(steps), 1)

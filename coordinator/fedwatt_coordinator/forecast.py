@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from fedwatt_wire.schema import from_json
 
 Mode = Literal["sync", "async"]
 CONFIDENCE = 0.9
+MIN_FILLED = 0.8
 MIN_RUNS, MIN_RUNS_FOR_INTERCEPT = 2, 5
 
 
@@ -30,6 +31,7 @@ class Observation:
     co2e_g: float
     energy_j: float
     is_simulated: bool
+    is_filled: bool  # whether it had devices enough for its concurrency
     work: dict[str, object]
 
 
@@ -37,20 +39,28 @@ def observe(folder: Path) -> Observation:
     summary = summarise(folder)
     with reading(folder) as db:
         task = from_json(db.execute("SELECT task FROM run").fetchone()["task"], Task)
-        (devices,) = db.execute("SELECT count(DISTINCT device) FROM sessions").fetchone()
+        devices, busy_s = db.execute(
+            "SELECT count(DISTINCT device), total(ended_s - started_s) FROM sessions"
+        ).fetchone()
         (model,) = db.execute("SELECT sha256 FROM versions WHERE version = 0").fetchone()
     length = summary["versions"] if task.server.mode == "sync" else summary["duration_s"] / 3600
-    local = task.local
+    at_work = (summary["sessions"]["total"] if task.server.mode == "sync" else busy_s / 3600) / (length or 1)
+    concurrency = min(task.server.slots, devices)
+    is_filled = at_work >= MIN_FILLED * concurrency
+    local, fleet = task.local, task.simulation and replace(task.simulation, data=("",), fit=(), centralised=False)
     return Observation(
         task.server.mode,
-        min(task.server.slots, devices) * length * bool(summary["versions"]),
+        (concurrency if is_filled else at_work) * length * bool(summary["versions"]),
         summary["co2e_g"]["total"],
         summary["energy_j"],
         summary["simulated"],
+        is_filled and devices >= task.server.slots,
         {
             "model": model,
             "local work": (local.batch_size, local.steps, None if local.steps else local.epochs or 1),
             "compression": task.compression,
+            "fleet": fleet,
+            "pricing": task.carbon,
         },
     )
 
@@ -135,4 +145,5 @@ def predict(
             "r2": carbon.r2,
         },
         "differing": differing,
+        "short_of_devices": sum(not each.is_filled for each in seen),
     }

@@ -1,5 +1,6 @@
 """A run's state: the model, its versions and the ledger. It knows nothing of how updates travel."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ from fedwatt_power.pricing import co2e_g
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import Array
+
+log = logging.getLogger(__name__)
 
 
 class Run(ABC):
@@ -114,7 +117,8 @@ class Run(ABC):
         self._commit((), ())
 
     def _scored_version(self) -> int:
-        return self.latest.version - (not self.task.eval_data and "loss" not in self.latest.metrics)
+        """A closing round's score came after the stop rule was met, and must not undo that on resuming."""
+        return self.latest.version - (not self.task.eval_data)
 
     def _score_weights(self, weights: Sequence[Array]) -> Metrics:
         return self._evaluation.score(weights) if self._evaluation else {}
@@ -130,6 +134,8 @@ class Run(ABC):
     def _add_device_metrics(self, updates: Sequence[Update]) -> None:
         scores = (update.score for update in updates if update.score and self.task.local.holdout)
         metrics = metrics_of(scores, self.bundle.manifest, self.task.stop.metric)
+        if self.task.local.holdout and not metrics and self.latest.version == 0:
+            log.warning("no device had enough rows to hold any out, so there is no score yet; raise local.holdout")
         self._add_metrics({self._device_prefix + name: value for name, value in metrics.items()})
 
     def _commit(self, updates: Sequence[Update], in_use: Collection[int]) -> None:

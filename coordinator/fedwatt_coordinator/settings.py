@@ -26,7 +26,8 @@ Decay = Annotated[float, Rule("from 0 to below 1", lambda decay: 0 <= decay < 1)
 Rate = Annotated[float, between(1e-6, 10**9)]
 Spread = Annotated[float, between(1, 10**6)]
 Optimizer = Literal["sgd", "momentum", "adam", "yogi"]
-_OPTIMIZER_KEYS = {"momentum": ["momentum"], **{key: ["adam", "yogi"] for key in ("beta1", "beta2", "tau")}}
+PARTITION_KEYS = {"alpha": ["dirichlet"], "column": ["column"]}
+OPTIMIZER_KEYS = {"momentum": ["momentum"], **{key: ["adam", "yogi"] for key in ("beta1", "beta2", "tau")}}
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,14 @@ class Server:
     beta1: Decay | None = None
     beta2: Decay | None = None
     tau: PositiveAmount | None = None
+    weighting: Literal["examples", "equal"] | None = None
     fednova: bool = False
     session_timeout_s: PositiveAmount = 240.0
 
     def __post_init__(self) -> None:
         if self.mode == "sync" and self.aggregation_goal and self.aggregation_goal > self.slots:
             raise ConflictError(f"aggregation_goal {self.aggregation_goal} is above concurrency {self.slots}; lower it")
-        for key, optimizers in _OPTIMIZER_KEYS.items():
+        for key, optimizers in OPTIMIZER_KEYS.items():
             if getattr(self, key) and self.optimizer not in optimizers:
                 raise ConflictError(f'{key} has no effect unless optimizer = "{optimizers[0]}"; set that, or drop it')
 
@@ -119,12 +121,13 @@ class Simulation:
     gflops: OneOrMore[Rate] = ()
     step_overhead_s: OneOrMore[Amount] = ()
     speed_spread: Spread | None = None
+    memory_mb: OneOrMore[Rate] = ()
     uplink_mbps: OneOrMore[Rate] = ()
     downlink_mbps: OneOrMore[Rate] = ()
     radio: Radio | None = None
     link_spread: Spread = 1.0
     latency_s: OneOrMore[Amount] = ()
-    dropout: Decay = 0.0
+    dropout: Decay | None = None
     available_hours: Annotated[float, between(0.01, 24)] = 24.0
     server_update_cpu_s: Amount | None = None
     server_version_s: Amount | None = None
@@ -132,7 +135,7 @@ class Simulation:
     centralised: bool = False
 
     def __post_init__(self) -> None:
-        for key, partition in ("alpha", "dirichlet"), ("column", "column"):
+        for key, (partition,) in PARTITION_KEYS.items():
             if getattr(self, key) is not None and self.partition not in (None, partition):
                 raise ConflictError(f'{key} has no effect unless partition = "{partition}"; set that, or drop it')
         if self.split == "column" and (self.column is None or self.alpha or self.examples_per_device):
@@ -161,12 +164,20 @@ class Task:
     stop: Stop = field(default_factory=Stop)
     carbon: Carbon = field(default_factory=Carbon)
     simulation: Simulation | None = None
+    auto_steps: bool = False  # what local.steps = "auto" is read as
 
     def __post_init__(self) -> None:
+        if self.auto_steps and (self.local.epochs or self.local.steps):
+            raise SchemaError('local: has both steps = "auto" and epochs; keep one')
         if self.stop.target is not None and self.eval_data is None and not self.local.holdout:
             raise SchemaError("stop.target needs eval_data or local.holdout to be measured on; add one")
         if self.simulation and self.simulation.centralised and self.eval_data is None:
             raise SchemaError("simulation.centralised needs eval_data to be scored on; add it")
+
+    @property
+    def has_unequal_steps(self) -> bool:
+        """Whether updates are corrected for their steps, by FedNova."""
+        return self.server.fednova or self.auto_steps
 
     def recipe_for(self, device: str) -> Recipe:
         return replace(self.local, **vars(self.devices[device])) if device in self.devices else self.local

@@ -14,12 +14,14 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import SchemaError, structure
 
 
+def map_series(source: str, change: Callable[[str], str]) -> str:
+    """FILE or COUNTRY=FILE, with the file changed."""
+    place, equals, name = source.partition("=")
+    return f"{place}={change(name)}" if equals and "/" not in place else change(source)
+
+
 def map_paths(task: Task, change: Callable[[str], str]) -> Task:
     """The task with every file and folder that it names changed."""
-
-    def series(source: str) -> str:
-        place, equals, name = source.partition("=")
-        return f"{place}={change(name)}" if equals and "/" not in place else change(source)
 
     simulation = task.simulation and replace(
         task.simulation, data=tuple(map(change, task.simulation.data)), fit=tuple(map(change, task.simulation.fit))
@@ -28,7 +30,7 @@ def map_paths(task: Task, change: Callable[[str], str]) -> Task:
         task,
         bundle=change(task.bundle),
         eval_data=task.eval_data and change(task.eval_data),
-        carbon=replace(task.carbon, intensity=tuple(map(series, task.carbon.intensity))),
+        carbon=replace(task.carbon, intensity=tuple(map_series(each, change) for each in task.carbon.intensity)),
         simulation=simulation,
     )
 
@@ -40,6 +42,8 @@ def task_from(keys: Mapping[str, Any], path: Path, *, simulated: bool) -> Task:
         raise SchemaError('it has no [simulation] table; add one with data = "train.npz"')
     if simulated and isinstance(start := keys["simulation"].get("start"), date):
         keys["simulation"] = keys["simulation"] | {"start": start.isoformat()}
+    if isinstance(local := keys.get("local"), dict) and str(local.get("steps")).lower() == "auto":
+        keys |= {"local": local | {"steps": None}, "auto_steps": True}
     task = structure(keys, Task, closed=True)
     try:
         country = task.carbon.server_country and find_country(task.carbon.server_country).code

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedwatt_agent.device import describe_device
 from fedwatt_agent.known_answer import made_up_batch
 from fedwatt_agent.runtimes.choice import AUTO, Choice
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import draw
-from fedwatt_wire.messages import Recipe
+from fedwatt_wire.messages import Device, Recipe
+from fedwatt_wire.schema import Amount, PositiveAmount, PositiveCount
 
 WARM_UP_STEPS = 3
 MIN_STEPS = 5
@@ -19,12 +21,14 @@ MIN_STEPS = 5
 
 @dataclass(frozen=True)
 class StepTime:
-    step_s: float
-    cpu_s: float
+    step_s: PositiveAmount
+    cpu_s: Amount
     steps: int
     batch: int
     threads: int
     runtime: str
+    operations: PositiveCount  # of one step
+    device: Device
 
 
 def bench(
@@ -53,4 +57,8 @@ def bench(
     while time.perf_counter() < end_s or len(times_s) < MIN_STEPS:
         times_s.append(step_s())
     cpu_s = (time.process_time() - start_cpu_s) / len(times_s)
-    return StepTime(statistics.median(times_s), cpu_s, len(times_s), batch, threads, trainer.label)
+    operations, device = (
+        manifest.train_operations["sgd"].of(1, batch),
+        describe_device(threads, use_sensors=False).device,
+    )
+    return StepTime(statistics.median(times_s), cpu_s, len(times_s), batch, threads, trainer.label, operations, device)

@@ -22,7 +22,6 @@ from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_power.model import Link
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.table import DateOrder, Decimal
 from fedwatt_wire.topics import Topics
 
 MIN_SUMMARISED_ROWS = 5
@@ -127,10 +126,13 @@ def bench(bundle: Path, batch: int, threads: int, runtime: str, provider: str, a
 @click.argument("table", metavar="TABLE.csv", type=PATH)
 @console.drafting_options
 @json_option
-def summarise(
-    table: Path, label: str | None, decimal: Decimal | None, dates: DateOrder | None, as_json: bool, **kinds: Any
-) -> None:
+def summarise(table: Path, label: str | None, as_json: bool, **hints: Any) -> None:
     """Print a table's labels, common categories, means and spreads as JSON, for `fedwatt schema`. It sends nothing."""
     if label is None:
         raise click.UsageError("name the column to predict with --label")
-    print_json(asdict(draft(table, label, console.drafting_kinds(kinds), decimal, dates, MIN_SUMMARISED_ROWS)))
+    summary = draft(table, label, console.drafting_hints(hints), MIN_SUMMARISED_ROWS)
+    print_json(asdict(summary))
+    if listed := [field.name for field in (summary.label, *summary.columns) if field.values]:
+        click.echo(
+            f"It lists values of {', '.join(map(repr, listed))}; use --ignore for any that are personal.", err=True
+        )

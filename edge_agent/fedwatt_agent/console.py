@@ -6,12 +6,13 @@ import signal
 import sqlite3
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar, get_args
 
 import click
 
+from fedwatt_agent.data.drafting import Hints
 from fedwatt_power import console
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import DEFAULT_BROKER
@@ -31,13 +32,14 @@ class Commands(console.Commands):
 
 
 def drafting_options(command: F) -> F:
-    """How a table's columns are to be read. `drafting_kinds` gathers the options that name columns."""
+    """How a table's columns are to be read. `drafting_hints` gathers all but the label."""
     options = [
         click.option("--label", metavar="COLUMN", help="The column to predict."),
         *(
             click.option(f"--{kind}", multiple=True, metavar="COLUMN", help=f"Give a column the kind {kind!r}.")
             for kind in get_args(Kind)
         ),
+        click.option("--missing", multiple=True, metavar="TEXT", help="Another cell that means no value."),
         click.option("--decimal", type=click.Choice(get_args(Decimal)), help="Where the file leaves it open."),
         click.option("--dates", type=click.Choice(get_args(DateOrder)), help="Where the file leaves it open."),
     ]
@@ -46,8 +48,9 @@ def drafting_options(command: F) -> F:
     return command
 
 
-def drafting_kinds(options: Mapping[str, Sequence[str]]) -> dict[str, Kind]:
-    return {name: kind for kind in get_args(Kind) for name in options[kind]}
+def drafting_hints(options: Mapping[str, Any]) -> Hints:
+    kinds = {name: kind for kind in get_args(Kind) for name in options[kind]}
+    return Hints(kinds, options["missing"], options["decimal"], options["dates"])
 
 
 def broker_options(command: F) -> F:

@@ -1,6 +1,7 @@
 """What this device tells the coordinator about itself. Options override what it can find out."""
 
 import contextlib
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,9 @@ def describe_device(
     elif not sensors:
         notes.append("no power sensor, profile or known device model: the watts are those of a median phone")
     power = Power(**vars((profile or default_profile()).power(link)))
+    memory_bytes = max(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), 0)
     return Description(
-        Device(as_text(" ".join((model or own_name).split())), code, threads, power), sensors, tuple(notes)
+        Device(as_text(" ".join((model or own_name).split())), code, threads, power, memory_bytes),
+        sensors,
+        tuple(notes),
     )

@@ -100,8 +100,8 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Operations:
-    """A graph's arithmetic on one batch is `fixed` + `per_example` x its size."""
+class PerBatch:
+    """What a graph takes for one batch: `fixed` + `per_example` x its size."""
 
     fixed: Count
     per_example: Count
@@ -139,8 +139,9 @@ class Manifest:
     ]
     executorch_max_batch: PositiveCount | None
     known_answers: dict[StepKind, KnownAnswer]
-    train_operations: dict[StepKind, Operations]
-    eval_operations: Operations
+    train_operations: dict[StepKind, PerBatch]
+    train_bytes: dict[StepKind, PerBatch]
+    eval_operations: PerBatch
     table: Table | None = None
 
     def __post_init__(self) -> None:

@@ -68,6 +68,7 @@ class Device:
     country: Annotated[str, matching("[A-Z]{2}", "an ISO 3166 alpha-2 code")] | None
     threads: Annotated[int, between(1, 1024)]
     power: Power
+    memory_bytes: Count = 0  # if unknown
 
 
 @dataclass(frozen=True)

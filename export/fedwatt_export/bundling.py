@@ -14,10 +14,10 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from fedwatt_export.demands import count_operations, peak_bytes
 from fedwatt_export.errors import ExportError
 from fedwatt_export.example import Example
 from fedwatt_export.labels import LossFn
-from fedwatt_export.operations import count_operations
 from fedwatt_export.parity import Parity
 from fedwatt_export.step import trace_steps
 from fedwatt_export.subject import Subject
@@ -124,6 +124,7 @@ def _build(subject: Subject, folder: Path, runtimes: Sequence[Runtime], max_batc
         executorch_max_batch=max_batch if "executorch" in runtimes else None,
         known_answers={},
         train_operations={kind: count_operations(graph.module) for kind, graph in steps.train.items()},
+        train_bytes={kind: peak_bytes(graph.module) for kind, graph in steps.train.items()},
         eval_operations=count_operations(steps.evaluate.module),
         table=schema,
     )

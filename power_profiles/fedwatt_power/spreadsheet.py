@@ -29,24 +29,26 @@ def lines(path: Path, errors: str = "strict") -> Iterator[str]:
             yield line
 
 
-def _fields(line: str, separator: str) -> list[str]:
+def _record(texts: Sequence[str], at: int, separator: str) -> tuple[int, str, list[str]]:
+    reader = csv.reader(texts[at:], delimiter=separator, skipinitialspace=True)
     try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        names = next(reader, [])
     except csv.Error:  # a wide table is one overlong cell under the wrong separator
-        return []
+        names = []
+    return at + reader.line_num - 1, separator, names
 
 
 def find_header(path: Path, knows: Callable[[str], object], errors: str = "strict") -> tuple[int, str, list[str]]:
-    """The line and separator that give the most known column names, and the names."""
+    """The row and separator that give the most known column names: the row's last line, the separator, the names."""
     first = list(islice(lines(path, errors), MAX_TITLE_LINES)) or [""]
-    options = ((at, separator, _fields(line, separator)) for at, line in enumerate(first) for separator in SEPARATORS)
 
-    def merit(option: tuple[int, str, list[str]]) -> tuple[int, bool, int]:
+    def merit(option: tuple[int, str, list[str]]) -> tuple[int, int, int]:
         at, _, names = option
-        # A title may be the name of a column, but it stands alone.
-        return sum(bool(knows(name)) for name in names), sum(map(bool, names)) > 1, -at
+        known = sum(bool(knows(name)) for name in names)
+        # A title may hold the name of a column, but it has fewer cells.
+        return known, known and sum(map(bool, names)), -at
 
-    return max(options, key=merit)
+    return max((_record(first, at, separator) for at in range(len(first)) for separator in SEPARATORS), key=merit)
 
 
 def swallows_rows(cell: str, separator: str, columns: int) -> bool:

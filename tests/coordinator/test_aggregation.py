@@ -50,8 +50,9 @@ def test_optimisers_match_hand_computed_values_and_leave_buffers_alone(mode, ser
     assert step(model, ([-1, 0.25, 2], {})) == pytest.approx([expected[1], 1, 6])
 
 
-def test_fedavg_weighs_by_examples():
-    assert step(model_of(), ([4, 0, 0], {"examples": 30}), ([0, 0, 0], {}))[0] == 4
+@pytest.mark.parametrize("server", [{}, {"mode": "async", "weighting": "examples"}])
+def test_weighting_by_examples(server):
+    assert step(model_of(**server), ([4, 0, 0], {"examples": 30}), ([0, 0, 0], {}))[0] == 4
 
 
 def test_fedbuff_damps_stale_updates_and_divides_by_their_number():

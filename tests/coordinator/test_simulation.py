@@ -135,6 +135,17 @@ def test_devices_score_the_final_model_on_rows_that_they_never_train_on(lab, mod
     assert both["metrics"]["device_accuracy"] < 0.5 < both["metrics"]["accuracy"]
 
 
+def test_rows_that_devices_share_are_held_out_on_all_of_them(lab):
+    lab.data("train", blobs(100, 1)[0], np.random.default_rng(0).integers(4, size=100))
+    keys = {
+        "local": {"holdout": 0.3, "steps": 200, "lr": 0.2},
+        "simulation": {"devices": 5, "examples_per_device": 100},
+    }
+    report = lab.simulate(eval_data=None, **keys)
+    assert report["curve"][-1]["train_loss"] < 0.1
+    assert report["metrics"]["accuracy"] < 0.5, "the labels are random"
+
+
 def test_the_centralised_control_does_the_fleets_work(lab):
     local, fleet = {"batch_size": 1200, "steps": 2, "lr": 0.1}, {"devices": 4, "partition": "strong"}
     report = lab.simulate(local=local, eval_every=2, simulation=fleet | {"centralised": True})

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fedwatt_coordinator.sweep import load_grid
+from fedwatt_coordinator.sweep import load_grid, sweep
 from fedwatt_coordinator.sweep.results import on_front
 from fedwatt_wire import FedwattError
 from tests.support.brokers import free_port
@@ -73,6 +73,12 @@ def test_a_dask_cluster_gives_the_local_result_and_outlives_a_worker(task, tmp_p
     assert swept(task, "dask") == swept(task, "local")
 
 
+def test_a_sweep_in_which_nothing_learns_still_has_its_table(lab):
+    grid = {"server.session_timeout_s": [0.001], "simulation.partition": ["iid", "dirichlet"]}
+    rows = sweep(load_grid(lab.task(eval_data=None, sweep=grid, simulation={"alpha": 1})), lab.folder / "out", 1)
+    assert [(row["versions"], row["on_front"]) for row in rows] == [(0, False)] * 2
+
+
 def test_the_front():
     assert on_front([(1, 5, 0), (5, 1, 0), (5, 5, 0), (9, 9, -1), (0, 0, float("inf"))]) == [
         True,
@@ -109,3 +115,4 @@ def test_a_mistake_in_the_grid(lab, grid, message):
 def test_a_mistake_that_a_worker_finds_is_one_message(lab):
     task = lab.task(sweep={"simulation.devices": [2, 9999]})
     assert_one_message(command("fedwatt", "sweep", task, "--out", lab.folder / "out", "--workers", 2), "too few")
+    assert len((lab.folder / "out/results.csv").read_text().splitlines()) == 2

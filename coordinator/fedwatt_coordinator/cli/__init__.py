@@ -10,7 +10,8 @@ from fedwatt_coordinator.cli import planning, results, tables, training
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
-        *(results.report, results.status, tables.schema, tables.score, planning.sweep, planning.predict),
+        *(results.report, results.status, tables.schema, tables.score),
+        *(planning.sweep, planning.predict, planning.tune),
     ],
 )
 @click.version_option(package_name="fedwatt")

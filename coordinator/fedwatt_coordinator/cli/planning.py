@@ -2,14 +2,15 @@
 
 import logging
 from pathlib import Path
+from typing import Any, get_args
 
 import click
 
 from fedwatt_coordinator.cli.training import interruptible
 from fedwatt_coordinator.extras import require
+from fedwatt_coordinator.tuning.space import Key, Objective
 from fedwatt_power.console import PATH, json_option, print_json
-
-workers_option = click.option("--workers", type=click.IntRange(1, 1024), help="Local processes. [default: all cores]")
+from fedwatt_wire import FedwattError
 
 
 def _without_each_version() -> None:
@@ -19,7 +20,7 @@ def _without_each_version() -> None:
 @click.command()
 @click.argument("task", metavar="TASK.toml", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="SWEEP", help="The folder for its runs, new or to resume.")
-@workers_option
+@click.option("--workers", type=click.IntRange(1, 1024), help="Local processes. [default: all cores]")
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to run on, such as tcp://HOST:8786.")
 @json_option
 def sweep(task: Path, out: Path, workers: int | None, scheduler: str | None, as_json: bool) -> None:
@@ -53,3 +54,27 @@ def predict(runs: tuple[Path, ...], concurrency: int, rounds: int | None, hours:
     from fedwatt_coordinator.report.plans import print_forecast
 
     (print_json if as_json else print_forecast)(forecast.predict(runs, concurrency, rounds, hours))
+
+
+@click.command()
+@click.argument("task", metavar="TASK.toml", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="TUNED.toml", help="A plot goes beside it.")
+@click.option("--objective", type=click.Choice(get_args(Objective)), default="time", show_default=True)
+@click.option("--deadline-hours", type=float, help="[default: stop.max_hours]")
+@click.option("--keep", type=click.Choice(get_args(Key)), multiple=True, help="Leave this setting as it is.")
+@click.option("--fit", multiple=True, metavar="RUN|BENCH.json", help="Measurements, as in simulation.fit.")
+@click.option("--method", type=click.Choice(["measured", "paper"]), default="measured", show_default=True)
+@click.option("--max-pilots", type=click.IntRange(1, 1000), help="[default: 10 for each setting that is tuned]")
+@json_option
+def tune(task: Path, out: Path, as_json: bool, **options: Any) -> None:
+    """Choose batch size, local steps and learning rate for the least time or carbon, and write a ready task."""
+    require("coordinator")
+    from fedwatt_coordinator.report.plans import print_tuning
+    from fedwatt_coordinator.tuning import tuner
+
+    _without_each_version()
+    with interruptible():
+        result = tuner.tune(task, out, tuner.Options(**options))
+    (print_json if as_json else print_tuning)(result)
+    if result["obstacle"]:
+        raise FedwattError(f"{task}: {result['obstacle']}")

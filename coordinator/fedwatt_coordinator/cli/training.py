@@ -122,7 +122,8 @@ def serve(task: Path, out: Path, broker: str, fleet: str, allow_plain: bool, as_
 def simulate(task: Path, out: Path, threads: int | None, as_json: bool) -> None:
     """Train a task on the virtual fleet of its [simulation] table, under a virtual clock."""
     require("coordinator")
-    from fedwatt_coordinator.simulation.simulator import HOPELESS, Simulator
+    from fedwatt_coordinator.simulation import Simulator
+    from fedwatt_coordinator.simulation.simulated_run import HOPELESS
     from fedwatt_coordinator.task import load_task
 
     simulator = Simulator(load_task(task, simulated=True), out, threads)

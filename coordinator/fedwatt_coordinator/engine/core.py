@@ -8,6 +8,7 @@ from random import Random
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.engine.events import Action, Event, Lease, Update, Verdict
 from fedwatt_coordinator.engine.fedbuff import Buffer
+from fedwatt_coordinator.engine.pacing import Pacer
 from fedwatt_coordinator.engine.pool import SILENCE_S, Pool
 from fedwatt_coordinator.engine.stopping import Goal, budget_spent
 from fedwatt_coordinator.engine.sync import Round
@@ -39,6 +40,7 @@ class Engine:
     ) -> None:
         self._task, self._rng, self._prefix = task, rng, prefix
         self._goal = Goal(task, history)
+        self._pacer = Pacer(task) if task.auto_steps else None
         self.pool = Pool(silence_s)
         self.leases: OrderedDict[str, Lease] = OrderedDict()  # the earliest deadline first
         self.round: Round | Buffer | None = None
@@ -122,6 +124,8 @@ class Engine:
         self.round.deliver(lease, replace(update, staleness=staleness) if staleness else update, now_s)
         self._recent[lease.device] = lease.session
         del self._failures[lease.device]
+        if self._pacer and not lease.only_scores:
+            self._pacer.delivered(lease, update, now_s)
         closing = self._close(self.round, "discarded", now_s) if self.round.has_reached_goal() else []
         return [events.Release(lease), *closing]
 
@@ -153,6 +157,9 @@ class Engine:
         self._sessions += 1
         # The seed depends on nothing that timing can change.
         seed = Random(f"{self._task.seed}/{self._version}/{device}" + "+" * current.tried[device]).getrandbits(53)
+        recipe = self._task.recipe_for(device)
+        if self._pacer and device not in self._task.devices:
+            recipe = replace(recipe, steps=self._pacer.steps(device))
         lease = Lease(
             f"{self._prefix}-{self._sessions}",
             device,
@@ -160,7 +167,7 @@ class Engine:
             seed,
             now_s,
             current.lease_end_s(now_s),
-            self._task.recipe_for(device),
+            recipe,
             self._recent.get(device) or self._less_recent.get(device),
             only_scores=bool(self._closing),
         )
@@ -177,6 +184,8 @@ class Engine:
 
     def _end(self, session: str, verdict: Verdict, now_s: float, detail: str = "") -> events.End:
         lease = self._pop(session)
+        if self._pacer and verdict in ("discarded", "timed_out"):
+            self._pacer.overran(lease, now_s)
         if verdict not in ("discarded", "rejected"):
             self.pool.remove(lease.device)  # it may be dead, so it has to check in again
         if verdict != "discarded" and self._task.server.mode == "async":
@@ -189,6 +198,8 @@ class Engine:
         while self.leases and (first := next(iter(self.leases.values()))).version < oldest:
             actions.append(self._end(first.session, verdict, now_s, "too stale" * isinstance(closing, Buffer)))
         self.round = None
+        if self._pacer:
+            self._pacer.plan()
         updates = tuple(sorted((update for _, update in closing.delivered), key=lambda update: update.device))
         if self._closing:
             return [*actions, events.AddScores(updates), *self._finish(self._closing)]

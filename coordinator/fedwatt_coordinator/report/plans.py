@@ -42,6 +42,9 @@ def print_forecast(forecast: dict[str, Any]) -> None:
     if forecast["differing"]:
         console.print(f"They differ in {' and '.join(forecast['differing'])}; runs like the planned one fit better.")
 
+    if short := forecast["short_of_devices"]:
+        console.print(f"{short} of them had too few devices for their concurrency; the forecast assumes enough.")
+
 
 def print_sweep(rows: Sequence[dict[str, Any]]) -> None:
     shown = sorted(rows, key=lambda row: (not row["on_front"], row["co2e_g"]))[:MAX_SWEEP_ROWS]
@@ -58,3 +61,24 @@ def print_sweep(rows: Sequence[dict[str, Any]]) -> None:
     )
     title = f"{len(shown)} of {len(rows)} simulated runs; * is on the front"
     plain_console().print(table(title, ["", "settings", "stopped"], [rows[0]["metric"], "time", "CO2e g"], cells))
+
+
+def print_tuning(result: dict[str, Any]) -> None:
+    console = plain_console()
+    console.print(", ".join(f"{key} = {value}" for key, value in result["changes"].items()), style="bold")
+    console.print(f"A mean session talks for {duration(result['talk_s'])} and works for {duration(result['work_s'])}.")
+    if result["duration_interval_s"]:
+        console.print(
+            f"Simulated, the target takes {result['versions']} versions, "
+            f"{with_range(result['duration_s'], 's', result['duration_interval_s'])} and "
+            f"{with_range(result['co2e_g'], 'g CO2e', result['co2e_interval_g'])}. The {result['confidence']:.0%} "
+            f"intervals are from {result['seeds']['run']} seeds, of which {result['seeds']['reached']} reached it."
+        )
+    if (first := result["pilots"][0])["has_reached"] and any(
+        first[key] != result[key] for key in ("steps", "batch_size", "lr")
+    ):
+        console.print(
+            f"The first pilot, at batch {first['batch_size']}, {first['steps']} steps and lr {first['lr']:g}, took "
+            f"{duration(first['duration_s'])} and {figure(first['co2e_g'])} g."
+        )
+    console.print(f"Wrote {result['task']} and {result['plot']}, after {len(result['pilots'])} pilots.")

@@ -56,7 +56,9 @@ class Coordinator:
         cpu_s = time.process_time()
         self._run = run = ServedRun(self._task, self._out)
         with closing(run):
-            self._engine = Engine(self._task, Random(self._task.seed), self._instance, run.history())
+            # A resumed run must not choose the devices of its first rounds again.
+            rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
+            self._engine = Engine(self._task, rng, self._instance, run.history())
             self._clock_zero_s = time.monotonic() - run.elapsed_s
             self._cpu_zero_s = cpu_s - run.server_cpu_s
             self._dispatch(run.committed())
@@ -78,6 +80,8 @@ class Coordinator:
             self._dispatch(events.Interrupted() if self._stopping else events.Tick(self._run.co2e_g))
             self._progress.waiting(self._engine, self._now_s())
             self._save_estimates()
+        if unseen := self._task.devices.keys() - self._run.db.devices():
+            log.warning("[devices.%s] had no effect: no device of that name trained", min(unseen))
         # Devices that have not left still have the logs of their last sessions to send.
         deadline_s = time.monotonic() + (1 if self._stopping else LAST_LOGS_S)
         self._flush()

@@ -28,7 +28,7 @@ _MAY_CHANGE = ("concurrency", "aggregation_goal", "max_staleness", "session_time
 
 def _changed_keys(old_task: str, new_task: str) -> list[str]:
     old, new = json.loads(old_task), json.loads(new_task)
-    changed = ["seed"] if old["seed"] != new["seed"] else []
+    changed = [name for key, name in (("seed", "seed"), ("auto_steps", "local.steps")) if old[key] != new[key]]
     for section in "local", "server":
         changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
     return changed

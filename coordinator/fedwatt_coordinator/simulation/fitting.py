@@ -9,18 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from fedwatt_agent.bench import StepTime
 from fedwatt_coordinator.settings import Task
-from fedwatt_coordinator.simulation.hardware import STEADY, Hardware, Jitter, ServerCost
+from fedwatt_coordinator.simulation.hardware import DEFAULT_MEMORY_BYTES, STEADY, Hardware, Jitter, ServerCost
 from fedwatt_coordinator.store.database import reading
 from fedwatt_power.pricing import GPU_ONLY_SENSOR, compute_energy_j
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import step_kind
 from fedwatt_wire.messages import Device, Power
-from fedwatt_wire.schema import from_json
+from fedwatt_wire.schema import SchemaError, from_json
 
 MAX_SESSIONS = 200_000
 MAX_JITTERS = 200
+MAX_BENCH_BYTES = 2**20
+USABLE_MEMORY = 0.25
+MAX_START_S = 1.0  # any more was spent waiting for agents, which the next run need not do
 TINY_S = 1e-9
 Session = dict[str, Any]
 
@@ -29,11 +33,16 @@ Session = dict[str, Any]
 class Fit:
     hardware: dict[str, Hardware]
     server: ServerCost
-    dropout: float = 0.0
+    dropout: float
+    devices: int | None  # that the runs had
 
 
 def _total(sessions: Iterable[Session], column: str) -> float:
     return float(sum(session[column] for session in sessions))
+
+
+def _usable_bytes(memory_bytes: int) -> float:
+    return memory_bytes * USABLE_MEMORY or DEFAULT_MEMORY_BYTES
 
 
 def with_speed(hardware: Hardware, samples: Sequence[tuple[int, int, float]]) -> Hardware:
@@ -95,6 +104,7 @@ def _hardware(sessions: list[Session], everyones: list[Session]) -> Hardware:
     first_s = [session["compute_s"] - session["stepping_s"] for session in completed if session["is_first"]]
     hardware = Hardware(
         _device(sessions),
+        memory_bytes=_usable_bytes(sessions[-1]["memory_bytes"]),
         uplink_bps=bps("upload"),
         downlink_bps=bps("download"),
         latency_s=0.0,
@@ -118,7 +128,7 @@ def _server(db: sqlite3.Connection) -> ServerCost:
     return ServerCost(
         update_cpu_s=cpu_s,
         version_s=median(pauses_s) if pauses_s else ServerCost.version_s,
-        start_s=min(begun_s.values()),
+        start_s=min(*begun_s.values(), MAX_START_S),
         start_cpu_s=max(first["server_cpu_s"] - cpu_s * first["updates"], 0.0),
     )
 
@@ -138,12 +148,39 @@ def _read(folder: Path) -> tuple[list[Session], ServerCost, float]:
         return sessions, _server(db), db.execute("SELECT avg(outcome = 'dropped') FROM sessions").fetchone()[0]
 
 
+def _read_bench(path: Path) -> StepTime:
+    fix = "give a run folder, or the output of `fedwatt-agent bench --json`"
+    if path.stat().st_size > MAX_BENCH_BYTES:
+        raise FedwattError(f"{path}: larger than {MAX_BENCH_BYTES} bytes; {fix}")
+    try:
+        return from_json(path.read_bytes(), StepTime)
+    except SchemaError as error:
+        raise FedwattError(f"{path}: {error}; {fix}") from None
+
+
+def _benched(results: Sequence[StepTime]) -> Hardware:
+    last = results[-1]
+    hardware = Hardware(
+        last.device, memory_bytes=_usable_bytes(last.device.memory_bytes), busy_cores=last.cpu_s / last.step_s
+    )
+    return with_speed(hardware, [(1, result.operations, result.step_s) for result in results])
+
+
 def fit_fleet(sources: Sequence[str]) -> Fit:
-    """The server and the dropout are those of the last run."""
+    """From run folders and `bench` output. The server and the dropout are those of the last run."""
     by_device: dict[str, list[Session]] = {}
-    for source in sources:
-        sessions, server, dropout = _read(Path(source))
+    benches: dict[str, list[StepTime]] = {}
+    server, dropout = ServerCost(), 0.0
+    for path in map(Path, sources):
+        if path.is_file():
+            result = _read_bench(path)
+            benches.setdefault(f"{result.device.model}, {result.threads} x {result.runtime}", []).append(result)
+            continue
+        sessions, server, dropout = _read(path)
         for session in sessions:
             by_device.setdefault(session["device"], []).append(session)
     completed = [session for each in by_device.values() for session in each if session["device_outcome"] == "completed"]
-    return Fit({name: _hardware(by_device[name], completed[-1000:]) for name in sorted(by_device)}, server, dropout)
+    hardware = {name: _hardware(by_device[name], completed[-1000:]) for name in sorted(by_device)}
+    return Fit(
+        hardware | {name: _benched(each) for name, each in benches.items()}, server, dropout, len(by_device) or None
+    )

@@ -10,6 +10,7 @@ from fedwatt_wire.manifest import session_files, step_kind
 from fedwatt_wire.messages import Compression, Device, Recipe, Usage
 
 Jitter = tuple[float, float, float, float]  # factors for download, compute and upload, and the seconds of lag
+DEFAULT_MEMORY_BYTES = 500e6
 STEADY: Jitter = (1.0, 1.0, 1.0, 0.0)
 
 
@@ -20,6 +21,7 @@ class Hardware:
     device: Device
     flops: float = 10e9
     step_overhead_s: float = 2e-4
+    memory_bytes: float = DEFAULT_MEMORY_BYTES  # that training may use
     uplink_bps: float = 5e6
     downlink_bps: float = 20e6
     latency_s: float = 0.05

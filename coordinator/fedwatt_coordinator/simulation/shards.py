@@ -48,7 +48,7 @@ def _users(path: Path, manifest: Manifest, name: str, size: int) -> Array:
         at, users = encoder.sheet.index(name), list[str]()
         for block in encoder.sheet.blocks():
             kept = (cell for cell, is_kept in zip(block.columns[at], encoder.labels(block)[1], strict=True) if is_kept)
-            users += (cells.category_keys(cells.fold(cell))[0] for cell in kept)
+            users += (cells.identity(cell) for cell in kept)
         return np.array(users, object)
     headers = read_headers(path)
     header = headers.get(name) or {key.lower(): each for key, each in headers.items()}.get(name.lower())

@@ -17,6 +17,8 @@ from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import Array, pack
 from fedwatt_wire.schema import to_json
 
+HOPELESS = "no session succeeds"
+
 
 class SimulatedRun(Run):
     received: list[Array]  # the latest weights, as devices get them
@@ -30,7 +32,8 @@ class SimulatedRun(Run):
         row, latest, ours = self.db.run(), self.db.latest_version(), fingerprint(self.task)
         if row and not row["simulation"]:
             raise FedwattError(f"{self.folder.path}: it holds a real run; choose a new folder for --out")
-        if row and row["simulation"] != ours and row["stop_reason"] and latest and latest.version:
+        has_result = latest and latest.version and not (row["stop_reason"] or HOPELESS).startswith(HOPELESS)
+        if has_result and row["simulation"] != ours:
             raise FedwattError(f"{self.folder.path}: it holds another simulation; choose a new folder for --out")
         self.db.clear()
         (self.folder.path / MODEL_FILE).unlink(missing_ok=True)

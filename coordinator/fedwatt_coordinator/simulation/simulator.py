@@ -16,12 +16,13 @@ import numpy as np
 
 from fedwatt_agent.cores import big_cores
 from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.simulation.control import Control
 from fedwatt_coordinator.simulation.flights import Flight, Flights
 from fedwatt_coordinator.simulation.hardware import Demand, busy_s, cut_short
 from fedwatt_coordinator.simulation.inputs import stored_reason
-from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
+from fedwatt_coordinator.simulation.simulated_run import HOPELESS, SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
 from fedwatt_coordinator.simulation.training import Training
 from fedwatt_coordinator.simulation.world import DAY_S, World
@@ -30,7 +31,7 @@ from fedwatt_wire.messages import HELLO_EVERY_S, Device, Ending, Usage
 
 log = logging.getLogger(__name__)
 
-HOPELESS = "no session succeeds"
+LEFT = "the device's daily window ended"
 NEVER = float("inf")
 # Below this much arithmetic in a step, threads mostly wait for Python.
 MIN_THREADED_OPERATIONS = 10**7
@@ -38,9 +39,21 @@ _ENDINGS: dict[str, Ending] = {"timed_out": "timed_out", "failed": "failed", "dr
 
 
 class Simulator:
-    """`threads` train that many sessions at once, and do not change the result."""
+    """`threads` train that many sessions at once, and do not change the result.
 
-    def __init__(self, task: Task, out: Path, threads: int | None = None) -> None:
+    A `world` saves loading the task's own. `watch` sees each version, and halts the run by returning True.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        out: Path,
+        threads: int | None = None,
+        *,
+        world: World | None = None,
+        watch: Callable[[Run], bool] | None = None,
+    ) -> None:
+        self._given, self._watch = world, watch
         self._task, self._out, self._threads = task, out, threads or big_cores()
         self._engine_rng, self._rng = Random(task.seed), Random(f"{task.seed}/sessions")
         self._agenda: list[tuple[float, int, Callable[[str], None], str]] = []
@@ -55,6 +68,11 @@ class Simulator:
         """Make `run` return. Safe from any thread and from a signal handler."""
         self._stopping = True
 
+    @property
+    def totals(self) -> tuple[float, float]:
+        """The seconds and grams of the run that it made."""
+        return self._run.elapsed_s, self._run.co2e_g
+
     def run(self) -> str | None:
         """Return the stop rule that was met, or None if `stop` came first. A finished run is not made again."""
         if reason := stored_reason(self._task, self._out):
@@ -63,9 +81,11 @@ class Simulator:
             self._set_up(stack)
             # Enough that chance cannot explain them.
             hopeless = max(20, min(3 * len(self._world.members), max(500, 5 * self._task.server.slots)))
+            self._show()
             self._dispatch(self._run.committed())
             while not self._engine.is_finished:
-                while self._agenda and self._agenda[0][0] <= self._now_s and not self._engine.is_finished:
+                now_s = self._now_s  # a version moves the clock on, and then the engine must act first
+                while self._agenda and self._agenda[0][0] <= self._now_s == now_s and not self._is_ending:
                     *_, happen, name = heapq.heappop(self._agenda)
                     happen(name)
                 if self._stopping or self._failures >= hopeless:
@@ -73,11 +93,16 @@ class Simulator:
                 self._advance()
         return self._stop_reason
 
+    @property
+    def _is_ending(self) -> bool:
+        return self._stopping or self._engine.is_finished
+
     def _set_up(self, stack: ExitStack) -> None:
         task = self._task
         # Once it has freed a large block, glibc keeps smaller ones instead of mapping new pages for every delta.
         np.empty(30 * 2**20, np.uint8)
-        world = self._world = World(task, stack)
+        world = self._world = self._given or World(task, stack)
+        world.reset()
         training, self._demand = Training(world.bundle, task), Demand(world.bundle, task.local, task.compression)
         self._control = None
         if world.is_centralised:
@@ -131,7 +156,7 @@ class Simulator:
     def _leave(self, device: str) -> None:
         member = self._world.members[device]
         member.is_available = False
-        self._dispatch(events.Failed(member.session or "", "dropped", "it is no longer available"))
+        self._dispatch(events.Failed(member.session or "", "dropped", LEFT))
         self._dispatch(events.Left(device))
         self._at(self._now_s + DAY_S - self._world.available_s, self._arrive, device)
 
@@ -219,7 +244,7 @@ class Simulator:
         usage, ending = cut_short(flight.usage, after_s), _ENDINGS.get(end.verdict, "cancelled")
         figures = self._priced(flight.member.hardware.device, usage, lease, is_cached=False)
         self._record(flight, usage, figures, outcome=end.verdict, detail=end.detail, device_outcome=ending)
-        if end.verdict in ("failed", "timed_out"):
+        if end.verdict in ("failed", "timed_out") or end.detail == LEFT:
             self._failures += 1
             self._last_failure = end.detail or "they time out; raise server.session_timeout_s, or do less local work"
         if end.verdict != "discarded":
@@ -252,6 +277,11 @@ class Simulator:
         if self._task.compression.keeps_residual:
             self._residuals.keep_only(self._engine.residuals_in_use)
         self._now_s += self._world.server.version_s
+        self._show()
+
+    def _show(self) -> None:
+        run = self._run
+        self._stopping |= bool(self._watch and self._watch(run))
         # Ten lines for each power of ten, so that a long run does not flood the terminal.
         if len(str(run.latest.version).rstrip("0")) == 1:
             log.info("%s", run.headline())

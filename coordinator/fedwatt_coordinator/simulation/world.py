@@ -1,5 +1,6 @@
 """The virtual fleet of a task: its devices' data, hardware and habits, and its server."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from fedwatt_coordinator.simulation.hardware import Hardware, ServerCost
 from fedwatt_coordinator.simulation.shards import load_shards
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
+
+log = logging.getLogger(__name__)
 
 DAY_S = 86_400.0
 
@@ -36,16 +39,25 @@ class World:
             raise FedwattError("the task has no [simulation]; read it with load_task(FILE, simulated=True)")
         self.bundle = Bundle.open(Path(task.bundle))
         manifest, fit = self.bundle.manifest, fit_fleet(simulation.fit) if simulation.fit else None
-        shards = load_shards(simulation, manifest, task.seed, len(fit.hardware) if fit else None, stack)
+        shards = load_shards(simulation, manifest, task.seed, fit.devices if fit else None, stack)
         if unknown := task.devices.keys() - shards.keys():
             raise FedwattError(f"[devices.{min(unknown)}] is no simulated device; they have names like {min(shards)}")
+        if task.server.mode == "sync" and (goal := task.server.aggregation_goal or 0) > len(shards):
+            log.warning(
+                "there are %d devices and aggregation_goal is %d: rounds wait for their deadline", len(shards), goal
+            )
         hardware, rng = deal_hardware(simulation, list(shards), fit, task.seed), Random(f"{task.seed}/windows")
         self.members = {
             name: Member(hardware[name], *hold_out(data, task.local.holdout, manifest.min_batch), rng.random() * DAY_S)
             for name, data in shards.items()
         }
-        self.dropout = simulation.dropout or (fit.dropout if fit else 0.0)
+        self.dropout = (fit.dropout if fit else 0.0) if simulation.dropout is None else simulation.dropout
         self.available_s = simulation.available_hours * 3600
         self.is_centralised = simulation.centralised
         stated = {"update_cpu_s": simulation.server_update_cpu_s, "version_s": simulation.server_version_s}
         self.server = replace(fit.server if fit else ServerCost(), **{k: s for k, s in stated.items() if s is not None})
+
+    def reset(self) -> None:
+        """Forget what an earlier run left on the devices."""
+        for member in self.members.values():
+            member.is_available, member.fetched, member.session = False, None, None

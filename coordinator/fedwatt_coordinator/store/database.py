@@ -167,6 +167,9 @@ class Database:
         self._prices.rewrite(self._db)
         (self.sessions_co2e_g,) = self._db.execute("SELECT total(co2e_g) FROM sessions").fetchone()
 
+    def devices(self) -> set[str]:
+        return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions")}
+
     def devices_owing_logs(self) -> set[str]:
         return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions WHERE imputed")}
 
@@ -184,7 +187,9 @@ def _lease_columns(lease: Lease, unix_s: float) -> dict[str, Any]:
 @functools.lru_cache(maxsize=1024)
 def _device_columns(device: Device) -> dict[str, Any]:
     power = to_json(device.power)
-    return {"device_model": device.model, "country": device.country, "threads": device.threads, "power": power}
+    return {"device_model": device.model, "country": device.country, "power": power} | {
+        key: getattr(device, key) for key in ("threads", "memory_bytes")
+    }
 
 
 def _log_columns(device: Device, usage: Usage) -> dict[str, Any]:

@@ -40,6 +40,7 @@ CREATE TABLE sessions (
     device_model TEXT,
     country TEXT,
     threads INTEGER,
+    memory_bytes INTEGER,
     power TEXT,                          -- JSON: the watts that the device stated, and their basis
     download_s REAL DEFAULT 0,
     compute_s REAL DEFAULT 0,

@@ -1,6 +1,6 @@
 """A grid of simulations, on local processes or a Dask cluster."""
 
 from fedwatt_coordinator.sweep.grid import Point, load_grid
-from fedwatt_coordinator.sweep.running import run_points, sweep
+from fedwatt_coordinator.sweep.running import sweep
 
-__all__ = ["Point", "load_grid", "run_points", "sweep"]
+__all__ = ["Point", "load_grid", "sweep"]

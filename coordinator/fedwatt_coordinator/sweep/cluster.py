@@ -1,5 +1,6 @@
 """Simulations on a Dask cluster. Its workers need fedwatt but none of our files: those travel both ways as archives."""
 
+import functools
 import io
 import logging
 import shutil
@@ -7,16 +8,16 @@ import sqlite3
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import CancelledError, as_completed
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from fedwatt_coordinator.settings import Task
-from fedwatt_coordinator.simulation import simulate
 from fedwatt_coordinator.simulation.inputs import files_of
 from fedwatt_coordinator.store.database import DATABASE_FILE
+from fedwatt_coordinator.sweep.local import Outcomes, attempt
 from fedwatt_coordinator.task import map_paths
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import from_json, to_json
@@ -39,14 +40,16 @@ def _unpack(data: bytes, folder: Path) -> None:
         archive.extractall(folder)
 
 
-def _simulate_there(task_json: str, inputs: Mapping[str, bytes]) -> bytes:
+def _simulate_there(task_json: str, inputs: Mapping[str, bytes]) -> bytes | str:
+    """The run folder, or the mistake in its task."""
     with tempfile.TemporaryDirectory(prefix="fedwatt-") as scratch:
         places = {}
         for number, (name, data) in enumerate(inputs.items()):
             _unpack(data, Path(scratch, str(number)))
             places[name] = str(next(Path(scratch, str(number)).iterdir(), name))
         run = Path(scratch, "run")
-        simulate(map_paths(from_json(task_json, Task), places.__getitem__), run, 1)
+        if mistake := attempt(map_paths(from_json(task_json, Task), places.__getitem__), run, 1):
+            return functools.reduce(lambda text, name: text.replace(places[name], name), places, mistake)
         with closing(sqlite3.connect(run / DATABASE_FILE)) as db, db:
             db.execute("UPDATE run SET task = ?", (task_json,))  # with the paths that its owner knows
         return _archive(filter(Path.is_file, run.rglob("*")), run)
@@ -60,8 +63,8 @@ def _store(data: bytes, folder: Path) -> None:
         Path(scratch, "run").rename(folder)
 
 
-def run_on_cluster(tasks: Mapping[Path, Task], scheduler: str) -> Iterator[Path]:
-    """Yield each run folder when it is complete. Dask gives the work of a worker that dies to another."""
+def run_on_cluster(tasks: Mapping[Path, Task], scheduler: str) -> Outcomes:
+    """Dask gives the work of a worker that dies to another."""
     from distributed import Client, KilledWorker
 
     try:
@@ -88,10 +91,12 @@ def run_on_cluster(tasks: Mapping[Path, Task], scheduler: str) -> Iterator[Path]
         for future in as_completed(futures):
             folder = futures.pop(future)
             try:
-                _store(future.result(), folder)
+                result = future.result()
             except (KilledWorker, CancelledError, ImportError) as error:
                 raise FedwattError(
                     f"{scheduler}: the cluster could not finish a run ({type(error).__name__}); check its memory, and "
                     "that its workers have this version of fedwatt[cluster]; the same command resumes"
                 ) from None
-            yield folder
+            if isinstance(result, bytes):
+                _store(result, folder)
+            yield folder, result if isinstance(result, str) else None

@@ -4,17 +4,18 @@ import copy
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedwatt_coordinator.settings import Task
+from fedwatt_coordinator.settings import OPTIMIZER_KEYS, PARTITION_KEYS, Task
 from fedwatt_coordinator.task import task_from
 from fedwatt_coordinator.toml import read_toml
 from fedwatt_wire import FedwattError
-from fedwatt_wire.schema import ConflictError, SchemaError
+from fedwatt_wire.schema import ConflictError, SchemaError, to_json
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def with_settings(keys: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    """A copy of a task file's keys with dotted ones changed. Steps take the place of epochs, and epochs of steps."""
+    """A copy of a task file's keys with dotted ones changed. Keys that they displace or leave idle are dropped."""
     changed: Any = copy.deepcopy(keys)
     for dotted, value in settings.items():
         *tables, key = dotted.split(".")
@@ -46,6 +47,10 @@ def with_settings(keys: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
             if other != key and ".".join([*tables, other]) not in settings:
                 table.pop(other, None)
         table[key] = value
+    for dotted, dependents in ("server.optimizer", OPTIMIZER_KEYS), ("simulation.partition", PARTITION_KEYS):
+        for key, choices in dependents.items() if dotted in settings else ():
+            if str(settings[dotted]).lower() not in choices:
+                changed[dotted.partition(".")[0]].pop(key, None)
     return changed
 
 
@@ -59,6 +64,9 @@ def _combinations(table: object) -> list[dict[str, Any]]:
         if key == "cases" and not all(isinstance(case, dict) for case in values):
             raise SchemaError("sweep.cases: must be tables of keys that change together")
         axes.append([dict(_flat(value)) if key == "cases" else {key: value} for value in values])
+    swept = Counter(key for axis in axes for key in {key for part in axis for key in part})
+    if twice := [key for key, count in swept.items() if count > 1]:
+        raise SchemaError(f"sweep.{twice[0]} is both a list and in the cases; keep one")
     if (count := math.prod(map(len, axes))) > MAX_POINTS:
         raise SchemaError(f"the sweep has {count:,} settings, and the limit is {MAX_POINTS:,}; try fewer values")
     return [{key: value for part in parts for key, value in part.items()} for parts in product(*axes)]
@@ -80,4 +88,4 @@ def load_grid(file: str | os.PathLike[str]) -> list[Point]:
         raise FedwattError(f"{path}: {error}") from None
     if conflicts:
         log.warning("%d settings contradict themselves and are left out, such as: %s", len(conflicts), conflicts[0])
-    return points
+    return [*{to_json(point.task): point for point in points}.values()]

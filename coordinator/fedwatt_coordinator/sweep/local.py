@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
@@ -12,7 +12,11 @@ from pathlib import Path
 
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.simulation import simulate
+from fedwatt_power import PowerError
 from fedwatt_wire import FedwattError
+
+# Each run folder when it is complete, or with the mistake in its task.
+Outcomes = Generator[tuple[Path, str | None], None, None]
 
 
 def _live_with_sweep(lifeline: Connection) -> None:
@@ -26,22 +30,27 @@ def _live_with_sweep(lifeline: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_locally(tasks: Mapping[Path, Task], workers: int) -> Iterator[Path]:
-    """Yield each run folder when it is complete."""
+def attempt(task: Task, folder: Path, threads: int) -> str | None:
+    """Simulate, and return what was wrong with the task, so that one mistake does not end a whole sweep."""
+    try:
+        simulate(task, folder, threads)
+    except (FedwattError, PowerError) as error:
+        return str(error)
+    return None
+
+
+def run_locally(tasks: Mapping[Path, Task], workers: int) -> Outcomes:
     if min(workers, len(tasks)) == 1:
-        for folder, task in tasks.items():
-            simulate(task, folder, workers)
-            yield folder
+        yield from ((folder, attempt(task, folder, workers)) for folder, task in tasks.items())
         return
     context = multiprocessing.get_context("spawn")
     lifeline, ours = context.Pipe(duplex=False)
     with ProcessPoolExecutor(workers, context, _live_with_sweep, (lifeline,)) as executor, lifeline, ours:
-        futures = {executor.submit(simulate, task, folder, 1): folder for folder, task in tasks.items()}
+        futures = {executor.submit(attempt, task, folder, 1): folder for folder, task in tasks.items()}
         for future in as_completed(futures):
             try:
-                future.result()
+                yield futures[future], future.result()
             except BrokenProcessPool:
                 raise FedwattError(
                     "a worker process died, perhaps for lack of memory; run the command again, with fewer --workers"
                 ) from None
-            yield futures[future]

@@ -17,7 +17,7 @@ TABLE_FILE, PLOT_FILE = "results.csv", "front.png"
 Row = dict[str, Any]
 
 
-def _row(point: Point, folder: Path, metric: str) -> Row:
+def _row(point: Point, folder: Path) -> Row:
     summary = summarise(folder)
     metrics = summary["metrics"] | {"train_loss": summary["curve"][-1]["train_loss"]}
     return {
@@ -27,7 +27,6 @@ def _row(point: Point, folder: Path, metric: str) -> Row:
         "reached_target": summary["stop_reason"] == target_reason(point.task.stop),
         "sessions": summary["sessions"]["total"],
         "co2e_g": summary["co2e_g"]["total"],
-        "metric": metric,
         "metrics": metrics,
     }
 
@@ -38,12 +37,12 @@ def on_front(costs: Sequence[Sequence[float]]) -> list[bool]:
     return [bool(np.isfinite(row).all() and not ((table <= row).all(1) & (table < row).any(1)).any()) for row in table]
 
 
-def tabulate(points: Sequence[Point], folders: Sequence[Path]) -> list[Row]:
-    wanted = points[0].task.stop.metric
-    rows = [_row(point, folder, wanted) for point, folder in zip(points, folders, strict=True)]
+def tabulate(runs: Sequence[tuple[Point, Path]]) -> list[Row]:
+    wanted = runs[0][0].task.stop.metric
+    rows = [_row(point, folder) for point, folder in runs]
     known = (name for name in (wanted, "loss", "train_loss") if any(r["metrics"].get(name) is not None for r in rows))
     metric, costs = next(known, wanted), []
-    for point, row in zip(points, rows, strict=True):
+    for (point, _), row in zip(runs, rows, strict=True):
         row |= {"metric": metric, "quality": row["metrics"].get(metric)}
         # Runs that stopped at the target are equally good: how far each overshot it is chance.
         quality = (
@@ -76,13 +75,14 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         for key, kind in (("duration_s", float), ("co2e_g", float), ("quality", float), ("on_front", bool))
     )
     hours /= 3600
+    scale = "log" if rows and min(hours.min(), grams.min()) > 0 else "linear"
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
     dots = left.scatter(hours, grams, c=quality, cmap="viridis" if metric == "accuracy" else "viridis_r")
     figure.colorbar(dots, ax=left, label=metric)
-    left.set(xlabel="hours", ylabel="g CO2e", xscale="log", yscale="log")
+    left.set(xlabel="hours", ylabel="g CO2e", xscale=scale, yscale=scale)
     right.scatter(grams, quality, color="tab:gray")
-    right.set(xlabel="g CO2e", ylabel=metric, xscale="log")
+    right.set(xlabel="g CO2e", ylabel=metric, xscale=scale)
     for axes, x, y in (left, hours, grams), (right, grams, quality):
         axes.scatter(x[front], y[front], s=150, facecolors="none", edgecolors="tab:red", label="on the front")
     right.legend()

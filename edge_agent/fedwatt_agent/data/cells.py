@@ -13,7 +13,10 @@ Readings = dict[str, float]
 
 _SPREADSHEET_EPOCH = date(1899, 12, 30).toordinal()
 _UNIX_EPOCH = date(1970, 1, 1).toordinal()
-_CURRENCY = re.compile(r"[$€£¥₹]\s*|\s*[$€£¥₹]")
+_CURRENCY = re.compile(r" ?(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf|cny|rmb|jpy|inr|cad|aud|brl)\b) ?")
+# Most cells are like this, which no locale reads in another way.
+PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:[.,](?:[0-9]{1,2}|[0-9]{4,30}))?|-?0[.,][0-9]{3}")
+CENTURY_DAYS = 36525
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _NUMBERS = {
     mark: re.compile(
@@ -27,6 +30,16 @@ _DATE = re.compile(
 )
 
 
+class _FixedCentury(parser.parserinfo):
+    """As spreadsheets read a year of two digits. dateutil would go by today's date."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year if century_specified or year >= 100 else year + (2000 if year < 30 else 1900)
+
+
+_FIXED_CENTURY = _FixedCentury()
+
+
 def fold(cell: str) -> str:
     """Without case, stray spaces, or the marks that make a spreadsheet keep a cell as text."""
     text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
@@ -34,7 +47,8 @@ def fold(cell: str) -> str:
 
 
 def _exact_numbers(text: str) -> dict[str, Decimal]:
-    text = _SPACED_THOUSANDS.sub("", _CURRENCY.sub("", text)).replace("\u2212", "-")
+    text, has_currency = _CURRENCY.subn("", text)
+    text = "0" if has_currency and text == "-" else _SPACED_THOUSANDS.sub("", text).replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):  # as accountants write a loss
         text = f"-{text[1:-1]}"
     text, shift = (text[:-1].rstrip(), -2) if text.endswith("%") else (text, 0)
@@ -50,22 +64,20 @@ def numbers(text: str) -> Readings:
     return {mark: value for mark, exact in _exact_numbers(text).items() if math.isfinite(value := float(exact))}
 
 
-def looks_like_date(text: str) -> bool:
-    return bool(_DATE.match(text))
-
-
 def days(text: str) -> Readings:
     """Days since 1970 by the order of day and month, for folded text. The time of day is dropped."""
     if re.fullmatch(r"\d{5}([.,]\d+)?", text):  # a spreadsheet's own count
         return dict.fromkeys(("dmy", "mdy"), int(text[:5]) + _SPREADSHEET_EPOCH - _UNIX_EPOCH)
-    if len(text) > 100 or not (looks_like_date(text) or re.fullmatch(r"\d{8}|\d{4}-\d\d-\d\dt.*", text)):
+    if len(text) > 100 or not (_DATE.match(text) or re.fullmatch(r"\d{8}|\d{4}-\d\d(-\d\dt.*)?", text)):
         return {}
     numbered = re.match(r"(\d\d?)([./-])(\d\d?)\2", text)
     readings: Readings = {}
-    for order in ("dmy",) if numbered and numbered[2] == "." else ("dmy", "mdy"):
+    for order in "dmy", "mdy":
         with contextlib.suppress(ValueError, OverflowError):
-            is_day_first = bool(numbered) and order == "dmy"
-            day = parser.parse(text.upper(), default=datetime(1970, 1, 1), dayfirst=is_day_first, ignoretz=True)
+            is_day_first = bool(numbered and (order == "dmy" or numbered[2] == "."))
+            day = parser.parse(
+                text.upper(), _FIXED_CENTURY, default=datetime(1970, 1, 1), dayfirst=is_day_first, ignoretz=True
+            )
             # dateutil swaps day and month when the order that it was given cannot be right.
             if not numbered or day.day == int(numbered[1 if is_day_first else 3]):
                 readings[order] = day.toordinal() - _UNIX_EPOCH
@@ -75,3 +87,12 @@ def days(text: str) -> Readings:
 def category_keys(text: str) -> list[str]:
     """A spreadsheet may turn the code 007 into 7, or 89950166 into 89,950,166.0, so codes are compared as numbers."""
     return [*dict.fromkeys(f"{exact.normalize():f}" for exact in _exact_numbers(text).values())] or [text]
+
+
+def identity(cell: str, decimal: str = ".") -> str:
+    """What makes two cells one value of a category. Only whole numbers merge: 1.1 and 1.10 may be two versions."""
+    exact = _exact_numbers(text := fold(cell))
+    number = exact.get(decimal, next(iter(exact.values()), None))
+    if number is None:
+        return text
+    return f"{number.normalize():f}" if number == number.to_integral_value() else f"{number:f}"

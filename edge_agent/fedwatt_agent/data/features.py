@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 
 ABSENT, UNKNOWN = -1, -2
 MAX_DEVIATIONS = 1e30
-READERS = {"number": cells.numbers, "date": cells.days}
 
 
 def each_cell(column: Iterable[str], read: Callable[[str], float], dtype: type) -> Array:
@@ -27,16 +27,22 @@ def each_cell(column: Iterable[str], read: Callable[[str], float], dtype: type) 
     return np.fromiter(map(values.__getitem__, column), dtype)
 
 
-def read_amounts(sheet: Sheet, block: Block, at: int, kind: str, missing: frozenset[str]) -> Array:
+def read_amounts(sheet: Sheet, block: Block, at: int, field: Field, missing: frozenset[str]) -> Array:
     """Numbers or days, with NaN where a value is missing."""
+    kind = field.kind
 
     def read(cell: str) -> float:
-        if kind == "number" and cell.isascii() and cell.isdigit() and len(cell) < 30 and cell not in missing:
-            return float(cell)
+        if kind == "number" and cell not in missing and cells.PLAIN_NUMBER.fullmatch(cell):
+            return float(cell.replace(",", "."))
         if cells.fold(cell) in missing:
             return np.nan
-        if (value := sheet.settle(READERS[kind], block, at, cell)) is None:
-            raise sheet.error(block, at, cell, f"is not a {kind}; mend it, or list it under missing in the schema")
+        if (value := sheet.settle(kind, block, at, cell)) is None:
+            fix = "mend it, or list it under missing in the schema (--missing, when drafting it)"
+            raise sheet.error(block, at, cell, f"is not a {kind}; {fix}")
+        if abs(value) > MAX_DEVIATIONS:
+            raise sheet.error(block, at, cell, "is too large; mend it")
+        if kind == "date" and field.mean and not re.search(r"\d{4}", cell):  # the century that the schema suggests
+            return value + round((field.mean - value) / cells.CENTURY_DAYS) * cells.CENTURY_DAYS
         return value
 
     return each_cell(block.columns[at], read, float)
@@ -48,6 +54,7 @@ class Encoder:
         names = (field.name for field in (table.label, *table.columns))
         self.sheet = Sheet(path, names, (table.decimal, table.dates))
         self._used = [(field, self.sheet.index(field.name)) for field in table.columns if field.width]
+        self.sheet.kinds = {at: field.kind for field, at in self._used}
         self._unknown: Counter[str] = Counter()
         self._places = {field.name: _places(field) for field in (table.label, *table.columns)}
 
@@ -99,7 +106,7 @@ class Encoder:
 
     def _scaled(self, field: Field, block: Block, at: int) -> Array:
         with np.errstate(over="ignore"):
-            values = (read_amounts(self.sheet, block, at, field.kind, self._missing) - field.mean) / field.scale
+            values = (read_amounts(self.sheet, block, at, field, self._missing) - field.mean) / field.scale
         if (is_huge := np.abs(values) > MAX_DEVIATIONS).any():
             raise self.sheet.error(block, at, block.columns[at][int(np.argmax(is_huge))], "is too large; mend it")
         return values

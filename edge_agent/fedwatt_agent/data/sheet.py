@@ -1,23 +1,38 @@
 """A CSV file as people and spreadsheets save it, read a block of rows at a time."""
 
 import csv
+import logging
+import math
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 
 from fedwatt_agent.data import cells
 from fedwatt_agent.data.errors import DataError
 from fedwatt_power import spreadsheet
 
+log = logging.getLogger(__name__)
+
 SUFFIXES = (".csv", ".tsv", ".txt")
 BLOCK_CELLS = 50_000
 MAX_COLUMNS = 10_000
 AS_UTF8 = "save it as CSV UTF-8"
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum|average|mean")
+MAX_TOLD, TAIL_ROWS = 10, 50
+READERS = {"number": cells.numbers, "date": cells.days}
+_WHERE = "in the schema (--decimal and --dates, when drafting it)"
+AMBIGUITIES = {
+    "number": f'may have decimals or thousands; save it without a thousands mark, or set decimal = "." or "," {_WHERE}',
+    "date": f'may start with the day or the month; save it like 2020-01-31, or set dates = "dmy" or "mdy" {_WHERE}',
+}
+_TOTAL = re.compile(r"(grand )?totals?\b|(sum|average|mean|count):?$")
+_PROSE = re.compile(r"[^\W\d]{2}.*[ :]|^[#*]|(?i:^notes?$)")
+_END = "\ue000"  # a last line that shows whether a quote was left open
+
+Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -52,8 +67,10 @@ class Sheet:
         keys = set(map(name_key, names))
         with _explained(path):
             self._at, self._separator, header = spreadsheet.find_header(path, lambda n: name_key(n) in keys, "replace")
-        self.header = [name.strip() for name in header]
-        self._proofs: dict[tuple[object, int], set[str]] = {}
+        self.header = [" ".join(name.split()) for name in header]
+        self.kinds: dict[int, str] = {}  # of the columns in use, once they are known
+        self._proofs: dict[str, list[set[str]]] = {}
+        self._skipped: set[int] = set()
         if "\0" in "".join(header):
             raise DataError(f"{path}: not text in UTF-8; {AS_UTF8}")
         if len(header) > MAX_COLUMNS:
@@ -77,9 +94,8 @@ class Sheet:
         raise DataError(f"{self.path}: it has no column {name!r}, only {listing:.300}; add or rename one")
 
     def blocks(self) -> Iterator[Block]:
-        """Without empty rows, notes, repeated headers and a last row of totals."""
-        ahead = pairwise(chain(self._rows(), [(0, [])]))
-        rows = (row for row, (following, _) in ahead if following or not _is_total(row[1]))
+        """Without empty rows, notes, repeated headers and totals."""
+        rows = self._without_totals()
         while block := list(islice(rows, BLOCK_CELLS // len(self.header))):
             yield Block([line for line, _ in block], list(zip(*(row for _, row in block), strict=True)))
 
@@ -88,40 +104,85 @@ class Sheet:
         problem = f"is not UTF-8; {AS_UTF8}" if "\ufffd" in cell else problem
         return DataError(f"{self.path}, line {line}, column {self.header[column]!r}: {cell[:40]!r} {problem}")
 
-    def settle(self, read: Callable[[str], cells.Readings], block: Block, column: int, cell: str) -> float | None:
-        """The cell's value. Of two readings, the one holds that other cells prove, those of its own column first."""
-        readings = read(cells.fold(cell))
+    def convention(self, kind: str, column: int, cell: str) -> str | None:
+        """How to read a cell that has two readings: as its column proves, as assumed, or as like columns prove."""
+        if kind not in self._proofs:
+            self._proofs[kind] = self._prove(kind)
+        proofs, options = self._proofs[kind], {".", ","} if kind == "number" else {"dmy", "mdy"}
+        alike = set[str]().union(*(proofs[at] for at, known in self.kinds.items() if known == kind))
+        usual = {"."} if self._separator == "," and "," not in cell else set()
+        for evidence in proofs[column], self._assumed, alike, usual:
+            if len(fitting := options.intersection(evidence)) == 1:
+                return fitting.pop()
+        return None
+
+    def settle(self, kind: str, block: Block, column: int, cell: str) -> float | None:
+        """The value of a number or date."""
+        readings = READERS[kind](cells.fold(cell))
         if len(set(readings.values())) < 2:
             return next(iter(readings.values()), None)
-        if not any(known is read for known, _ in self._proofs):
-            self._prove(read)
-        everywhere = set().union(*(proofs for (known, _), proofs in self._proofs.items() if known is read))
-        usual = {"."} if self._separator == "," and "," not in cell else set()
-        for proofs in self._proofs[read, column], everywhere, self._assumed, usual:
-            if len(fitting := readings.keys() & proofs) == 1:
-                return readings[fitting.pop()]
-        if read is cells.numbers:
-            problem = 'may have decimals or thousands; save it without a thousands mark, or set decimal = "." or ","'
-        else:
-            problem = 'may start with the day or the month; save it like 2020-01-31, or set dates = "dmy" or "mdy"'
-        raise self.error(block, column, cell, f"{problem} in the schema (--decimal and --dates, when drafting it)")
+        if convention := self.convention(kind, column, cell):
+            return readings[convention]
+        raise self.error(block, column, cell, AMBIGUITIES[kind])
 
-    def _prove(self, read: Callable[[str], cells.Readings]) -> None:
-        proofs: list[set[str]] = [set() for _ in self.header]
+    def _prove(self, kind: str) -> list[set[str]]:
+        proofs, read = [set[str]() for _ in self.header], READERS[kind]
         for block in self.blocks():
             for found, column in zip(proofs, block.columns, strict=True):
                 if not found:
-                    found.update(*(each for cell in set(column) if len(each := read(cells.fold(cell))) == 1))
-        self._proofs |= {(read, column): found for column, found in enumerate(proofs)}
+                    marked = (cell for cell in set(column) if not cell.isalnum())
+                    found.update(*(each for cell in marked if len(each := read(cells.fold(cell))) == 1))
+        return proofs
 
-    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+    def _skip(self, line: int, what: str) -> None:
+        if line not in self._skipped and len(self._skipped) < MAX_TOLD:
+            self._skipped.add(line)
+            log.info("%s: line %d is left out, as %s", self.path, line, what)
+
+    def _without_totals(self) -> Iterator[Row]:
+        tail: deque[Row] = deque()
+        for row in self._rows():
+            tail.append(row)
+            if len(tail) > TAIL_ROWS:
+                yield tail.popleft()
+        while len(tail) > 1 and self._is_total(*tail[-1], list(tail)[:-1]):
+            self._skip(tail.pop()[0], "a total")
+        yield from tail
+
+    def _is_total(self, line: int, row: list[str], above: Sequence[Row]) -> bool:
+        """It is called one, by a word that is no value of its column. Or, in any language, it adds up a column."""
+        texts = [cells.fold(cell) for cell in row]
+        words = [at for at, text in enumerate(texts) if text.strip("-") and not cells.numbers(text)]
+        if len(words) > 1:
+            return False
+        if words and _TOTAL.match(texts[words[0]]):
+            earlier = (cells.fold(other[words[0]]) for at, other in self._rows() if at < line)
+            return texts[words[0]] not in earlier
+        sizes = [max(cells.numbers(text).values(), default=0) for text in texts]
+        for at, size in enumerate(sizes) if len(above) > 2 else ():
+            if (
+                size
+                > 1.5 * max(min(cells.numbers(cells.fold(other[at])).values(), default=0) for _, other in above)
+                > 0
+            ):
+                column = [cells.numbers(cells.fold(other[at])) for number, other in self._rows() if number < line]
+                sums = {mark: sum(readings.get(mark, 0) for readings in column) for mark in ".,"}
+                is_sum = any(
+                    math.isclose(sums[mark], value, rel_tol=1e-4) for mark, value in cells.numbers(texts[at]).items()
+                )
+                return is_sum and (bool(words) or not all(texts))
+        return False
+
+    def _rows(self) -> Iterator[Row]:
         width, names = len(self.header), [name_key(name) for name in self.header]
         with _explained(self.path):
-            lines = islice(spreadsheet.lines(self.path, "replace"), self._at + 1, None)
+            lines = chain(islice(spreadsheet.lines(self.path, "replace"), self._at + 1, None), [_END])
             reader, line = csv.reader(lines, delimiter=self._separator, skipinitialspace=True), self._at + 1
             for row in reader:
+                if row == [_END]:
+                    return
                 first, line = line + 1, self._at + 1 + reader.line_num
-                if line > first and any(spreadsheet.swallows_rows(cell, self._separator, width) for cell in row):
+                if line > first and any(_END in c or spreadsheet.swallows_rows(c, self._separator, width) for c in row):
                     raise ValueError(f"a cell in line {first} runs over whole rows; close or remove its quote")
                 if "".join(row[width:]).strip():
                     raise ValueError(
@@ -129,21 +190,13 @@ class Sheet:
                     )
                 # Spreadsheets drop empty cells from the end of a row, or add some.
                 row = (row + [""] * width)[:width] if len(row) != width else row
-                is_note = not "".join(row[1:] if width > 2 else row).strip()
-                if not is_note and not (_is_spelt_like(row[0], names[0]) and list(map(name_key, row)) == names):
+                start, has_rest = row[0].strip(), bool("".join(row[1:]).strip())
+                if (not has_rest and width > 1 and _PROSE.search(start)) or start[:8].lower() == "subtotal":
+                    self._skip(first, "a note")
+                elif (start or has_rest) and not (_is_spelt_like(start, names[0]) and [*map(name_key, row)] == names):
                     yield first, row
 
 
 def _is_spelt_like(cell: str, key: str) -> bool:
     """A cheap first test for a repeated header."""
     return cell[-1:].isdigit() == key[-1:].isdigit() and name_key(cell) == key
-
-
-def _is_total(row: Sequence[str]) -> bool:
-    kinds = Counter(
-        "total" if _TOTAL.fullmatch(text) else "number" if cells.numbers(text) or not text else "word"
-        for text in map(cells.fold, row)
-    )
-    return (
-        kinds["total"] == 1 and not kinds["word"] and bool(_TOTAL.fullmatch(cells.fold(next(filter(str.strip, row)))))
-    )

@@ -34,7 +34,8 @@ class Subset:
 def hold_out(data: Examples, share: float, min_batch: int) -> tuple[Examples, Examples | None]:
     """The rows to train on, and those to score on. They are evenly spread, and stay the same as rows are appended."""
     if share:
-        is_held = np.arange(1, data.size + 1) * _GOLDEN % 1 < share
+        # By their place in the file, so that simulated devices which share a row all hold it out.
+        is_held = (1 + (data.rows if isinstance(data, Subset) else np.arange(data.size))) * _GOLDEN % 1 < share
         if 0 < is_held.sum() <= data.size - min_batch:
             return Subset(data, np.flatnonzero(~is_held)), Subset(data, np.flatnonzero(is_held))
     return data, None

@@ -1,0 +1,47 @@
+"""Why these steps: talk against work in a session, and the cost to the target."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedwatt_coordinator.tuning.costs import Costs
+from fedwatt_coordinator.tuning.pilots import Pilot
+from fedwatt_coordinator.tuning.search import Search
+from fedwatt_coordinator.tuning.space import STEPS
+
+_BAND = np.array([-1.645, 0, 1.645])
+
+
+def plot(search: Search, costs: Costs, chosen: Pilot, path: Path) -> None:
+    setting, aim = chosen.setting, search.aim
+    steps = sorted({setting.steps, *(each for each in STEPS if setting.steps / 16 <= each <= setting.steps * 16)})
+    settings = [replace(setting, steps=each) for each in steps]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    session, total = figure.subplots(1, 2)
+    session.plot(steps, [costs.of(each).talk_s for each in settings], label="talk: download and upload")
+    session.plot(steps, [costs.of(each).work_s for each in settings], label="work: local steps")
+    session.set(title="A mean session", ylabel="seconds")
+    if chosen.has_reached and chosen.versions:
+        low, middle, high = search.forecast(settings, _BAND, aim)[1].T
+        total.plot(steps, middle, color="tab:green", label="model, with its 90% band")
+        total.fill_between(steps, low, high, color="tab:green", alpha=0.15)
+    for has_reached, marker, label in (
+        (True, "o", "pilots, at any batch size and rate"),
+        (False, "^", "pilots, cut short"),
+    ):
+        flown = [pilot for pilot in search.pilots if pilot.has_reached == has_reached]
+        total.scatter(
+            [p.setting.steps for p in flown], [max(p.cost(aim), 1e-9) for p in flown], 18, "gray", marker, label=label
+        )
+    total.scatter(setting.steps, max(chosen.cost(aim), 1e-9), 160, "tab:red", "*", label="chosen")
+    total.set(title="To the target", ylabel="seconds" if aim == "time" else "g CO2e")
+    for axes in session, total:
+        axes.axvline(setting.steps, color="tab:red", lw=0.7)
+        axes.set(xlabel="local steps", xscale="log", yscale="log")
+        axes.legend(fontsize="small")
+    figure.suptitle(
+        f"Batch {setting.batch_size}, {setting.steps} steps, lr {setting.lr:g} (simulated)", x=0.01, ha="left"
+    )
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,73 @@
+"""The task file that is tuned, and its tuned copy, which keeps the user's comments."""
+
+import os
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from fedwatt_coordinator.task import load_task, map_series
+from fedwatt_coordinator.toml import read_toml
+from fedwatt_wire import FedwattError
+from fedwatt_wire.files import write_atomically
+
+_PATHS = ("bundle", "eval_data", "carbon.intensity", "simulation.data", "simulation.fit")
+
+
+def _table(document: Any, dotted: str) -> tuple[MutableMapping[str, Any], str]:
+    name, _, key = dotted.rpartition(".")
+    return document.setdefault(name, {}) if name else document, key
+
+
+class TaskFile:
+    def __init__(self, path: Path, out: Path, fit: Sequence[str]) -> None:
+        self._path, self._out, self._fit, keys = path, out, fit, read_toml(path, "a task file")
+        if "simulation" not in keys:
+            raise FedwattError(
+                f'{path}: pilots need a [simulation] table with data like the fleet\'s; without any, use steps = "auto"'
+            )
+        task = load_task(path, simulated=True)
+        if task.stop.target is None or task.simulation is None:
+            raise FedwattError(f"{path}: it has no stop.target to tune for; add one")
+        if out.is_dir() or out.suffix.lower() == ".png" or not out.parent.is_dir():
+            raise FedwattError(f"{out}: it cannot be the tuned task; name a .toml file in a folder that exists")
+        self.task = replace(
+            task, simulation=replace(task.simulation, fit=(*task.simulation.fit, *fit), centralised=False)
+        )
+        self.stated = {
+            *keys,
+            *(f"{name}.{key}" for name, table in keys.items() if isinstance(table, dict) for key in table),
+        }
+
+    def _rebased(self, name: str, folder: Path) -> str:
+        """As seen from the tuned file."""
+        if Path(name).is_absolute() or name.startswith("~") or folder.samefile(self._out.parent):
+            return name
+        return os.path.relpath((folder / name).resolve(), self._out.parent.resolve())
+
+    def write(self, changes: Mapping[str, Any]) -> None:
+        document = tomlkit.parse(self._path.read_text("utf-8-sig"))
+        for dotted in self.stated.intersection(_PATHS):
+            table, key = _table(document, dotted)
+            names = [table[key]] if isinstance(table[key], str) else list(table[key])
+            moved = [
+                map_series(name, lambda n: self._rebased(n, self._path.parent))
+                if key == "intensity"
+                else self._rebased(name, self._path.parent)
+                for name in map(str, names)
+            ]
+            if moved != names:
+                table[key] = moved[0] if isinstance(table[key], str) else moved
+        if self._fit:
+            own = document["simulation"].get("fit", [])
+            added = [self._rebased(name, Path()) for name in self._fit]
+            changes = {**changes, "simulation.fit": [*([str(own)] if isinstance(own, str) else own), *added]}
+        for dotted, value in changes.items():
+            table, key = _table(document, dotted)
+            if value is not None:
+                table[key] = value
+            elif key in table:
+                del table[key]
+        write_atomically(self._out, tomlkit.dumps(document).encode())
