@@ -1,11 +1,15 @@
 """What the simulation benchmarks share. Each keeps its files under runs/, and resumes from them."""
 
 import gzip
+import hashlib
+import json
 import logging
+import multiprocessing
 import os
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +75,26 @@ def write_task(path: Path, **keys: object) -> Path:
     keys = {"bundle": "bundle", "eval_data": "test.npz"} | keys
     path.write_text(tomlkit.dumps({key: value for key, value in keys.items() if value is not None}))
     return path
+
+
+def _tuned(task: Path, options: dict) -> dict:
+    from fedwatt_coordinator.tuning.tuner import Options, tune
+
+    key = hashlib.sha256(f"{task.read_text()}{options}".encode()).hexdigest()[:8]
+    if not (kept := task.with_name(f"tuned-{task.stem}-{key}.json")).exists():
+        kept.write_text(json.dumps(tune(task, kept.with_suffix(".toml"), Options(**options, threads=1))))
+    return json.loads(kept.read_text())
+
+
+def tuned_once(jobs: list[tuple[Path, dict]]) -> list[dict]:
+    """What `fedwatt tune` gives for each task and its options."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as executor:
+        return list(executor.map(_tuned, *zip(*jobs, strict=True)))
+
+
+def by_case(rows: list[dict], cases: list[dict]) -> list[list[dict]]:
+    """A sweep's rows for each of its cases, which have dotted keys."""
+    return [[row for row in rows if row["settings"].items() >= case.items()] for case in cases]
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from common import lay_out_fashion_mlp, print_table, work_folder, write_task
+from common import by_case, lay_out_fashion_mlp, print_table, work_folder, write_task
 
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.sweep import load_grid, sweep
@@ -15,7 +15,8 @@ if __name__ == "__main__":
     lay_out_fashion_mlp(folder := work_folder("compression"))
     table = []
     for fleet in FLEETS:
-        ways = [{"compression": {"upload": way, "download": way, "error_feedback": keeps}} for way, keeps in WAYS]
+        keys = "compression.upload", "compression.download", "compression.error_feedback"
+        ways = [dict(zip(keys, (way, way, keeps), strict=True)) for way, keeps in WAYS]
         task = write_task(
             folder / "task.toml",
             eval_every=100,
@@ -24,8 +25,9 @@ if __name__ == "__main__":
             simulation={"data": "train.npz", "partition": "dirichlet"},
             sweep={"cases": [fleet | way for way in ways], "seed": SEEDS},
         )
-        runs = [summarise(row["run"]) for row in sweep(load_grid(task), folder / "sweep")]
-        groups = [runs[at : at + len(SEEDS)] for at in range(0, len(runs), len(SEEDS))]
+        groups = [
+            [summarise(row["run"]) for row in rows] for rows in by_case(sweep(load_grid(task), folder / "sweep"), ways)
+        ]
         means = [
             (fmean(sum(r["bytes"].values()) for r in g), fmean(r["metrics"]["accuracy"] for r in g)) for g in groups
         ]

@@ -1,7 +1,7 @@
 """The consumer-behaviour study on the letters A to I: two workers, label skew, and unequal local work."""
 
 import numpy as np
-from common import ROOT, example_model, export_once, prepare, print_table, work_folder, write_task
+from common import ROOT, by_case, example_model, export_once, prepare, print_table, work_folder, write_task
 from matplotlib.figure import Figure
 
 from fedwatt_coordinator.report import summarise
@@ -36,7 +36,7 @@ if __name__ == "__main__":
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels = dict(zip(("accuracy", "loss"), figure.subplots(1, 2), strict=True))
     for epochs, skew, fednova in cases:
-        ours = [row for row in rows if row["settings"].items() >= case(epochs, skew, fednova).items()]
+        [ours] = by_case(rows, [case(epochs, skew, fednova)])
         curves = [summarise(row["run"])["curve"] for row in ours]
         means = {
             key: np.mean([[p["metrics"][key] for p in curve] for curve in curves], 0)

@@ -5,6 +5,7 @@ from common import ROOT, example_model, export_once, prepare, print_table, real_
 from matplotlib.figure import Figure
 
 from fedwatt_coordinator.forecast import Line, observe, predict
+from fedwatt_coordinator.plots import log_scale
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.sweep import load_grid, sweep
 
@@ -107,11 +108,11 @@ if __name__ == "__main__":
         axes.scatter(loads, grams, c=colour, label="fitted runs")
         span = np.geomspace(min(all_loads), max(all_loads))
         axes.plot(span, line.slope * span + line.intercept, c=colour, lw=1)
-        axes.set(title=f"{mode}, R2 {line.r2:.3f}", xlabel=f"concurrency x {unit}", xscale="log", yscale="log")
+        axes.set(title=f"{mode}, R2 {line.r2:.3f}", xlabel=f"concurrency x {unit}")
+        log_scale(axes)
         axes.legend()
-    trade.set(
-        title=f"To perplexity {TARGET} (simulated)", xlabel="seconds", ylabel="g CO2e", xscale="log", yscale="log"
-    )
+    trade.set(title=f"To perplexity {TARGET} (simulated)", xlabel="seconds", ylabel="g CO2e")
+    log_scale(trade)
     trade.legend()
     figure.savefig(ROOT / "docs/img/green-fl.png", dpi=80)
     print_table(["Mode", "R2", "R2, all runs", "Forecast errors", "In the interval", "Parts of the quickest"], fits)

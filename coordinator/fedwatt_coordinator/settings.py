@@ -174,10 +174,5 @@ class Task:
         if self.simulation and self.simulation.centralised and self.eval_data is None:
             raise SchemaError("simulation.centralised needs eval_data to be scored on; add it")
 
-    @property
-    def has_unequal_steps(self) -> bool:
-        """Whether updates are corrected for their steps, by FedNova."""
-        return self.server.fednova or self.auto_steps
-
     def recipe_for(self, device: str) -> Recipe:
         return replace(self.local, **vars(self.devices[device])) if device in self.devices else self.local

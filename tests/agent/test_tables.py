@@ -59,7 +59,7 @@ def test_a_table_as_people_save_it(tmp_path, text):
         ("", "empty"),
         ("fee,town,since,plan\n", "no column 'city', only 'fee', 'town'"),
         ("fee,Fee,FEE,city,city,since,plan\n", "2 columns are called 'city'"),
-        (HEADER + "a,12 EUR,Oslo,,7", "line 2, column 'fee': '12 EUR' is not a number"),
+        (HEADER + "a,12 kg,Oslo,,7", "line 2, column 'fee': '12 kg' is not a number"),
         (HEADER + "a,inf,Oslo,,7", "not a number"),
         (HEADER + "a,1e300,Oslo,,7", "too large"),
         (HEADER + 'a,"1,250",Oslo,,7', "decimals or thousands"),

@@ -74,6 +74,13 @@ def test_fednova_gives_each_device_its_share_whatever_its_steps():
     assert step(model_of(fednova=True), *sent)[0] == pytest.approx(1 + 6.5 * -0.5)
 
 
+@pytest.mark.parametrize(("fast_change", "expected"), [(-100, 0), (-10, 5 * (1 - 10**-0.15) * (1 + 10**0.15) / 2)])
+def test_automatic_steps_are_evened_out_only_as_far_as_updates_grow_with_them(fast_change, expected):
+    weights = [np.array(0, np.float32)]
+    model = GlobalModel(Task("bundle", auto_steps=True), MANIFEST, weights, 0)
+    assert step(model, ([10], {"steps": 10}), ([fast_change], {"steps": 100})) == pytest.approx([expected], abs=1e-5)
+
+
 def test_effective_steps_follow_momentum_and_the_proximal_pull():
     assert effective_steps(3, 0.5, 0) == pytest.approx(1 + 1.5 + 1.75)
     assert effective_steps(3, 0, 0.1) == pytest.approx(1 + 0.9 + 0.81)

@@ -63,3 +63,13 @@ def test_async_goes_on_past_a_device_that_never_answers(fleet):
     assert {row["device_model"] for row in json.loads(result.stdout)["devices"]} == {
         report["devices"][0]["device_model"]
     }
+
+
+def test_real_agents_get_the_steps_that_fill_their_time(fleet):
+    fleet.task(local={"steps": "auto", "batch_size": 2}, server={"concurrency": 2}, stop={"max_versions": 4})
+    start_agents(fleet, "ab")
+    fleet.serve().ends()
+    for device in "ab":
+        first, *later = (row["steps"] for row in fleet.sessions(device))
+        assert first == 10
+        assert set(later) != {10}

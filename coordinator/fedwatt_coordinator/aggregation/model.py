@@ -1,10 +1,13 @@
 """The global model. Updates join a running sum, so memory does not depend on their number."""
 
+import math
 from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
 from fedwatt_coordinator.aggregation import optimizers, shares
+from fedwatt_coordinator.aggregation.balance import Balance
 from fedwatt_coordinator.engine.events import Update
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire.manifest import Array, Manifest
@@ -16,6 +19,7 @@ class GlobalModel:
         self.weights, self.version = weights, version
         arrays = optimizers.STATE_ARRAYS[task.server.optimizer]
         self._state = [[np.zeros(tensor.shape) for _ in range(arrays)] for tensor in manifest.parameters]
+        self._balance = Balance(task.server.slots) if task.auto_steps and not task.server.fednova else None
         self._buffers = {version: weights[self._count :]}
 
     @property
@@ -32,7 +36,13 @@ class GlobalModel:
         sums = [
             np.zeros(array.shape, np.float32 if at < count else np.float64) for at, array in enumerate(self.weights)
         ]
-        factors = zip(shares.step_shares(self._task, updates), shares.data_shares(self._task, updates), strict=True)
+        step_shares = shares.step_shares(self._task, updates)
+        if self._balance:
+            lengths = [
+                math.hypot(*(np.square(c, dtype=float).sum() ** 0.5 for c in islice(read(u), count))) for u in updates
+            ]
+            step_shares *= self._balance.stretches(updates, lengths)
+        factors = zip(step_shares, shares.data_shares(self._task, updates), strict=True)
         for update, (step_share, data_share) in zip(updates, factors, strict=True):
             received = self._buffers[self.version - update.staleness]
             for at, (running, change) in enumerate(zip(sums, read(update), strict=True)):

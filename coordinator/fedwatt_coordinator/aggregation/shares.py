@@ -21,11 +21,11 @@ def effective_steps(steps: int, momentum: float, pull: float) -> float:
 
 
 def data_shares(task: Task, updates: Sequence[Update]) -> Array:
-    """They add up to 1. The examples that a device used depend on its steps, so FedNova takes the rows that it has."""
+    """They add up to 1. The examples that a device used depend on its steps, so where those differ its rows count."""
     if (task.server.weighting or ("equal" if task.server.mode == "async" else "examples")) == "equal":
         sizes = [1] * len(updates)
     else:
-        sizes = [max(update.rows * task.has_unequal_steps, update.examples) for update in updates]
+        sizes = [max(update.rows * (task.server.fednova or task.auto_steps), update.examples) for update in updates]
     total = sum(sizes)
     return np.array([size / total for size in sizes])
 
@@ -33,7 +33,7 @@ def data_shares(task: Task, updates: Sequence[Update]) -> Array:
 def step_shares(task: Task, updates: Sequence[Update]) -> Array:
     """The factor of each update's parameters. It is not scaled back to a sum of 1, as that would undo the damping."""
     shares = data_shares(task, updates)
-    if task.has_unequal_steps:
+    if task.server.fednova:
         local = task.local
         lengths = np.array([effective_steps(u.steps, local.momentum, local.lr * local.proximal_mu) for u in updates])
         shares = shares / lengths * (shares * lengths).sum()

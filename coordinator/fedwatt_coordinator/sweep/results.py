@@ -69,22 +69,26 @@ def write_table(rows: Sequence[Row], path: Path) -> None:
 def plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    from fedwatt_coordinator.plots import log_scale
+
     metric, rows = rows[0]["metric"].replace("_", " "), [row for row in rows if row["quality"] is not None]
     hours, grams, quality, front = (
         np.array([row[key] for row in rows], kind)
         for key, kind in (("duration_s", float), ("co2e_g", float), ("quality", float), ("on_front", bool))
     )
     hours /= 3600
-    scale = "log" if rows and min(hours.min(), grams.min()) > 0 else "linear"
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2)
     dots = left.scatter(hours, grams, c=quality, cmap="viridis" if metric == "accuracy" else "viridis_r")
     figure.colorbar(dots, ax=left, label=metric)
-    left.set(xlabel="hours", ylabel="g CO2e", xscale=scale, yscale=scale)
+    left.set(xlabel="hours", ylabel="g CO2e")
     right.scatter(grams, quality, color="tab:gray")
-    right.set(xlabel="g CO2e", ylabel=metric, xscale=scale)
+    right.set(xlabel="g CO2e", ylabel=metric)
     for axes, x, y in (left, hours, grams), (right, grams, quality):
         axes.scatter(x[front], y[front], s=150, facecolors="none", edgecolors="tab:red", label="on the front")
     right.legend()
+    if rows and min(hours.min(), grams.min()) > 0:
+        log_scale(left)
+        log_scale(right, "x")
     figure.suptitle(f"Time, CO2e and {metric} of {len(rows)} simulated runs", x=0.01, ha="left")
     figure.savefig(path, dpi=100)

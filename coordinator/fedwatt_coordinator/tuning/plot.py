@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedwatt_coordinator.plots import log_scale
 from fedwatt_coordinator.tuning.costs import Costs
 from fedwatt_coordinator.tuning.pilots import Pilot
 from fedwatt_coordinator.tuning.search import Search
@@ -39,7 +40,8 @@ def plot(search: Search, costs: Costs, chosen: Pilot, path: Path) -> None:
     total.set(title="To the target", ylabel="seconds" if aim == "time" else "g CO2e")
     for axes in session, total:
         axes.axvline(setting.steps, color="tab:red", lw=0.7)
-        axes.set(xlabel="local steps", xscale="log", yscale="log")
+        axes.set(xlabel="local steps")
+        log_scale(axes)
         axes.legend(fontsize="small")
     figure.suptitle(
         f"Batch {setting.batch_size}, {setting.steps} steps, lr {setting.lr:g} (simulated)", x=0.01, ha="left"
