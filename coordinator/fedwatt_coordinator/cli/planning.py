@@ -64,7 +64,7 @@ def predict(runs: tuple[Path, ...], concurrency: int, rounds: int | None, hours:
 @click.option("--keep", type=click.Choice(get_args(Key)), multiple=True, help="Leave this setting as it is.")
 @click.option("--fit", multiple=True, metavar="RUN|BENCH.json", help="Measurements, as in simulation.fit.")
 @click.option("--method", type=click.Choice(["measured", "paper"]), default="measured", show_default=True)
-@click.option("--max-pilots", type=click.IntRange(1, 1000), help="[default: 10 for each setting that is tuned]")
+@click.option("--max-pilots", type=click.IntRange(1, 1000), help="[default: 8 for each setting that is tuned]")
 @json_option
 def tune(task: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Choose batch size, local steps and learning rate for the least time or carbon, and write a ready task."""

@@ -14,7 +14,7 @@ from fedwatt_wire.manifest import Array
 _SLOPES = np.array([-0.1, -0.75, -0.6, -0.15, 0.5, 0.0])
 _SLOPE_SPREADS = np.array([0.15, 0.25, 0.3, 0.2, 0.4, 0.05])
 _REACHES = np.array([3.0, 2.5, 1.5, 2.0, 1.5, 10.0])
-_BEND, _LEVEL, SCATTER = 0.5, 5.0, 0.1
+_BEND, _LEVEL, SCATTER = 0.5, 5.0, 0.15
 _FLATTEST, _USUAL_DECAY = -0.1, -0.3
 
 

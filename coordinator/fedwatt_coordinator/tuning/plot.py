@@ -34,9 +34,14 @@ def plot(search: Search, costs: Costs, chosen: Pilot, path: Path) -> None:
     ):
         flown = [pilot for pilot in search.pilots if pilot.has_reached == has_reached]
         total.scatter(
-            [p.setting.steps for p in flown], [max(p.cost(aim), 1e-9) for p in flown], 18, "gray", marker, label=label
+            [p.setting.steps for p in flown],
+            [max(p.cost(aim), 1e-9) for p in flown],
+            s=18,
+            c="gray",
+            marker=marker,
+            label=label,
         )
-    total.scatter(setting.steps, max(chosen.cost(aim), 1e-9), 160, "tab:red", "*", label="chosen")
+    total.scatter(setting.steps, max(chosen.cost(aim), 1e-9), s=160, c="tab:red", marker="*", label="chosen")
     total.set(title="To the target", ylabel="seconds" if aim == "time" else "g CO2e")
     for axes in session, total:
         axes.axvline(setting.steps, color="tab:red", lw=0.7)

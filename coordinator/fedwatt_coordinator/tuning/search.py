@@ -15,7 +15,7 @@ from fedwatt_wire.manifest import Array
 
 log = logging.getLogger(__name__)
 
-MIN_EXPECTED_GAIN = 0.004
+MIN_EXPECTED_GAIN = 0.003
 FIRST_VERSIONS = 10
 MIN_ERROR_GAIN = 0.03
 FAR_OFF = 1000
@@ -119,6 +119,10 @@ class Search:
             for pilot in self.pilots
         )
 
+    def _work(self, setting: Setting) -> float:
+        """Of one simulated version. A step costs about 64 examples besides its own, and a session about 8 steps."""
+        return setting.concurrency * (setting.steps + 8) * (setting.batch_size + 64)
+
     def _most_promising(self) -> Setting | None:
         best, aim = self.ranked()[0], self.aim
         if not best.versions or not (settings := [*filter(self._is_open, self._space.around(best.setting))]):
@@ -127,7 +131,10 @@ class Search:
         gains = np.maximum(np.log(best.cost(aim) / costs), 0) * (versions <= self._runner.max_versions)
         if aim == "carbon":
             gains *= self._cost(settings, versions, best, "time") <= self._deadline_s
-        expected = gains.mean(1)
+        # A pilot may go on until it costs what the best did. One that takes more real work must promise more.
+        longest = np.minimum(best.cost(aim) * versions[:, 0] / costs[:, 0], versions[:, len(_QUANTILES) // 2])
+        work = longest * np.array([self._work(setting) for setting in settings])
+        expected = gains.mean(1) / np.sqrt(np.maximum(work / (best.versions * self._work(best.setting)), 0.5))
         return settings[int(expected.argmax())] if expected.max() >= MIN_EXPECTED_GAIN else None
 
     def _cannot_win(self) -> Halts:

@@ -79,7 +79,11 @@ class Space:
     def around(self, centre: Setting) -> list[Setting]:
         """A model fitted to a few pilots is trusted only this far from the best of them."""
         near, far = (0.5, 1, 2), (0.25, 0.5, 1, 2, 4)
-        factors: dict[Key, Collection[float]] = {"steps": (*far, 0.125, 0.35, 0.71, 1.41, 2.83, 8), "batch_size": far}
+        factors: dict[Key, Collection[float]] = {
+            "steps": (*far, 0.125, 0.35, 0.71, 1.41, 2.83, 8),
+            "batch_size": far,
+            "lr": far,
+        }
         axes = (sorted(self._values(key, centre, factors.get(key, near)), key=str) for key in get_args(Key))
         return [Setting(*values) for values in product(*axes)]
 

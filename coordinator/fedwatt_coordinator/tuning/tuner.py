@@ -27,8 +27,9 @@ from fedwatt_coordinator.tuning.task_file import TaskFile
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import step_kind
 
-PILOTS_PER_KEY = 10
+PILOTS_PER_KEY = 8
 OTHER_SEEDS, FINALISTS, MAX_OVERRUN = 2, 3, 2.0
+LUCK = 1.15  # a runner-up is taken to have been this lucky too
 MAX_BATCH = 4096
 MEMORY_SLACK = 2  # a runtime does not free each value the moment that it could
 
@@ -101,16 +102,16 @@ def _is_far_behind(first: Pilot, aim: Objective, other: Pilot) -> bool:
 
 def _confirmed(search: Search, pilots: Pilots, deadline_s: float, spent: list[Pilot]) -> list[Pilot]:
     """The best pilot may have been lucky, so it must also hold on other seeds. Return the winner's runs."""
-    aim, finals = search.aim, []
+    aim, finals = search.aim, list[tuple[int, float, list[Pilot]]]()
     for pilot in search.ranked()[:FINALISTS]:
+        if any(not misses and mean < LUCK * pilot.cost(aim) for misses, mean, _ in finals):
+            break
         halts = partial(_is_far_behind, pilot, aim)
         runs = [pilot, *(pilots.run(pilot.setting, halts, offset) for offset in range(1, OTHER_SEEDS + 1))]
         spent += runs[1:]
         misses = sum(not run.has_reached or (aim == "carbon" and run.duration_s > deadline_s) for run in runs)
-        if not misses:
-            return runs
-        finals.append((misses, runs))
-    return min(finals, key=lambda final: final[0])[1]
+        finals.append((misses, _prediction(runs, aim)[0], runs))
+    return min(finals, key=lambda final: final[:2])[2]
 
 
 def _prediction(runs: Sequence[Pilot], objective: Objective) -> tuple[float, list[float] | None]:
