@@ -1,0 +1,23 @@
+"""I-EPOS: agents in a tree each pick one of their plans, so that the sum of the picks has a low cost."""
+
+from fedwatt_epos.costs import Rmse, Rss, Variance, Xcorr
+from fedwatt_epos.errors import EposError
+from fedwatt_epos.files import read_folder, read_goal, read_plans
+from fedwatt_epos.results import Solution, improvement_index, relative_performance
+from fedwatt_epos.solver import Holarchy, solve
+
+__all__ = [
+    "EposError",
+    "Holarchy",
+    "Rmse",
+    "Rss",
+    "Solution",
+    "Variance",
+    "Xcorr",
+    "improvement_index",
+    "read_folder",
+    "read_goal",
+    "read_plans",
+    "relative_performance",
+    "solve",
+]

@@ -1,0 +1,91 @@
+"""Global costs. Each takes responses along the last axis of an array, and uses population moments."""
+
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fedwatt_epos.errors import EposError
+
+Array = NDArray[Any]
+Cost = Callable[[Array], Any]
+CostName = Literal["var", "rss", "rmse", "xcorr"]
+Scaling = Literal["std", "min-max", "unit-length"]
+TINY = 1e-10
+
+
+def _centred(x: Array) -> Array:
+    return np.asarray(x - x.mean(-1, keepdims=True))
+
+
+def _scaled(x: Array, scaling: Scaling) -> Array:
+    if scaling == "std":
+        return np.asarray(_centred(x) / (x.std(-1, keepdims=True) + TINY))
+    if scaling == "min-max":
+        return np.asarray((x - x.min(-1, keepdims=True)) / (np.ptp(x, -1, keepdims=True) + TINY))
+    return np.asarray(x / (np.linalg.norm(x, axis=-1, keepdims=True) + TINY))
+
+
+class Variance:
+    def __call__(self, x: Array) -> Any:
+        return x.var(-1)
+
+
+class Matching:
+    """A cost that compares the response with a goal signal."""
+
+    def __init__(self, goal: ArrayLike) -> None:
+        self.goal = np.asarray(goal, float)
+        if self.goal.ndim != 1 or not self.goal.size or not np.isfinite(self.goal).all():
+            raise EposError("the goal must be one row of finite numbers")
+
+
+class Rss(Matching):
+    """The sum of squared differences, after scaling both."""
+
+    def __init__(self, goal: ArrayLike, scaling: Scaling = "std") -> None:
+        super().__init__(goal)
+        if scaling not in get_args(Scaling):
+            raise EposError(f"scaling must be one of {get_args(Scaling)}, not {scaling!r}")
+        self._scaling, self._scaled = scaling, _scaled(self.goal, scaling)
+
+    def __call__(self, x: Array) -> Any:
+        return np.square(_scaled(x, self._scaling) - self._scaled).sum(-1)
+
+
+class Rmse(Matching):
+    """The root mean square difference, after stretching the goal to the response's mean and spread."""
+
+    def __call__(self, x: Array) -> Any:
+        stretched = _scaled(self.goal, "std") * x.std(-1, keepdims=True)
+        return np.sqrt(np.square(_centred(x) - stretched).mean(-1))
+
+
+class Xcorr(Matching):
+    """Minus the Pearson correlation."""
+
+    def __call__(self, x: Array) -> Any:
+        return -(_centred(x) @ _centred(self.goal)) / (len(self.goal) * x.std(-1) * self.goal.std() + TINY)
+
+
+def named_cost(name: CostName, goal: ArrayLike = (), scaling: Scaling = "std") -> Cost:
+    if name == "var":
+        return Variance()
+    return Rss(goal, scaling) if name == "rss" else Rmse(goal) if name == "rmse" else Xcorr(goal)
+
+
+def on_batches(cost: Cost, response: Array) -> Cost:
+    """A user's cost may take only one response at a time. `response` is one to try it on."""
+    if isinstance(cost, Matching) and len(cost.goal) != len(response):
+        raise EposError(f"the goal has {len(cost.goal)} values and a plan {len(response)}; make them equally long")
+    if isinstance(cost, Variance | Matching):
+        return cost
+    batch = response * np.arange(1, 7).reshape(2, 3, 1)
+    if (each := np.apply_along_axis(cost, -1, batch)).shape != (2, 3):
+        raise EposError("the cost must give one number for a response")
+    try:
+        takes_batches = np.shape(whole := cost(batch)) == each.shape and np.allclose(whole, each, equal_nan=True)
+    except (ValueError, TypeError, IndexError):
+        takes_batches = False
+    return cost if takes_batches else lambda x: np.apply_along_axis(cost, -1, x)
