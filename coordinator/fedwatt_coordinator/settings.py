@@ -97,6 +97,17 @@ class Carbon:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    window_hours: Annotated[float, between(0.5, 24)] = 2.0
+    max_devices: PositiveCount | None = None
+    min_devices: PositiveCount | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_devices and (self.min_devices or 0) > self.max_devices:
+            raise ConflictError("min_devices is above max_devices; lower it")
+
+
+@dataclass(frozen=True)
 class Radio:
     bandwidth_hz: Annotated[float, between(1, 10**12)] = 20e6
     power_w: Annotated[float, between(1e-6, 1000)] = 0.2
@@ -128,7 +139,8 @@ class Simulation:
     link_spread: Spread = 1.0
     latency_s: OneOrMore[Amount] = ()
     dropout: Decay | None = None
-    available_hours: Annotated[float, between(0.01, 24)] = 24.0
+    available_hours: OneOrMore[Annotated[float, between(0.01, 24)]] = ()
+    available_from_hour: OneOrMore[Annotated[float, between(0, 24)]] = ()
     server_update_cpu_s: Amount | None = None
     server_version_s: Amount | None = None
     start: str | None = None
@@ -163,6 +175,7 @@ class Task:
     compression: Compression = field(default_factory=Compression)
     stop: Stop = field(default_factory=Stop)
     carbon: Carbon = field(default_factory=Carbon)
+    schedule: Schedule | None = None
     simulation: Simulation | None = None
     auto_steps: bool = False  # what local.steps = "auto" is read as
 
@@ -171,6 +184,8 @@ class Task:
             raise SchemaError('local: has both steps = "auto" and epochs; keep one')
         if self.stop.target is not None and self.eval_data is None and not self.local.holdout:
             raise SchemaError("stop.target needs eval_data or local.holdout to be measured on; add one")
+        if self.schedule and not self.carbon.intensity:
+            raise SchemaError("[schedule] needs a time series in carbon.intensity to follow; add one")
         if self.simulation and self.simulation.centralised and self.eval_data is None:
             raise SchemaError("simulation.centralised needs eval_data to be scored on; add it")
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 import os
 import platform
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from fedwatt_agent.bench import bench as time_step
 from fedwatt_agent.cores import big_cores
 from fedwatt_agent.data.drafting import draft
 from fedwatt_agent.device import describe_device
+from fedwatt_agent.planning.own_plans import PlanAgent
 from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
 from fedwatt_power.console import PATH, json_option, print_json
@@ -61,6 +63,7 @@ def main() -> None:
 @click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
 @click.option("--link", type=click.Choice(get_args(Link)), default="wifi", show_default=True, help="Whose watts apply.")
 @click.option("--sensors/--no-sensors", default=True, help="Measure energy where a power sensor is readable.")
+@click.option("--available", multiple=True, metavar="22:00-07:00", help="Local hours for training. [default: any]")
 @threads_option
 @runtime_option
 @provider_option
@@ -77,6 +80,7 @@ def run(
     country: str | None,
     link: Link,
     sensors: bool,
+    available: tuple[str, ...],
     threads: int,
     runtime: str,
     provider: str,
@@ -95,6 +99,7 @@ def run(
             name=name,
             runtime=runtime,
             provider=provider,
+            available=available,
         )
     )
     if stop_with_parent:
@@ -136,3 +141,25 @@ def summarise(table: Path, label: str | None, as_json: bool, **hints: Any) -> No
         click.echo(
             f"It lists values of {', '.join(map(repr, listed))}; use --ignore for any that are personal.", err=True
         )
+
+
+@main.command()
+@click.argument("plans", metavar="FILE.plans", type=PATH)
+@console.broker_options
+@click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: the file's name]")
+@console.weight_options
+@click.option("--once", is_flag=True, help="Exit after one plan.")
+@json_option
+def plan(
+    plans: Path, broker: str, fleet: str, allow_plain: bool, name: str | None, once: bool, as_json: bool, **weights: Any
+) -> None:
+    """Take part in `fedwatt plan serve` with this device's own plans, and print a line for each pick."""
+
+    def show(pick: int, values: list[float]) -> None:
+        click.echo(json.dumps({"selected": pick, "values": values}) if as_json else f"selected plan {pick}")
+
+    agent = PlanAgent(
+        plans, name or plans.stem, Broker.parse(broker, allow_plain=allow_plain), Topics(fleet), show, **weights
+    )
+    with console.stopping_on_signals(agent.stop):
+        agent.run(once)

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, TypeVar, get_args
 import click
 
 from fedwatt_agent.data.drafting import Hints
+from fedwatt_epos import EposError
+from fedwatt_epos.files import LocalCost
 from fedwatt_power import console
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import DEFAULT_BROKER
@@ -26,6 +28,7 @@ allow_plain_option = click.option("--allow-plain", is_flag=True, help="Allow une
 
 class Commands(console.Commands):
     fixes: ClassVar[dict[type[Exception], str]] = console.Commands.fixes | {
+        EposError: "",
         FedwattError: "",
         sqlite3.OperationalError: "; check the free space and permissions of the folder",
     }
@@ -51,6 +54,17 @@ def drafting_options(command: F) -> F:
 def drafting_hints(options: Mapping[str, Any]) -> Hints:
     kinds = {name: kind for kind in get_args(Kind) for name in options[kind]}
     return Hints(kinds, options["missing"], options["decimal"], options["dates"])
+
+
+def weight_options(command: F) -> F:
+    """What an agent cares for in I-EPOS, besides the global cost."""
+    kinds = click.Choice(get_args(LocalCost), False)
+    local_cost = click.option(
+        "--local-cost", type=kinds, default="index", help="A plan's line number (the default), score or 1 - score."
+    )
+    alpha = click.option("--alpha", type=click.FloatRange(0, 1), default=0.0, help="The weight of unfairness.")
+    beta = click.option("--beta", type=click.FloatRange(0, 1), default=0.0, help="The weight of the local cost.")
+    return local_cost(alpha(beta(command)))
 
 
 def broker_options(command: F) -> F:

@@ -14,6 +14,9 @@ from fedwatt_agent.data import DataError, check_readable
 from fedwatt_agent.device import Description
 from fedwatt_agent.download import Cache, Downloader
 from fedwatt_agent.metering import SAMPLE_EVERY_S, EnergyMeter
+from fedwatt_agent.planning.habits import Habits
+from fedwatt_agent.planning.planner import Planner
+from fedwatt_agent.planning.timetable import Timetable
 from fedwatt_agent.runtimes.choice import AUTO, Choice
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.state import State
@@ -40,6 +43,7 @@ class AgentSettings:
     name: str | None = None
     runtime: str = AUTO
     provider: str = AUTO
+    available: tuple[str, ...] = ()
 
 
 @dataclass
@@ -68,6 +72,8 @@ class Agent:
         self._worker = Worker(settings.data, self._cache, state.folder, self._choice)
         self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
         self._logic = session.SessionLogic(settings.description.device, state.logs(), Random())
+        self._timetable = Timetable(settings.description.device, Habits(settings.available, state))
+        self._planner = Planner(self._link, self.name, self._timetable.part_in)
         self._events: deque[session.Event] = deque()
         self._outbound = Outbound()
         self._work: _Work | None = None
@@ -93,10 +99,12 @@ class Agent:
             stack.callback(self._dispatch, session.Stopping())
             busy_poll_s = SAMPLE_EVERY_S if self._settings.description.sensors else 0.5
             while not self._stopping:
-                wait_s = self._logic.wake_s - time.monotonic()
+                self._logic_hears(self._timetable.availability())
+                wait_s = min(self._logic.wake_s, self._planner.wake_s) - time.monotonic()
                 for event in self._link.poll(min(wait_s, busy_poll_s) if self._work else wait_s):
                     self._receive(event)
                 self._advance()
+                self._planner.tick()
                 self._dispatch(session.Tick())
         if self._fatal:
             raise self._fatal
@@ -129,6 +137,12 @@ class Agent:
                     work.downloader.accept(chunk, time.monotonic())
                 except (FedwattError, OSError) as error:
                     self._dispatch(self._fault(error))
+            case Received():
+                self._planner.receive(event)
+
+    def _logic_hears(self, availability: session.Availability) -> None:
+        for action in self._logic.handle(availability, time.monotonic()):
+            self._perform(action)
 
     def _advance(self) -> None:
         """Move the current session on as far as it can go without waiting."""
@@ -202,6 +216,8 @@ class Agent:
                 if self._work.job:
                     self._work.job.cancelled.set()
                 self._outbound.forget(self.name)
+                if record.outcome == "completed":
+                    self._timetable.usual = record.usage
                 _announce(self._work.assign, record)
                 self._work = None
 

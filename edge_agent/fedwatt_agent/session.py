@@ -12,6 +12,7 @@ from itertools import islice
 from random import Random
 from typing import Literal, get_args
 
+from fedwatt_wire.envelope import Message
 from fedwatt_wire.messages import (
     HELLO_EVERY_S,
     RADIO_TAIL_S,
@@ -24,7 +25,6 @@ from fedwatt_wire.messages import (
     Ending,
     Hello,
     Log,
-    Message,
     Offer,
     Receipt,
     Release,
@@ -44,6 +44,15 @@ class Online:
 @dataclass(frozen=True)
 class Tick:
     pass
+
+
+@dataclass(frozen=True)
+class Availability:
+    """As in `Hello`."""
+
+    idle: str = ""
+    day: str | None = None
+    is_in_window: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,7 +120,20 @@ class Forget:
     session: str
 
 
-Event = Online | Tick | Metered | Downloaded | Trained | Faulted | Stopping | Call | Assign | Release | Receipt
+Event = (
+    Online
+    | Tick
+    | Availability
+    | Metered
+    | Downloaded
+    | Trained
+    | Faulted
+    | Stopping
+    | Call
+    | Assign
+    | Release
+    | Receipt
+)
 Action = Send | Download | Train | Halt | Record | Forget
 Phase = Literal["download_s", "compute_s", "upload_s"]
 
@@ -156,7 +178,7 @@ class SessionLogic:
         self._ended: deque[str] = deque(self._undelivered, maxlen=1000)
         self._run: str | None = None
         self._session: _Session | None = None
-        self._hello_s = 0.0
+        self._hello_s, self._availability = 0.0, Availability()
 
     @property
     def wake_s(self) -> float:
@@ -169,6 +191,9 @@ class SessionLogic:
         session = self._session
         match event:
             case Online():
+                return self._check_in(now_s)
+            case Availability() if event != self._availability:
+                self._availability = event
                 return self._check_in(now_s)
             case Call(run):
                 return self._join(run, now_s) + self._check_in(now_s)
@@ -256,7 +281,9 @@ class SessionLogic:
         self._hello_s = now_s + HELLO_EVERY_S * self._rng.uniform(0.5, 1)
         # Logs go first: one of them may close the lease that the hello would otherwise renew.
         logs = islice((log for log in self._undelivered.values() if log.run == self._run), LOGS_AT_ONCE)
-        hello = Hello(self._device, self._run, self._session.assign.session if self._session else None)
+        hello = Hello(
+            self._device, self._run, self._session.assign.session if self._session else None, **vars(self._availability)
+        )
         return [*map(Send, logs), Send(hello)]
 
     def _log(self, session: _Session, outcome: Ending, detail: str, now_s: float) -> Log:

@@ -56,7 +56,7 @@ def _numbers(text: str, place: str) -> Array:
     try:
         values = np.array([cell.strip(' "') for cell in cells], float)
     except ValueError as error:
-        raise EposError(f"{place}: {str(error):.80}; give numbers between commas") from None
+        raise EposError(f"{place}: {error!s:.80}; give numbers between commas") from None
     if not values.size or not np.isfinite(values).all():
         raise EposError(f"{place}: a value is missing, NaN or infinite; mend it")
     return values

@@ -50,13 +50,15 @@ def weights_of(alpha: ArrayLike, beta: ArrayLike, lam: ArrayLike, agents: Array)
     return Weights(a, b) if (a + b).any() else Weights(lam=lambdas if lambdas.any() else None)
 
 
-def _checked(plans: Sequence[ArrayLike], local_costs: Sequence[ArrayLike] | None, agents: Array) -> Plans:
+def checked_plans(plans: Sequence[ArrayLike], local_costs: Sequence[ArrayLike] | None, agents: Array) -> Plans:
     try:
         arrays = [np.asarray(plans[agent], float) for agent in agents]
         if not all(each.ndim == 2 and each.size and each.shape[1] == arrays[0].shape[1] for each in arrays):
             raise ValueError
     except ValueError:
-        raise EposError("each agent needs one or more plans, as rows of numbers, and all must be equally long") from None
+        raise EposError(
+            "each agent needs one or more plans, as rows of numbers, and all must be equally long"
+        ) from None
     if local_costs is None:
         costs: list[Array] = [np.arange(len(each)) for each in arrays]
     else:
@@ -101,7 +103,7 @@ def solve(
     if variant not in (None, *get_args(Variant)):
         raise EposError(f"variant must be one of {get_args(Variant)}, not {variant!r}")
     agents, tree = placement(len(plans), seed), Tree(len(plans), min(children, max(len(plans) - 1, 1)))
-    joined, weights = _checked(plans, local_costs, agents), weights_of(alpha, beta, lam, agents)
+    joined, weights = checked_plans(plans, local_costs, agents), weights_of(alpha, beta, lam, agents)
     cost = on_batches(cost or Variance(), joined.values[0, :-2])
     if holarchy:
         _check_holarchy(holarchy, tree, variant)
@@ -132,4 +134,13 @@ def solve(
         picks[-1], totals[-1], costs[-1] = picks[best], totals[best], costs[best]
     sums = np.array(totals)
     counted = np.diff(messages, axis=0, prepend=0).T
-    return Solution(variant, slots, np.array(picks), sums[:, :-2], cost(sums[:, :-2]), *local_moments(sums, len(agents)), np.array(costs), *counted)
+    return Solution(
+        variant,
+        slots,
+        np.array(picks),
+        sums[:, :-2],
+        cost(sums[:, :-2]),
+        *local_moments(sums, len(agents)),
+        np.array(costs),
+        *counted,
+    )

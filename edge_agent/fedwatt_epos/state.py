@@ -29,7 +29,14 @@ class _Block:
 
 class State:
     def __init__(self, tree: Tree, agents: Array, plans: Plans, cost: Cost, weights: Weights, seed: int) -> None:
-        self.tree, self._agents, self._plans, self._cost, self._weights, self._seed = tree, agents, plans, cost, weights, seed
+        self.tree, self._agents, self._plans, self._cost, self._weights, self._seed = (
+            tree,
+            agents,
+            plans,
+            cost,
+            weights,
+            seed,
+        )
         self._sizes, self._width = tree.subtree_sizes(), plans.values.shape[1]
         # The last parent may lack children. Rows of zeros stand in for them.
         self.sums, self._proposed = np.zeros((2, tree.size + tree.children, self._width))
@@ -93,7 +100,11 @@ class State:
         """One iteration in each holon under `roots`. The whole tree may go by a `priced` total instead of its own."""
         is_first, chances = not self._sweeps, self._chances()
         for block in reversed(self._blocks_under(roots)):
-            totals = self.sums[block.holons] if roots.start else np.broadcast_to(self.sums[0] if priced is None else priced, (len(block.holons), self._width))
+            totals = (
+                self.sums[block.holons]
+                if roots.start
+                else np.broadcast_to(self.sums[0] if priced is None else priced, (len(block.holons), self._width))
+            )
             self._propose(block, totals, chances, is_first)
         self._take(roots, self._proposed_picks, self._proposed, where_accepted=True)
         links = self._sizes[roots.start : roots.stop] - 1

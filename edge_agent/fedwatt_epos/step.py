@@ -126,7 +126,7 @@ def _judge_together(cost: Cost, weights: Weights, totals: Array, count: Array, c
 
 def judge(cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array) -> Array:
     """Which of its children's `changes` each agent accepts. Many children are judged a few at a time."""
-    accepted = []
+    accepted: list[Array] = []
     for start in range(0, changes.shape[1], MAX_EXHAUSTIVE_CHILDREN):
         if accepted:
             totals = totals + (changes[:, start - MAX_EXHAUSTIVE_CHILDREN : start] * accepted[-1][..., None]).sum(1)
@@ -157,11 +157,11 @@ def choose(cost: Cost, weights: Weights, others: Array, count: Array, plans: Pla
         scores = (1 - lam) * scores + lam * places / plans.counts[owners] * spread
     table = np.full((len(others), plans.counts.max()), np.inf)
     table[owners, places] = scores
-    return np.minimum(_lowest(table, chances), plans.counts - 1)
+    return np.asarray(np.minimum(_lowest(table, chances), plans.counts - 1))
 
 
 class Price:
-    """The root's part in the priced variant. Coordinates that stay high grow dearer, which leads out of local optima."""
+    """The root's part in the priced variant. What stays high grows dearer, which leads out of local optima."""
 
     def __init__(self, iterations: int) -> None:
         self._iterations, self._memory = iterations, np.zeros(1)

@@ -15,8 +15,10 @@ import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.envelope import KINDS, MAX_PAYLOAD_BYTES, Message, decode, encode
 from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.messages import KINDS, MAX_PAYLOAD_BYTES, Bye, Message, decode, encode
+from fedwatt_wire.messages import Bye
+from fedwatt_wire.planning import PeerMessage
 from fedwatt_wire.schema import SchemaError
 from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
 
@@ -122,12 +124,16 @@ class Link:
         self._client.disconnect()
         self._client.loop_stop()
 
-    def send(self, device: str, message: Message) -> None:
-        """Publish to or as `device`. Offline this does nothing: the protocol repeats what matters."""
+    def send(self, device: str, message: Message, peer: str | None = None) -> None:
+        """Publish to or as `device`, perhaps to a `peer`. Offline it is lost: the protocol repeats what matters."""
         if not self._online:
             return
         kind, payload = encode(message)
-        topic = self._topics.of(UP if self._device else DOWN, device, kind)
+        topic = (
+            self._topics.between(peer, device, kind)
+            if peer
+            else self._topics.of(UP if self._device else DOWN, device, kind)
+        )
         if self._client.publish(topic, payload, qos=1).rc != mqtt.MQTT_ERR_QUEUE_SIZE:
             self._published += 1
 
@@ -160,7 +166,9 @@ class Link:
                     if kind in KINDS:  # others may come from a newer peer
                         self._warn(kind, f"ignoring a bad message on {item.topic!r:.200}: {error}")
                 else:
-                    yield Received(device, message)
+                    # A device must not be able to give another the coordinator's orders.
+                    if isinstance(message, PeerMessage) == self._topics.is_between_devices(item.topic):
+                        yield Received(device, message)
 
     def _warn(self, subject: str, text: str) -> None:
         if time.monotonic() >= self._warned_s.get(subject, -WARN_EVERY_S) + WARN_EVERY_S:
@@ -193,12 +201,13 @@ class Link:
             return
         if self._device:
             filters = [self._topics.of(DOWN, self._device), self._topics.of(DOWN, EVERYONE)]
+            filters.append(self._topics.between(self._device))
         else:
             filters = [self._topics.of(UP, "+"), self._topics.of(DOWN, COORDINATORS)]
         client.subscribe([(topic_filter, 1) for topic_filter in filters])
 
     def _on_subscribe(self, _client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
-        if any(reason.is_failure for reason in reasons):
+        if any(reason.is_failure for reason in reasons[:2]):  # training does without the peers' topic
             self._refused("a subscription")
         else:
             self._online = True

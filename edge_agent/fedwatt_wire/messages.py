@@ -1,9 +1,7 @@
-"""Every message of protocol 1. `docs/protocol.md` is the specification."""
+"""The messages of training. `docs/protocol.md` is the specification."""
 
-import struct
-import zlib
 from dataclasses import dataclass
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from fedwatt_wire.schema import (
     Amount,
@@ -15,9 +13,7 @@ from fedwatt_wire.schema import (
     Sha256,
     Text,
     between,
-    from_json,
     matching,
-    to_json,
 )
 
 CHUNK_BYTES = 64 * 1024
@@ -155,11 +151,17 @@ class Call:
 
 @dataclass(frozen=True)
 class Hello:
-    """A device checks in, with the run that it knows and the session that it is in."""
+    """A device checks in, with the run that it knows and the session that it is in.
+
+    `idle` says why it cannot train now. `day` names the schedule in which it has a window.
+    """
 
     device: Device
     run: Name | None = None
     session: Name | None = None
+    idle: Text = ""
+    day: Name | None = None
+    is_in_window: bool = False
 
 
 @dataclass(frozen=True)
@@ -250,33 +252,4 @@ class Claim:
     serving: bool
 
 
-Message = Call | Hello | Bye | Assign | Offer | Release | Log | Receipt | Want | Chunk | Claim
-
-KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
-_CHUNK_HEADER = struct.Struct("<32sII")
-MAX_PAYLOAD_BYTES = _CHUNK_HEADER.size + CHUNK_BYTES
-
-
-def encode(message: Message) -> tuple[str, bytes]:
-    """Return the message's kind, which ends its topic, and its payload."""
-    if isinstance(message, Chunk):
-        header = _CHUNK_HEADER.pack(bytes.fromhex(message.sha256), message.index, zlib.crc32(message.data))
-        return "chunk", header + message.data
-    return type(message).__name__.lower(), to_json(message).encode()
-
-
-def decode(kind: str, payload: bytes) -> Message:
-    """Raise `SchemaError` for anything but a valid message."""
-    if kind not in KINDS:
-        raise SchemaError("unknown kind of message")
-    if len(payload) > MAX_PAYLOAD_BYTES:
-        raise SchemaError(f"longer than {MAX_PAYLOAD_BYTES} bytes")
-    if kind != "chunk":
-        return from_json(payload, KINDS[kind])
-    if len(payload) < _CHUNK_HEADER.size:
-        raise SchemaError("shorter than a chunk's header")
-    digest, index, crc = _CHUNK_HEADER.unpack_from(payload)
-    data = payload[_CHUNK_HEADER.size :]
-    if zlib.crc32(data) != crc:
-        raise SchemaError("wrong checksum")
-    return Chunk(digest.hex(), index, data)
+TrainingMessage = Call | Hello | Bye | Assign | Offer | Release | Log | Receipt | Want | Chunk | Claim

@@ -7,7 +7,7 @@ from fedwatt_wire.messages import NAME
 
 PROTOCOL = 1
 DEFAULT_FLEET = "default"
-UP, DOWN = "up", "down"
+UP, DOWN, PEER = "up", "down", "peer"
 # Device names cannot start with an underscore, so these never collide with one.
 EVERYONE, COORDINATORS = "_all", "_coordinators"
 
@@ -29,6 +29,14 @@ class Topics:
 
     def of(self, direction: str, device: str, kind: str = "+") -> str:
         return f"fedwatt/{PROTOCOL}/{self.fleet}/{direction}/{device}/{kind}"
+
+    def between(self, receiver: str, sender: str = "+", kind: str = "+") -> str:
+        """From one device to another."""
+        return self.of(f"{PEER}/{receiver}", sender, kind)
+
+    @staticmethod
+    def is_between_devices(topic: str) -> bool:
+        return topic.split("/")[3] == PEER
 
     @staticmethod
     def parse(topic: str) -> tuple[str, str]:

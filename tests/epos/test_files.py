@@ -30,7 +30,14 @@ def test_plans_as_people_save_them(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "no plan"), ("1,2,3", "no colon"), ("1:1,,3", "line 1"), ("1:1,2\n\n1:1", "line 3: it has 1 values"), ("NaN:1", "NaN"), ("1:1\nx:2", "line 2")],
+    [
+        ("", "no plan"),
+        ("1,2,3", "no colon"),
+        ("1:1,,3", "line 1"),
+        ("1:1,2\n\n1:1", "line 3: it has 1 values"),
+        ("NaN:1", "NaN"),
+        ("1:1\nx:2", "line 2"),
+    ],
 )
 def test_a_mistake_is_explained(tmp_path, text, message):
     with pytest.raises(EposError, match=message):

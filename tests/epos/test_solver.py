@@ -52,7 +52,10 @@ def test_on_any_tree_the_result_is_the_sum_of_the_picks_and_never_rises(seed):
     rng = np.random.default_rng(seed)
     count, children = rng.integers(1, 45), rng.choice([1, 2, 3, 5, 12, 100])
     plans = [rng.integers(-1, 2, (rng.integers(1, 6), 5)) * rng.choice([1, 0.37]) for _ in range(count)]
-    holarchy = [None, *(Holarchy(scheme, rng.choice([None, 0]), 2) for scheme in ("initialization", "runtime", "termination"))][seed % 4]
+    holarchy = [
+        None,
+        *(Holarchy(scheme, rng.choice([None, 0]), 2) for scheme in ("initialization", "runtime", "termination")),
+    ][seed % 4]
     cost = [None, Rss(np.arange(5), "min-max"), lambda x: np.abs(x).max()][seed % 3]
     weights = {"alpha": 0.2, "beta": 0.3} if seed % 5 == 0 else {}
     solution = solve(plans, cost=cost, children=children, seed=seed, iterations=6, holarchy=holarchy, **weights)

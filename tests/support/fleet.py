@@ -93,6 +93,9 @@ class Fleet:
         identity += ["--provider", "cpu", "--no-sensors"]
         return self._start(programs / "fedwatt-agent", "run", *identity, *options)
 
+    def start(self, program, *arguments):
+        return self._start(BIN / program, *arguments)
+
     def puppet(self, name):
         self._puppets.append(Puppet(self.url, name))
         return self._puppets[-1]

@@ -3,7 +3,7 @@
 import click
 
 from fedwatt_agent import console
-from fedwatt_coordinator.cli import planning, results, tables, training
+from fedwatt_coordinator.cli import epos, planning, results, tables, training
 
 
 @click.group(
@@ -11,7 +11,7 @@ from fedwatt_coordinator.cli import planning, results, tables, training
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
         *(results.report, results.status, tables.schema, tables.score),
-        *(planning.sweep, planning.predict, planning.tune),
+        *(planning.sweep, planning.predict, planning.tune, epos.plan),
     ],
 )
 @click.version_option(package_name="fedwatt")

@@ -1,5 +1,6 @@
 """A run's figures, as the plain data that `fedwatt report --json` prints."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -125,6 +126,10 @@ def summarise(
             "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},
             **_costs(db, run["server_j"], carbon),
             **breakdowns,
+            "schedule": [
+                dict(day) | {"devices": json.loads(day["devices"])}
+                for day in db.execute("SELECT * FROM days ORDER BY 1")
+            ],
             "curve": [asdict(version) for version in curve],
             "server": {"cpu_s": run["server_cpu_s"], "g_per_kwh": grid_of(carbon.server_country).g_per_kwh},
             "assumptions": asdict(carbon),

@@ -13,6 +13,7 @@ from random import Random
 from fedwatt_coordinator import aggregation
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.estimates import Sighting
+from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
@@ -20,9 +21,11 @@ from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import messages
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Connected, Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
-from fedwatt_wire.messages import NAME, Device, Message, Usage
+from fedwatt_wire.messages import NAME, Device, Usage
+from fedwatt_wire.planning import Placed, Tally
 from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,7 @@ class Coordinator:
         self._devices: dict[str, Device] = {}
         self._usual: dict[str, Usage] = {}
         self._outbox: list[tuple[str, Message]] = []
+        self._scheduler: Scheduler | None = None
         self._stopping = False
         self._stop_reason: str | None = None
         self._saved_s = 0.0
@@ -72,13 +76,15 @@ class Coordinator:
 
     def _serve_fleet(self) -> None:
         self._progress.version(self._run)
+        self._scheduler = Scheduler(self._run, self._devices) if self._task.schedule else None
         self._receive(Connected())
         while not self._engine.is_finished:
             self._flush()
             for event in self._link.poll(min(POLL_S, self._engine.wake_s - self._now_s())):
                 self._receive(event)
+            self._follow_schedule()
             self._dispatch(events.Interrupted() if self._stopping else events.Tick(self._run.co2e_g))
-            self._progress.waiting(self._engine, self._now_s())
+            self._progress.waiting(self._engine, len(self._devices), self._now_s())
             self._save_estimates()
         if unseen := self._task.devices.keys() - self._run.db.devices():
             log.warning("[devices.%s] had no effect: no device of that name trained", min(unseen))
@@ -89,6 +95,12 @@ class Coordinator:
             for event in self._link.poll(POLL_S):
                 self._receive(event)
             self._flush()
+
+    def _follow_schedule(self) -> None:
+        if self._scheduler:
+            for device in self._devices if self._scheduler.is_new_day() else ():
+                self._dispatch(events.Left(device))
+            self._outbox += self._scheduler.tick()
 
     def _now_s(self) -> float:
         self._run.elapsed_s = time.monotonic() - self._clock_zero_s
@@ -142,13 +154,16 @@ class Coordinator:
                 self._on_chunk(session, chunk)
             case messages.Log() as record if record.run == self._run.id:
                 self._on_log(device, record)
+            case Placed() | Tally() as planned if self._scheduler:
+                self._outbox += self._scheduler.handle(device, planned)
 
     def _on_hello(self, device: str, hello: messages.Hello, session: Session | None) -> None:
         if hello.run != self._run.id:
             self._outbox.append((device, messages.Call(self._run.id)))
             return
         self._devices[device] = hello.device
-        self._dispatch(events.CheckedIn(device))
+        is_admitted = self._scheduler is None or self._scheduler.admits(device, hello)
+        self._dispatch(events.CheckedIn(device) if is_admitted and not hello.idle else events.Left(device))
         if session:
             session.seen.left_s = None
             lease_s = session.lease.deadline_s - self._now_s()

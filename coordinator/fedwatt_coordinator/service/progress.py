@@ -30,7 +30,7 @@ class Progress:
                 end.detail and f": {end.detail}",
             )
 
-    def waiting(self, engine: Engine, now_s: float) -> None:
+    def waiting(self, engine: Engine, connected: int, now_s: float) -> None:
         """Say once why nothing is happening."""
         online = len(engine.pool)
         if engine.leases or online >= self._goal:
@@ -39,7 +39,9 @@ class Progress:
             self._short_since_s = now_s
         elif now_s - self._short_since_s >= QUIET_S and self._said != online:
             self._said = online
-            if online:
+            if connected and not online:
+                log.info("%d devices are connected, and wait for their hours", connected)
+            elif online:
                 log.info(
                     "%d devices are online and aggregation_goal is %d: rounds wait for their deadline",
                     online,

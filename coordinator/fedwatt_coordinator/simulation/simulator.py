@@ -22,16 +22,16 @@ from fedwatt_coordinator.simulation.control import Control
 from fedwatt_coordinator.simulation.flights import Flight, Flights
 from fedwatt_coordinator.simulation.hardware import Demand, busy_s, cut_short
 from fedwatt_coordinator.simulation.inputs import stored_reason
+from fedwatt_coordinator.simulation.presence import LEFT, Presence
 from fedwatt_coordinator.simulation.simulated_run import HOPELESS, SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
 from fedwatt_coordinator.simulation.training import Training
-from fedwatt_coordinator.simulation.world import DAY_S, World
+from fedwatt_coordinator.simulation.world import World
 from fedwatt_wire.manifest import step_kind
 from fedwatt_wire.messages import HELLO_EVERY_S, Device, Ending, Usage
 
 log = logging.getLogger(__name__)
 
-LEFT = "the device's daily window ended"
 NEVER = float("inf")
 # Below this much arithmetic in a step, threads mostly wait for Python.
 MIN_THREADED_OPERATIONS = 10**7
@@ -58,7 +58,7 @@ class Simulator:
         self._engine_rng, self._rng = Random(task.seed), Random(f"{task.seed}/sessions")
         self._agenda: list[tuple[float, int, Callable[[str], None], str]] = []
         self._order = count()
-        self._now_s = 0.0
+        self.now_s = 0.0
         self._batched: dict[str, int] = {}  # of the updates that wait for the next version
         self._failures, self._last_failure = 0, ""
         self._stopping = False
@@ -82,14 +82,14 @@ class Simulator:
             # Enough that chance cannot explain them.
             hopeless = max(20, min(3 * len(self._world.members), max(500, 5 * self._task.server.slots)))
             self._show()
-            self._dispatch(self._run.committed())
+            self.dispatch(self._run.committed())
             while not self._engine.is_finished:
-                now_s = self._now_s  # a version moves the clock on, and then the engine must act first
-                while self._agenda and self._agenda[0][0] <= self._now_s == now_s and not self._is_ending:
+                now_s = self.now_s  # a version moves the clock on, and then the engine must act first
+                while self._agenda and self._agenda[0][0] <= self.now_s == now_s and not self._is_ending:
                     *_, happen, name = heapq.heappop(self._agenda)
                     happen(name)
                 if self._stopping or self._failures >= hopeless:
-                    self._dispatch(events.Interrupted(None if self._stopping else f"{HOPELESS}: {self._last_failure}"))
+                    self.dispatch(events.Interrupted(None if self._stopping else f"{HOPELESS}: {self._last_failure}"))
                 self._advance()
         return self._stop_reason
 
@@ -119,56 +119,34 @@ class Simulator:
             stack.callback(executor.shutdown, cancel_futures=True)
         self._flights = Flights(training, self._residuals, executor, 2 * self._threads)
         self._price = functools.lru_cache(maxsize=20_000)(self._figures)
-        for name in sorted(world.members):
-            since_s = -world.members[name].window_s % DAY_S
-            if since_s < world.available_s:
-                self._arrive(name, since_s)
-            else:
-                self._at(DAY_S - since_s, self._arrive, name)
-        self._now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
+        self._presence = Presence(self, world, run)
+        self.now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
 
     def _advance(self) -> None:
         """Let the engine act, and move the clock to the next thing that happens."""
-        now_s, limit_g = self._now_s, self._task.stop.max_co2e_g
-        self._dispatch(events.Tick(self._co2e_g()))
-        if self._now_s == now_s and self._engine.is_settled and not self._engine.is_finished:
+        now_s, limit_g = self.now_s, self._task.stop.max_co2e_g
+        self.dispatch(events.Tick(self._co2e_g()))
+        if self.now_s == now_s and self._engine.is_settled and not self._engine.is_finished:
             next_s = min(self._agenda[0][0] if self._agenda else NEVER, self._engine.wake_s)
             if limit_g and self._flights.g_per_s > 0:
                 next_s = min(next_s, now_s + max((limit_g - self._co2e_g()) / self._flights.g_per_s, 0) + 1e-6)
-            self._now_s = max(now_s, next_s)
+            self.now_s = max(now_s, next_s)
 
     def _co2e_g(self) -> float:
-        return self._run.co2e_g + self._flights.co2e_g(self._now_s)
+        return self._run.co2e_g + self._flights.co2e_g(self.now_s)
 
-    def _at(self, when_s: float, happen: Callable[[str], None], name: str) -> None:
+    def at(self, when_s: float, happen: Callable[[str], None], name: str) -> None:
         heapq.heappush(self._agenda, (when_s, next(self._order), happen, name))
 
-    def _arrive(self, device: str, since_s: float = 0.0) -> None:
-        self._world.members[device].is_available = True
-        self._check_in(device)
-        if self._world.available_s < DAY_S:
-            self._at(self._now_s + self._world.available_s - since_s, self._leave, device)
-
-    def _check_in(self, device: str) -> None:
-        if self._world.members[device].is_available:
-            self._dispatch(events.CheckedIn(device))
-
-    def _leave(self, device: str) -> None:
-        member = self._world.members[device]
-        member.is_available = False
-        self._dispatch(events.Failed(member.session or "", "dropped", LEFT))
-        self._dispatch(events.Left(device))
-        self._at(self._now_s + DAY_S - self._world.available_s, self._arrive, device)
-
     def _drop_out(self, session: str) -> None:
-        self._dispatch(events.Failed(session, "dropped", "it dropped out"))
+        self.dispatch(events.Failed(session, "dropped", "it dropped out"))
 
     def _deliver(self, session: str) -> None:
         if (flight := self._flights.get(session)) is None:
             return
         result = flight.result = self._flights.train(flight)
         if result.fault:
-            self._dispatch(events.Failed(session, "failed", result.fault))
+            self.dispatch(events.Failed(session, "failed", result.fault))
             return
         done, rows = result.progress, flight.member.data.size
         update = events.Update(
@@ -181,10 +159,10 @@ class Simulator:
             flight.usage.stepping_s,
             result.score,
         )
-        self._dispatch(events.Delivered(update))
+        self.dispatch(events.Delivered(update))
 
-    def _dispatch(self, event: events.Event) -> None:
-        run, actions = self._run, deque(self._engine.handle(event, self._now_s))
+    def dispatch(self, event: events.Event) -> None:
+        run, actions = self._run, deque(self._engine.handle(event, self.now_s))
         while actions:
             match actions.popleft():
                 case events.Start(lease):
@@ -195,11 +173,11 @@ class Simulator:
                     self._end(end)
                 case events.Aggregate(updates):
                     self._aggregate(updates)
-                    actions += self._engine.handle(run.committed(), self._now_s)
+                    actions += self._engine.handle(run.committed(), self.now_s)
                 case events.AddScores(updates):
                     run.add_scores(updates)
                 case events.Finish(reason):
-                    self._stop_reason, run.elapsed_s = reason, self._now_s
+                    self._stop_reason, run.elapsed_s = reason, self.now_s
                     run.finish(reason)
 
     def _start(self, lease: events.Lease) -> None:
@@ -219,9 +197,9 @@ class Simulator:
         flight = Flight(lease, member, self._run.received, usage, figures, lease.started_s + duration_s)
         self._flights.add(flight, will_deliver=not drops and flight.ends_s <= lease.deadline_s)
         if drops:
-            self._at(lease.started_s + duration_s * self._rng.random(), self._drop_out, lease.session)
+            self.at(lease.started_s + duration_s * self._rng.random(), self._drop_out, lease.session)
         else:
-            self._at(flight.ends_s, self._deliver, lease.session)
+            self.at(flight.ends_s, self._deliver, lease.session)
 
     def _release(self, lease: events.Lease) -> None:
         if (flight := self._flights.remove(lease.session)) and (result := flight.result):
@@ -229,6 +207,7 @@ class Simulator:
             if result.residual:
                 self._residuals.put(lease.session, result.residual)
             self._batched[lease.session], self._failures = result.progress.batched, 0
+            flight.member.usual = flight.usage
             self._run.server_cpu_s += self._world.server.update_cpu_s
             done = {"examples": result.progress.examples, "loss": result.progress.loss}
             self._record(flight, flight.usage, flight.figures, outcome="running", device_outcome="completed", **done)
@@ -238,7 +217,7 @@ class Simulator:
         if flight is None:  # it had delivered
             self._run.db.settle(lease.session, end.verdict, end.detail)
             return
-        after_s = self._now_s - lease.started_s
+        after_s = self.now_s - lease.started_s
         if end.verdict == "failed":
             after_s = flight.usage.download_s + flight.usage.compute_s
         usage, ending = cut_short(flight.usage, after_s), _ENDINGS.get(end.verdict, "cancelled")
@@ -248,14 +227,14 @@ class Simulator:
             self._failures += 1
             self._last_failure = end.detail or "they time out; raise server.session_timeout_s, or do less local work"
         if end.verdict != "discarded":
-            self._at(self._now_s + HELLO_EVERY_S * (end.verdict == "dropped"), self._check_in, lease.device)
+            self.at(self.now_s + HELLO_EVERY_S * (end.verdict == "dropped"), self._presence.check_in, lease.device)
 
     def _record(self, flight: Flight, usage: Usage, figures: dict[str, float], **ending: object) -> None:
         lease, run = flight.lease, self._run
         if usage.download_bytes == flight.usage.download_bytes:
             flight.member.fetched = lease.version
         unix_s, device = run.start_unix_s + lease.started_s, flight.member.hardware.device
-        run.db.add_ended_session(lease, unix_s, device, usage, ended_s=self._now_s, **ending, **figures)
+        run.db.add_ended_session(lease, unix_s, device, usage, ended_s=self.now_s, **ending, **figures)
 
     def _figures(self, device: Device, usage: Usage, unix_s: float) -> dict[str, float]:
         return self._run.prices.figures(vars(usage) | {"imputed": False}, device.power, device.country, unix_s)
@@ -269,14 +248,14 @@ class Simulator:
         run = self._run
         if self._control:
             self._control.catch_up(sum(self._batched.values()))
-        run.elapsed_s, run.open_co2e_g = self._now_s, self._flights.co2e_g(self._now_s)
+        run.elapsed_s, run.open_co2e_g = self.now_s, self._flights.co2e_g(self.now_s)
         run.aggregate(updates, self._deltas.read, self._engine.versions_in_use)
         run.open_co2e_g = 0.0
         self._batched.clear()
         self._deltas.keep_only(())
         if self._task.compression.keeps_residual:
             self._residuals.keep_only(self._engine.residuals_in_use)
-        self._now_s += self._world.server.version_s
+        self.now_s += self._world.server.version_s
         self._show()
 
     def _show(self) -> None:

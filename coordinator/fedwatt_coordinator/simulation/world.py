@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from random import Random
 
@@ -14,10 +15,9 @@ from fedwatt_coordinator.simulation.hardware import Hardware, ServerCost
 from fedwatt_coordinator.simulation.shards import load_shards
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.messages import Usage
 
 log = logging.getLogger(__name__)
-
-DAY_S = 86_400.0
 
 
 @dataclass(slots=True)
@@ -25,8 +25,9 @@ class Member:
     hardware: Hardware
     data: Examples
     held: Examples | None
-    window_s: float  # when in the day it becomes available
-    is_available: bool = False
+    from_s: float  # when in the UTC day it becomes available
+    available_s: float
+    usual: Usage | None = None  # its last whole session
     fetched: int | None = None  # the version in its cache
     session: str | None = None
 
@@ -47,12 +48,17 @@ class World:
                 "there are %d devices and aggregation_goal is %d: rounds wait for their deadline", len(shards), goal
             )
         hardware, rng = deal_hardware(simulation, list(shards), fit, task.seed), Random(f"{task.seed}/windows")
+        from_hours, hours = cycle(simulation.available_from_hour), cycle(simulation.available_hours or [24])
         self.members = {
-            name: Member(hardware[name], *hold_out(data, task.local.holdout, manifest.min_batch), rng.random() * DAY_S)
+            name: Member(
+                hardware[name],
+                *hold_out(data, task.local.holdout, manifest.min_batch),
+                from_s=3600 * next(from_hours, 24 * rng.random()),
+                available_s=3600 * next(hours),
+            )
             for name, data in shards.items()
         }
         self.dropout = (fit.dropout if fit else 0.0) if simulation.dropout is None else simulation.dropout
-        self.available_s = simulation.available_hours * 3600
         self.is_centralised = simulation.centralised
         stated = {"update_cpu_s": simulation.server_update_cpu_s, "version_s": simulation.server_version_s}
         self.server = replace(fit.server if fit else ServerCost(), **{k: s for k, s in stated.items() if s is not None})
@@ -60,4 +66,4 @@ class World:
     def reset(self) -> None:
         """Forget what an earlier run left on the devices."""
         for member in self.members.values():
-            member.is_available, member.fetched, member.session = False, None, None
+            member.usual = member.fetched = member.session = None

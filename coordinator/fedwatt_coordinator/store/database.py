@@ -120,8 +120,11 @@ class Database:
             ((update.staleness, update.session) for update in updates),
         )
 
+    def set_day(self, start_unix_s: float, cap: int, devices: list[float]) -> None:
+        self._insert("days", {"start_unix_s": start_unix_s, "cap": cap, "devices": json.dumps([*map(round, devices)])})
+
     def clear(self) -> None:
-        for table in "run", "versions", "sessions":
+        for table in "run", "versions", "sessions", "days":
             self._db.execute(f"DELETE FROM {table}")
         self.sessions_co2e_g = 0.0
 

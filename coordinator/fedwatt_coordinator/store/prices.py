@@ -30,9 +30,13 @@ class Prices:
         """When the user's time series begin."""
         return self._series.start_unix_s if self._series else None
 
+    def grid_at(self, country: str | None, unix_s: Any) -> tuple[pricing.Grid, Any]:
+        """At one time or many, and whether that is from the user's time series."""
+        return self._series.at(country, unix_s) if self._series else (grid_of(country), False)
+
     def figures(self, work: Mapping[str, Any], power: Power, country: str | None, unix_s: float) -> dict[str, float]:
         """The priced columns for `work`, which has the fields of a session's usage and `imputed`."""
-        grid, is_timed = self._series.at(country, unix_s) if self._series else (grid_of(country), False)
+        grid, is_timed = self.grid_at(country, unix_s)
         figures = pricing.price(work, power, grid, self._carbon.method, self._carbon.network_nj_per_bit)
         return {name: float(figure) for name, figure in figures.items()} | {"from_series": bool(is_timed)}
 

@@ -78,5 +78,11 @@ CREATE TABLE sessions (
     from_series INTEGER DEFAULT 0        -- 1 if g_per_kwh is from the user's time series
 );
 
+CREATE TABLE days (                      -- of a green schedule
+    start_unix_s REAL PRIMARY KEY,
+    cap INTEGER NOT NULL,
+    devices TEXT NOT NULL                -- JSON: how many have their window in each half hour
+);
+
 PRAGMA user_version = 1;
 COMMIT;

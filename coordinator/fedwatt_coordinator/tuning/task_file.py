@@ -34,7 +34,9 @@ class TaskFile:
         if out.is_dir() or out.suffix.lower() == ".png" or not out.parent.is_dir():
             raise FedwattError(f"{out}: it cannot be the tuned task; name a .toml file in a folder that exists")
         self.task = replace(
-            task, simulation=replace(task.simulation, fit=(*task.simulation.fit, *fit), centralised=False)
+            task,
+            schedule=None,
+            simulation=replace(task.simulation, fit=(*task.simulation.fit, *fit), centralised=False),
         )
         self.stated = {
             *keys,

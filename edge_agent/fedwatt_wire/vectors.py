@@ -1,0 +1,22 @@
+"""The sums that planning agents exchange."""
+
+import base64
+
+import numpy as np
+
+from fedwatt_wire.manifest import Array, pack
+
+MAX_MAGNITUDE = 1e150
+
+
+def to_vector(values: Array) -> str:
+    return base64.b64encode(pack([values.astype(np.float64)])).decode()
+
+
+def from_vector(text: str, size: int) -> Array | None:
+    """None unless it holds `size` sound numbers."""
+    try:
+        values = np.frombuffer(base64.b64decode(text, validate=True), "<f8")
+    except ValueError:
+        return None
+    return values if len(values) == size and (np.abs(values) < MAX_MAGNITUDE).all() else None
