@@ -1,5 +1,6 @@
 """What the simulation benchmarks share. Each keeps its files under runs/, and resumes from them."""
 
+import functools
 import gzip
 import hashlib
 import json
@@ -9,6 +10,8 @@ import os
 import runpy
 import subprocess
 import sys
+import tarfile
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -69,6 +72,20 @@ def lay_out_fashion_mlp(folder: Path, test_rows: int = 10_000) -> None:
         if not (folder / f"{name}.npz").exists():
             x, y = (array[:rows] for array in fashion(part))
             np.savez(folder / name, x=(x.reshape(len(x), -1).astype(np.float32) - 73) / 90, y=y)
+
+
+@functools.cache
+def _unpacked_plans(name: str) -> list[np.ndarray]:
+    from fedwatt_epos import read_folder
+
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(real_data() / f"epos/{name}.tar.xz") as archive:
+        archive.extractall(scratch, filter="data")
+        return [agent.values for agent in read_folder(Path(scratch, name))]
+
+
+def epos_plans(name: str, seed: int):
+    """Of 1,000 agents. Gaussian ones are drawn afresh for each seed."""
+    return np.random.default_rng(seed).normal(size=(1000, 16, 100)) if name == "gaussian" else _unpacked_plans(name)
 
 
 def write_task(path: Path, **keys: object) -> Path:

@@ -94,14 +94,15 @@ def month() -> None:
 def training() -> None:
     lay_out_fashion_mlp(folder := work_folder("green_schedule"))
     from_hour, hours = (each.tolist() for each in habits(100, np.random.default_rng(0)))
-    fleet = {"data": "train.npz", "countries": "GB", "start": START.isoformat(), "step_overhead_s": 5}
+    fleet = {"data": "train.npz", "countries": "GB", "start": START.isoformat(), "step_overhead_s": 15}
     fleet |= {"available_from_hour": from_hour, "available_hours": hours}
     table = []
     for name, schedule in ("Whenever plugged in", None), ("Scheduled", {}):
         task = write_task(
             folder / "task.toml",
-            stop={"target": 0.87, "smoothing": 0.3, "max_versions": 2000, "max_hours": 24 * 30},
-            server={"session_timeout_s": 600},
+            eval_every=100,
+            stop={"max_versions": 300, "max_hours": 24 * 30},
+            server={"session_timeout_s": 1200},
             carbon={"intensity": str(real_data() / "grid/gb_2020.csv"), "server_country": "GB"},
             simulation=fleet,
             schedule=schedule,

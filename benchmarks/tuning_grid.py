@@ -99,7 +99,7 @@ def for_time(folder) -> None:
         ratios, shares, choices = zip(*each, strict=True)
         listing = ", ".join(f"{ratio:.2f}" for ratio in ratios)
         table.append(
-            [split, link, f"{fmean(ratios):.2f} ({listing})", f"{max(shares):.0%}", "{}, {}, {:g}".format(*choices[0])]
+            [split, link, f"{fmean(ratios):.2f} ({listing})", f"{max(shares):.1%}", "{}, {}, {:g}".format(*choices[0])]
         )
     print_table(
         ["Split", "Link", "Time / the grid's best (each seed)", "Pilots / grid, at most", "First seed's choice"], table

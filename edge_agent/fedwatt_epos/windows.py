@@ -11,8 +11,8 @@ SLOT_S = 1800.0
 SLOTS = 48
 BETA = 0.5  # a window's carbon is its local cost, and counts as much as the crowding
 ITERATIONS = 60
-EXCESS_WEIGHT = 2.0
-LONELY_WEIGHT = 1.0
+EXCESS_WEIGHT = 3.0
+LONELY_WEIGHT = 0.4
 
 
 def candidates(is_available: Array, length: int) -> Array:
@@ -45,8 +45,10 @@ class Crowding:
 
     def __call__(self, x: Array) -> Any:
         load = x + self.taken
-        # One device too many costs more than a whole window's carbon only where that is over a few percent of the cap.
-        excess = np.square(np.maximum(load - self.cap, 0)) * EXCESS_WEIGHT / max(0.1 * self.cap, 1)
+        # Gentle at first, so that devices can change places. At 5% over, a device costs more than any window's carbon.
+        leeway = max(0.05 * self.cap, 1)
+        over = np.maximum(load - self.cap, 0) / leeway
+        excess = EXCESS_WEIGHT * leeway * over * over * over
         # It falls with each device that joins others, so stragglers are drawn together one at a time.
         lonely = load * np.maximum(self.quorum - load, 0) * LONELY_WEIGHT / self.quorum
         return (excess + lonely).sum(-1) / (self.length * self.agents)

@@ -100,6 +100,32 @@ def test_a_rate_that_diverges_is_lowered(lab):
     assert result["lr"] < 8
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"eval_every": 25},
+        {
+            "server": {"session_timeout_s": 20, "aggregation_goal": 3},
+            "simulation": FLEET | {"uplink_mbps": [5, 5, 5, 1e-3]},
+        },
+        {"server": {"session_timeout_s": 5}, "local": {"steps": 2000, "lr": 0.01}},
+    ],
+    ids=["seldom scored", "a hopeless straggler", "too much work for the timeout"],
+)
+def test_awkward_tasks_are_tuned(lab, keys):
+    result = tune(
+        lab.task(**SLOW_START | {"simulation": FLEET} | keys), lab.folder / "t.toml", Options(max_pilots=8, threads=1)
+    )
+    assert result["reachable"]
+    assert len(result["pilots"]) > 4
+    assert simulated(lab.folder / "t.toml")["stop_reason"] == "accuracy reached 0.95"
+
+
+def test_auto_steps_work_longest_where_talk_takes_most_of_the_timeout(lab):
+    lab.simulate(local={"steps": "auto"}, simulation={"devices": 2, "uplink_mbps": 0.005})
+    assert min(row["steps"] for row in lab.sessions("version = 2")) > 50
+
+
 def test_bench_output_gives_the_step_time(lab, mlp_bundle):
     bench = json.loads(
         command("fedwatt-agent", "bench", mlp_bundle.folder, "--threads", 1, "--provider", "cpu", "--json").stdout

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedwatt_wire import envelope, planning
 from fedwatt_wire import messages as m
 from fedwatt_wire.schema import SchemaError
 from tests.support.samples import BLOB, DEVICE, assign
@@ -20,6 +21,9 @@ SAMPLES = [
     m.Receipt("s-1"),
     m.Want(BLOB.sha256, (0, 5)),
     m.Claim("abc", True),
+    planning.Place("p", 3, "a", ("b", "c"), 2, 40, 0, False, 10, 600, planning.Goal("rss", (1.5, 2))),
+    planning.Verdict("p", 1, 0, True, "AAAA", 3),
+    planning.Tally("p", "AAAA", 3, ("b",)),
 ]
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
@@ -30,29 +34,29 @@ JSON = st.recursive(
 
 @pytest.mark.parametrize("message", [*SAMPLES, m.Chunk(BLOB.sha256, 3, bytes(m.CHUNK_BYTES))], ids=type)
 def test_a_message_survives_the_round_trip(message):
-    assert m.decode(*m.encode(message)) == message
+    assert envelope.decode(*envelope.encode(message)) == message
 
 
 @given(st.sampled_from(SAMPLES), st.data())
 def test_any_value_in_any_field_is_refused_or_gives_a_valid_message(message, data):
-    kind, payload = m.encode(message)
+    kind, payload = envelope.encode(message)
     root = place = {"": json.loads(payload)}
     key = ""
     while isinstance(place[key], dict) and place[key] and data.draw(st.integers(0, 4)):
         place, key = place[key], data.draw(st.sampled_from(sorted(place[key])))
     place[key] = data.draw(JSON)
     with contextlib.suppress(SchemaError):
-        decoded = m.decode(kind, json.dumps(root[""]).encode())
-        assert m.decode(*m.encode(decoded)) == decoded
+        decoded = envelope.decode(kind, json.dumps(root[""]).encode())
+        assert envelope.decode(*envelope.encode(decoded)) == decoded
 
 
 @given(st.binary(max_size=50), st.integers(0, 10**6))
 def test_a_damaged_chunk_is_never_taken_for_the_original(data, position):
     chunk = m.Chunk(BLOB.sha256, 1, data)
-    payload = bytearray(m.encode(chunk)[1])
+    payload = bytearray(envelope.encode(chunk)[1])
     payload[position % len(payload)] ^= 1
     with contextlib.suppress(SchemaError):
-        decoded = m.decode("chunk", bytes(payload))
+        decoded = envelope.decode("chunk", bytes(payload))
         assert (decoded.sha256, decoded.index) != (chunk.sha256, chunk.index)
 
 
@@ -74,8 +78,8 @@ def test_a_damaged_chunk_is_never_taken_for_the_original(data, position):
 )
 def test_a_bad_message_is_refused(kind, payload):
     with pytest.raises(SchemaError):
-        m.decode(kind, payload)
+        envelope.decode(kind, payload)
 
 
 def test_unknown_fields_are_skipped():
-    assert m.decode("call", b'{"run": "a", "later": 1}') == m.Call("a")
+    assert envelope.decode("call", b'{"run": "a", "later": 1}') == m.Call("a")

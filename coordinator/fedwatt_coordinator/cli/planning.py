@@ -60,7 +60,7 @@ def predict(runs: tuple[Path, ...], concurrency: int, rounds: int | None, hours:
 @click.argument("task", metavar="TASK.toml", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="TUNED.toml", help="A plot goes beside it.")
 @click.option("--objective", type=click.Choice(get_args(Objective)), default="time", show_default=True)
-@click.option("--deadline-hours", type=float, help="[default: stop.max_hours]")
+@click.option("--deadline-hours", type=float, help="[default: stop.max_hours, if the file states it]")
 @click.option("--keep", type=click.Choice(get_args(Key)), multiple=True, help="Leave this setting as it is.")
 @click.option("--fit", multiple=True, metavar="RUN|BENCH.json", help="Measurements, as in simulation.fit.")
 @click.option("--method", type=click.Choice(["measured", "paper"]), default="measured", show_default=True)

@@ -29,7 +29,7 @@ class Pace:
 
 class Pacer:
     def __init__(self, task: Task) -> None:
-        self._batch_size, self._longest_s = task.local.batch_size, task.server.session_timeout_s / 2
+        self._batch_size, self._timeout_s = task.local.batch_size, task.server.session_timeout_s
         self._paces: OrderedDict[str, Pace] = OrderedDict()
         self._session_s = 0.0
         self._stranger: Pace | None = None
@@ -62,9 +62,9 @@ class Pacer:
         talk_s = min(known.talk_s if (known := pace or self._stranger) else 0.0, taken_s / 2)
         step_s = max((taken_s - talk_s) / steps, pace.step_s if pace else TINY_S)
         if pace and pace.sessions:
-            self._paces[lease.device] = replace(pace, step_s=min(1.25 * step_s, self._longest_s), is_overdue=True)
+            self._paces[lease.device] = replace(pace, step_s=min(1.25 * step_s, self._timeout_s), is_overdue=True)
         else:
-            self._paces[lease.device] = Pace(min(2 * step_s, self._longest_s), talk_s, 0)
+            self._paces[lease.device] = Pace(min(2 * step_s, self._timeout_s), talk_s, 0)
 
     def plan(self) -> None:
         """Set the common length of sessions, from the devices that delivered last."""
@@ -72,11 +72,13 @@ class Pacer:
             *islice((pace for pace in reversed(self._paces.values()) if pace.sessions and not pace.is_overdue), SAMPLE)
         ]
         if not timed:
-            self._session_s = self._session_s or self._longest_s * bool(self._paces)
+            self._session_s = self._session_s or self._timeout_s / 2 * bool(self._paces)
             return
         timed.sort(key=lambda pace: pace.talk_s + LEAST_STEPS * pace.step_s)
         slow = self._stranger = timed[int(SLOW_SHARE * len(timed))]
         talk_s, step_s, rows = (median(getattr(pace, key) for pace in timed) for key in ("talk_s", "step_s", "rows"))
         usual_steps = max(MAX_PASSES * rows / self._batch_size, LEAST_STEPS)
         work_s = min(WORK_PER_TALK * talk_s, min(usual_steps, MAX_STEPS / 4) * step_s)
-        self._session_s = min(max(talk_s + work_s, slow.talk_s + LEAST_STEPS * slow.step_s), self._longest_s)
+        self._session_s = min(
+            max(talk_s + work_s, slow.talk_s + LEAST_STEPS * slow.step_s), (talk_s + self._timeout_s) / 2
+        )

@@ -66,10 +66,12 @@ def print_sweep(rows: Sequence[dict[str, Any]]) -> None:
 def print_tuning(result: dict[str, Any]) -> None:
     console = plain_console()
     console.print(", ".join(f"{key} = {value}" for key, value in result["changes"].items()), style="bold")
-    console.print(f"A mean session talks for {duration(result['talk_s'])} and works for {duration(result['work_s'])}.")
+    console.print(
+        f"A typical session talks for {duration(result['talk_s'])} and works for {duration(result['work_s'])}."
+    )
     if result["duration_interval_s"]:
         console.print(
-            f"Simulated, the target takes {result['versions']} versions, "
+            f"Simulated, the target is met at version {result['versions']}, after "
             f"{with_range(result['duration_s'], 's', result['duration_interval_s'])} and "
             f"{with_range(result['co2e_g'], 'g CO2e', result['co2e_interval_g'])}. The {result['confidence']:.0%} "
             f"intervals are from {result['seeds']['run']} seeds, of which {result['seeds']['reached']} reached it."
@@ -81,4 +83,4 @@ def print_tuning(result: dict[str, Any]) -> None:
             f"The first pilot, at batch {first['batch_size']}, {first['steps']} steps and lr {first['lr']:g}, took "
             f"{duration(first['duration_s'])} and {figure(first['co2e_g'])} g."
         )
-    console.print(f"Wrote {result['task']} and {result['plot']}, after {len(result['pilots'])} pilots.")
+    console.print(f"Wrote {result['task']} and {result['plot']}, after {len(result['pilots'])} pilots and checks.")

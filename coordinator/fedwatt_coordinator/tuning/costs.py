@@ -21,13 +21,13 @@ SAMPLE = 50
 
 @dataclass(frozen=True)
 class VersionCost:
-    """`talk_s` and `work_s` are those of a mean session, and `longest_s` the slowest one's whole."""
+    """`talk_s` and `work_s` are medians, and `sessions_s` has each sampled device's whole session."""
 
     duration_s: float
     co2e_g: float
     talk_s: float
     work_s: float
-    longest_s: float
+    sessions_s: Array
 
 
 class Costs:
@@ -64,11 +64,11 @@ class Costs:
         server_g = co2e_g(
             self._prices.server_j(updates * fleet.server.update_cpu_s), self._prices.server_grid.g_per_kwh
         )
-        talk_s = float((seconds - work_s).mean())
+        talk_s = float(np.median(seconds - work_s))
         return VersionCost(
             duration_s + fleet.server.version_s,
             devices_g + server_g,
             talk_s,
-            float(work_s.mean()),
-            float(seconds.max()),
+            float(np.median(work_s)),
+            seconds,
         )

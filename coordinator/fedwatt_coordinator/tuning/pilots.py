@@ -1,11 +1,14 @@
 """Pilot simulations, which are cut short once they have shown enough."""
 
+import logging
 import math
 import tempfile
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedwatt_coordinator.engine.stopping import target_reason
 from fedwatt_coordinator.run import Run
@@ -14,8 +17,10 @@ from fedwatt_coordinator.simulation import Simulator
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_coordinator.tuning.convergence import Curve
 from fedwatt_coordinator.tuning.costs import Costs
-from fedwatt_coordinator.tuning.space import Objective, Setting, changed
-from fedwatt_wire.manifest import step_kind
+from fedwatt_coordinator.tuning.space import Objective, Setting, changed, nearest_steps
+from fedwatt_wire.manifest import Array, step_kind
+
+log = logging.getLogger(__name__)
 
 UNSTATED_MAX_VERSIONS = 1000
 MAX_HOURS = 24 * 365.0
@@ -54,18 +59,33 @@ class Pilots:
 
     def __init__(self, task: Task, world: World, costs: Costs, stated: Container[str], threads: int | None) -> None:
         self._task, self._world, self._costs, self._stated, self._threads = task, world, costs, stated, threads
+        self._must_fit: Array = np.zeros(0, int)
+        self.eval_every = task.eval_every
         self.max_versions = task.stop.max_versions if "stop.max_versions" in stated else UNSTATED_MAX_VERSIONS
 
     def changes(self, setting: Setting) -> dict[str, Any]:
-        changes, needed_s = setting.changes(self._task), 2 * self._costs.of(setting).longest_s
+        changes, needed_s = setting.changes(self._task), 2 * self._costs.of(setting).sessions_s.max()
         if "server.session_timeout_s" not in self._stated and needed_s > self._task.server.session_timeout_s:
             changes["server.session_timeout_s"] = math.ceil(needed_s)
         return changes
 
+    def within_timeout(self, start: Setting, *, may_change: bool) -> Setting:
+        """The start, with few enough steps that most devices finish. Those that then do must always be able to."""
+        while may_change and start.steps > 1 and self._fitting(start).mean() <= 0.5:
+            start = replace(start, steps=nearest_steps(start.steps / 2))
+        self._must_fit = self._fitting(start)
+        if not self._must_fit.all():
+            log.warning("%.0f%% of the devices are too slow for session_timeout_s", 100 * (~self._must_fit).mean())
+        return start
+
     def fits_timeout(self, setting: Setting) -> bool:
-        """No device may be shut out by work that it cannot finish."""
+        return bool(self._fitting(setting)[self._must_fit].all())
+
+    def _fitting(self, setting: Setting) -> Array:
         is_stated = "server.session_timeout_s" in self._stated
-        return not is_stated or self._costs.of(setting).longest_s < 0.8 * self._task.server.session_timeout_s
+        return self._costs.of(setting).sessions_s < (
+            0.9 * self._task.server.session_timeout_s if is_stated else math.inf
+        )
 
     def run(self, setting: Setting, halts: Halts, seed_offset: int = 0) -> Pilot:
         limits = {"stop.max_versions": self.max_versions, "stop.max_hours": MAX_HOURS, "stop.max_co2e_g": None}

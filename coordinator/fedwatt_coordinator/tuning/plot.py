@@ -23,8 +23,8 @@ def plot(search: Search, costs: Costs, chosen: Pilot, path: Path) -> None:
     session, total = figure.subplots(1, 2)
     session.plot(steps, [costs.of(each).talk_s for each in settings], label="talk: download and upload")
     session.plot(steps, [costs.of(each).work_s for each in settings], label="work: local steps")
-    session.set(title="A mean session", ylabel="seconds")
-    if chosen.has_reached and chosen.versions:
+    session.set(title="A typical session", ylabel="seconds")
+    if chosen.has_reached:
         low, middle, high = search.forecast(settings, _BAND, aim)[1].T
         total.plot(steps, middle, color="tab:green", label="model, with its 90% band")
         total.fill_between(steps, low, high, color="tab:green", alpha=0.15)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Sequence
 from statistics import NormalDist
 
@@ -10,7 +11,7 @@ import numpy as np
 from fedwatt_coordinator.tuning.convergence import Convergence
 from fedwatt_coordinator.tuning.costs import Costs
 from fedwatt_coordinator.tuning.pilots import Halts, Pilot, Pilots
-from fedwatt_coordinator.tuning.space import Objective, Setting, Space
+from fedwatt_coordinator.tuning.space import LEAPS, Objective, Setting, Space
 from fedwatt_wire.manifest import Array
 
 log = logging.getLogger(__name__)
@@ -60,45 +61,46 @@ class Search:
     def reach(self, max_pilots: int) -> None:
         """Look for any setting that reaches the target. Pilots get longer only while that brings it nearer."""
 
-        def beyond(versions: int, operations: float) -> Halts:
-            return lambda p: p.versions >= versions and p.operations >= operations and not 1 <= p.curve.shortfall() < 3
+        def beyond(scores: int, operations: float) -> Halts:
+            return lambda p: len(p.curve.errors) > scores and p.operations >= operations and p.curve.shortfall() >= 3
 
-        best = self.fly(self._space.start, beyond(FIRST_VERSIONS, 0))
-        failed: set[Setting] = set()
-        while not self.ranked() and len(self.pilots) < max_pilots:
-            was_halted = best.versions and best.versions < self._runner.max_versions
-            moves = [
-                *filter(self._runner.fits_timeout, self._space.leaps(best.setting)),
-                *[best.setting] * bool(was_halted),
-            ]
-            untried = [
-                m for m in moves if m not in failed and (m == best.setting or all(p.setting != m for p in self.pilots))
-            ]
-            if not untried or (best.versions and len(self.pilots) > len(moves) and best.curve.shortfall() > FAR_OFF):
+        best = self.fly(self._space.start, beyond(max(FIRST_VERSIONS // self._runner.eval_every, 2), 0))
+        leaps, idle = deque(LEAPS), 0
+        while not self.ranked() and len(self.pilots) < max_pilots and idle < len(leaps):
+            setting, is_longer = self._space.leap(best.setting, *leaps[0]), leaps[0][1] == 1
+            leaps.rotate(-1)
+            idle += 1
+            is_new = (
+                0 < best.versions < self._runner.max_versions
+                if is_longer
+                else all(p.setting != setting for p in self.pilots)
+            )
+            if is_new and self._runner.fits_timeout(setting):
+                pilot = self.fly(setting, beyond(2, (4 if is_longer else 2) * best.operations))
+                is_better = pilot.curve.least_error < (1 - MIN_ERROR_GAIN) * best.curve.least_error
+                if is_better or (not best.versions and setting.lr < best.setting.lr):
+                    best, idle = pilot, 0
+            if leaps[0] == LEAPS[0] and best.versions and best.curve.shortfall() > FAR_OFF and idle > 1:
                 return
-            pilot = self.fly(untried[0], beyond(2, (4 if untried[0] == best.setting else 2) * best.operations))
-            if pilot.curve.least_error < (1 - MIN_ERROR_GAIN) * best.curve.least_error or (
-                not best.versions and pilot.setting.lr < best.setting.lr
-            ):
-                best = pilot
-            else:
-                failed.add(pilot.setting)
 
     def improve(self, max_pilots: int) -> None:
         while len(self.pilots) < max_pilots and (setting := self._most_promising()):
             self.fly(setting, self._cannot_win())
 
     def model(self) -> Convergence:
-        seen = [pilot for pilot in self.pilots if pilot.versions]
+        seen = [pilot for pilot in self.pilots if pilot.has_reached or len(pilot.curve.errors) > 1]
         # Far from its target, a curve says little but that the setting is poor.
         versions = [min(pilot.versions_needed, 10 * (pilot.versions + 1)) for pilot in seen]
-        doubts = [0 if p.has_reached else 0.25 * math.log(v / p.versions) for p, v in zip(seen, versions, strict=True)]
+        doubts = [
+            0 if p.has_reached else 0.25 * math.log(v / max(p.versions, 1)) for p, v in zip(seen, versions, strict=True)
+        ]
         return Convergence([pilot.setting for pilot in seen], versions, doubts)
 
     def forecast(self, settings: Sequence[Setting], deviations: Array, aim: Objective) -> tuple[Array, Array]:
         """The versions and the cost to the target, for each setting at each of the `deviations` from the mean."""
         best, (mean, spread) = self.ranked()[0], self.model().log_versions(settings)
-        versions = np.ceil(np.exp(np.minimum(mean[:, None] + spread[:, None] * deviations, 30)))
+        every = self._runner.eval_every
+        versions = every * np.ceil(np.exp(np.minimum(mean[:, None] + spread[:, None] * deviations, 30)) / every)
         return versions, self._cost(settings, versions, best, aim)
 
     def _cost(self, settings: Sequence[Setting], versions: Array, best: Pilot, aim: Objective) -> Array:
@@ -125,7 +127,7 @@ class Search:
 
     def _most_promising(self) -> Setting | None:
         best, aim = self.ranked()[0], self.aim
-        if not best.versions or not (settings := [*filter(self._is_open, self._space.around(best.setting))]):
+        if not (settings := [*filter(self._is_open, self._space.around(best.setting))]):
             return None
         versions, costs = self.forecast(settings, _QUANTILES, aim)
         gains = np.maximum(np.log(best.cost(aim) / costs), 0) * (versions <= self._runner.max_versions)
@@ -144,7 +146,7 @@ class Search:
         def halts(pilot: Pilot) -> bool:
             used = max(pilot.cost(aim) / best, pilot.duration_s / self._deadline_s if aim == "carbon" else 0)
             return used * (1 + 0.5 / pilot.versions) >= 1 or (
-                used > 0.4 and pilot.versions >= 4 and used * pilot.curve.shortfall() > 4
+                used > 0.4 and len(pilot.curve.errors) > 4 and used * pilot.curve.shortfall() > 4
             )
 
         return halts

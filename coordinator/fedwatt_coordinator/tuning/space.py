@@ -1,7 +1,7 @@
 """The settings that the tuner may choose from."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal, get_args
@@ -14,6 +14,17 @@ Objective = Literal["time", "carbon"]
 FREE: dict[Objective, tuple[Key, ...]] = {"time": get_args(Key)[:3], "carbon": get_args(Key)}
 STEPS = sorted({1, *(base << power for base in (2, 3) for power in range(13))})
 MAX_LR_FACTOR = 2**10
+ALWAYS_ALLOWED_STEPS, MAX_PASSES = 128, 32
+# What may help a run that falls short of its target. A factor of 1 runs the same setting for longer.
+LEAPS: tuple[tuple[Key, float], ...] = (
+    ("lr", 4),
+    ("steps", 4),
+    ("lr", 0.25),
+    ("batch_size", 4),
+    ("steps", 0.25),
+    ("concurrency", 4),
+    ("lr", 1),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Space:
     free: Collection[Key]
     batch_sizes: range  # the powers of two in it are allowed
     devices: int
+    rows: int  # of a typical device
 
     def _values(self, key: Key, centre: Setting, factors: Collection[float]) -> set[Any]:
         value = getattr(centre, key)
@@ -85,18 +97,11 @@ class Space:
             "lr": far,
         }
         axes = (sorted(self._values(key, centre, factors.get(key, near)), key=str) for key in get_args(Key))
-        return [Setting(*values) for values in product(*axes)]
+        return [*filter(self._is_moderate, (Setting(*values) for values in product(*axes)))]
 
-    def leaps(self, centre: Setting) -> Iterator[Setting]:
-        """What may help a run that falls short of its target, the likeliest first."""
-        moves: tuple[tuple[Key, float], ...] = (
-            ("steps", 4),
-            ("lr", 4),
-            ("lr", 0.25),
-            ("batch_size", 4),
-            ("steps", 0.25),
-            ("concurrency", 4),
-        )
-        for key, factor in moves:
-            values = self._values(key, centre, [factor]) - {getattr(centre, key)}
-            yield from (replace(centre, **{key: value}) for value in values)
+    def leap(self, centre: Setting, key: Key, factor: float) -> Setting:
+        moved = (replace(centre, **{key: value}) for value in self._values(key, centre, [factor]))
+        return next((each for each in moved if each != centre and self._is_moderate(each)), centre)
+
+    def _is_moderate(self, setting: Setting) -> bool:
+        return setting.steps <= max(self.start.steps, ALWAYS_ALLOWED_STEPS, MAX_PASSES * self.rows / setting.batch_size)

@@ -31,7 +31,7 @@ class TaskFile:
         task = load_task(path, simulated=True)
         if task.stop.target is None or task.simulation is None:
             raise FedwattError(f"{path}: it has no stop.target to tune for; add one")
-        if out.is_dir() or out.suffix.lower() == ".png" or not out.parent.is_dir():
+        if out.is_dir() or out.suffix.lower() != ".toml" or not out.parent.is_dir():
             raise FedwattError(f"{out}: it cannot be the tuned task; name a .toml file in a folder that exists")
         self.task = replace(
             task,

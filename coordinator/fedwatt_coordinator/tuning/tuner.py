@@ -72,6 +72,8 @@ def _space(task: Task, world: World, options: Options) -> Space:
     free, sizes = [key for key in FREE[options.objective] if key not in options.keep], _batch_sizes(task, world)
     if "lr" in free and not task.local.lr:
         raise FedwattError("local.lr is 0, so nothing is learnt; set a rate to start from")
+    if "steps" not in free and not task.local.steps:
+        raise FedwattError("--keep steps needs a number for local.steps, as the pilots run on steps; give one")
     rows = median_low(member.data.size for member in world.members.values())
     steps = planned(rows, task.local, sizes.start).steps
     start = Setting(
@@ -82,7 +84,7 @@ def _space(task: Task, world: World, options: Options) -> Space:
         task.server.mode,
         None,
     )
-    return Space(start, free, sizes, len(world.members))
+    return Space(start, free, sizes, len(world.members), rows)
 
 
 def _by_the_paper(task: Task, world: World, space: Space) -> Setting:
@@ -142,12 +144,14 @@ def _obstacle(task: Task, runs: Sequence[Pilot], pilots: int, deadline_s: float)
         best = f"{stop.metric} {quality:.4g}, in {duration_s:,.3g} s" if quality is not None else "no score"
         return (
             f"the target of {stop.target:g} looks unreachable: the best of {pilots} pilots had {best}; "
-            "ease stop.target, or raise stop.max_versions"
+            f"ease stop.target{', or raise stop.max_versions' * runs[0].reason.startswith('max_versions')}"
         )
+    if len(runs) > 1 and not any(run.has_reached for run in runs[1:]):
+        return "only one seed in three reached the target, so it may be unreachable; ease it or the task's limits"
     if duration_s > deadline_s:
         return (
             f"the deadline of {deadline_s / 3600:.3g} hours is unreachable: the quickest setting found needs "
-            f"{duration_s / 3600:.3g} hours; allow more, or ease stop.target"
+            f"{duration_s / 3600:.3g} hours; raise --deadline-hours and stop.max_hours, or ease stop.target"
         )
     if stop.max_co2e_g and co2e_g > stop.max_co2e_g:
         return (
@@ -165,36 +169,33 @@ def tune(
     task, objective = file.task, options.objective
     if options.method == "paper" and objective != "time":
         raise FedwattError("the paper's closed form knows only time; drop --method paper, or use --objective time")
-    if (
-        not (
-            deadline_s := 3600
-            * min(
-                task.stop.max_hours if options.deadline_hours is None else options.deadline_hours, task.stop.max_hours
-            )
-        )
-        > 0
-    ):
+    limits_h = [options.deadline_hours, task.stop.max_hours if "stop.max_hours" in file.stated else None]
+    if not (deadline_s := 3600 * min([*(hours for hours in limits_h if hours is not None), math.inf])) > 0:
         raise FedwattError("--deadline-hours must be above 0")
     with ExitStack() as stack:
         world = World(task, stack)
         costs, space = Costs(task, world), _space(task, world, options)
         pilots = Pilots(task, world, costs, file.stated, options.threads)
+        space = replace(space, start=pilots.within_timeout(space.start, may_change="steps" in space.free))
         search, checks = Search(space, costs, pilots, objective, deadline_s), list[Pilot]()
         if options.method == "paper":
             search.fly(_by_the_paper(task, world, space), lambda p: p.versions >= 50 and p.curve.shortfall() > 100)
         else:
             search.reach(max_pilots := options.max_pilots or PILOTS_PER_KEY * max(len(space.free), 1))
-            if search.ranked():
+            if search.ranked() and search.ranked()[0].versions:
                 search.improve(max_pilots)
         if not any(pilot.versions or pilot.has_reached for pilot in search.pilots):
             raise FedwattError(f"{task_file}: {search.pilots[0].reason}")
+        if search.pilots[0].has_reached and not search.pilots[0].versions:
+            raise FedwattError(f"{task_file}: the untrained model already meets stop.target; set a harder one")
         runs = _confirmed(search, pilots, deadline_s, checks) if search.ranked() else [search.closest()]
-    setting, versions = runs[0].setting, max(run.versions for run in runs)
-    room = (
-        {}
-        if "stop.max_versions" in file.stated or 2 * versions <= task.stop.max_versions
-        else {"stop.max_versions": 2 * versions}
-    )
+    setting = runs[0].setting
+    needs = {"max_versions": max(run.versions for run in runs), "max_hours": max(run.duration_s for run in runs) / 3600}
+    room = {
+        f"stop.{key}": math.ceil(2 * need)
+        for key, need in needs.items()
+        if f"stop.{key}" not in file.stated and 2 * need > getattr(task.stop, key)
+    }
     file.write(changes := pilots.changes(setting) | room)
     plot(search, costs, runs[0], picture := Path(out).with_suffix(".png"))
     (duration_s, duration_interval_s), (co2e_g, co2e_interval_g) = (_prediction(runs, each) for each in FREE)
