@@ -19,6 +19,8 @@ SHAPES = {
     "300 agents": {"agents": 300},
     "2 plans": {"plans": 2},
     "10 values": {"values": 10},
+    "50 values": {"values": 50},
+    "a fixed peak": {"peak": 5},
     "10 iterations": {"iterations": 10},
     "20 iterations": {"iterations": 20},
     "100 iterations": {"iterations": 100},
@@ -33,6 +35,8 @@ def final_costs(name: str, seed: int, shape: dict) -> list[float]:
     options = dict(shape)
     agents, count, values = (options.pop(key, None) for key in ("agents", "plans", "values"))
     plans = [each[:count, :values] for each in epos_plans(name, seed)[:agents]]
+    if peak := options.pop("peak", 0):  # that no choice of plans can flatten
+        plans = [each + peak * (np.arange(each.shape[1]) < 10) / 10 for each in plans]
     if kind := options.get("cost"):
         options["cost"] = kind(np.sin(np.linspace(0, 6, plans[0].shape[1])))
     # The best correlation is -1.

@@ -11,13 +11,11 @@ from scipy import optimize, sparse
 
 from fedwatt_agent.planning.timetable import day_cost, day_plans, session_watts
 from fedwatt_coordinator.planning.days import DAY_S, day_goals
-from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.settings import Carbon, Schedule, Simulation, Task
-from fedwatt_coordinator.simulation import simulate
 from fedwatt_coordinator.simulation.fleet import deal_hardware
 from fedwatt_coordinator.simulation.presence import available_slots
 from fedwatt_coordinator.store.prices import Prices
-from fedwatt_coordinator.task import load_task
+from fedwatt_coordinator.sweep import load_grid, sweep
 from fedwatt_epos import solve
 from fedwatt_epos.windows import BETA, ITERATIONS, SLOTS
 
@@ -92,34 +90,31 @@ def month() -> None:
 
 
 def training() -> None:
+    """The same run with and without a schedule, begun at noon on the first of each month."""
     lay_out_fashion_mlp(folder := work_folder("green_schedule"))
     from_hour, hours = (each.tolist() for each in habits(100, np.random.default_rng(0)))
-    fleet = {"data": "train.npz", "countries": "GB", "start": START.isoformat(), "step_overhead_s": 15}
-    fleet |= {"available_from_hour": from_hour, "available_hours": hours}
-    table = []
-    for name, schedule in ("Whenever plugged in", None), ("Scheduled", {}):
+    fleet = {"data": "train.npz", "countries": "GB", "step_overhead_s": 15}
+    ways = {"Whenever plugged in": None, "Scheduled": {"window_hours": 2, "max_devices": 50}}
+    runs = {}
+    for name, schedule in ways.items():
         task = write_task(
             folder / "task.toml",
-            eval_every=100,
-            stop={"max_versions": 300, "max_hours": 24 * 30},
-            server={"session_timeout_s": 1200},
+            eval_every=120,
+            stop={"max_versions": 120},
+            server={"mode": "async", "concurrency": 50, "aggregation_goal": 10, "session_timeout_s": 1200},
             carbon={"intensity": str(real_data() / "grid/gb_2020.csv"), "server_country": "GB"},
-            simulation=fleet,
+            simulation=fleet | {"available_from_hour": from_hour, "available_hours": hours},
             schedule=schedule,
+            sweep={"simulation.start": [START.replace(month=month).isoformat() for month in range(1, 13)]},
         )
-        simulate(load_task(task, simulated=True), folder / name)
-        run = summarise(folder / name)
-        figures = run["duration_s"] / 3600, run["energy_j"] / 3600, run["co2e_g"]["total"]
-        table.append(
-            [
-                name,
-                f"{run['metrics']['accuracy']:.1%}",
-                run["sessions"]["total"],
-                len(run["devices"]),
-                *(f"{x:.1f}" for x in figures),
-            ]
+        rows = sweep(load_grid(task), folder / "sweep")
+        runs[name] = np.array(
+            [(100 * r["quality"], r["duration_s"] / 3600, r["energy_j"] / 3600, r["co2e_g"]) for r in rows]
         )
-    print_table(["Training", "Accuracy", "Sessions", "Devices", "Hours", "Wh", "g CO2e"], table)
+    table = [[name, *(f"{mean:.1f}" for mean in figures.mean(0))] for name, figures in runs.items()]
+    print_table(["Training", "Accuracy %", "Hours", "Wh", "g CO2e"], table)
+    plain, scheduled = (figures[:, -1] for figures in runs.values())
+    print("Saving by month:", ", ".join(f"{saving:.0%}" for saving in 1 - scheduled / plain))
 
 
 if __name__ == "__main__":

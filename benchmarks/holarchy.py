@@ -48,6 +48,12 @@ def index(results: list[dict], way: str) -> str:
     return mean_of([improvement_index(r["baseline"]["global_cost"][-1], r[way]["global_cost"][-1]) for r in results])
 
 
+def from_one_start(result: dict) -> tuple[list[float], list[float]]:
+    """A holarchic first iteration begins with the baseline's, and both falls are measured from there."""
+    baseline = result["baseline"]["global_cost"]
+    return baseline, [baseline[0], *result["runtime partial"]["global_cost"]]
+
+
 def at_budget(results: list[dict], counted: str, budget: int) -> str:
     """Each side's cost after the last iteration that the budget pays for in whole."""
     indices = []
@@ -82,9 +88,7 @@ if __name__ == "__main__":
         ours = chosen(results, children=children, lam=0)
         runs = [result["runtime partial"] for result in ours]
         counts = (f"{np.mean([run[key][1] for run in runs]):,.0f}" for key in KEPT[1:])
-        performance = np.mean(
-            [relative_performance(r["baseline"]["global_cost"], r["runtime partial"]["global_cost"]) for r in ours]
-        )
+        performance = np.mean([relative_performance(*from_one_start(r)) for r in ours])
         budgets = (at_budget(ours, counted, budget) for counted in KEPT[1:] for budget in BUDGETS)
         table.append([children, *counts, f"{performance:.3f}", *budgets])
     names = (f"{kind} {budget:,}" for kind in ("total", "synchronised") for budget in BUDGETS)

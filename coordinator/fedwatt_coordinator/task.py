@@ -7,8 +7,8 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
+from fedwatt_coordinator.documents import read_toml
 from fedwatt_coordinator.settings import Task
-from fedwatt_coordinator.toml import read_toml
 from fedwatt_power import PowerError, find_country
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import SchemaError, structure

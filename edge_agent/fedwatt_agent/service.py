@@ -72,7 +72,7 @@ class Agent:
         self._worker = Worker(settings.data, self._cache, state.folder, self._choice)
         self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
         self._logic = session.SessionLogic(settings.description.device, state.logs(), Random())
-        self._timetable = Timetable(settings.description.device, Habits(settings.available, state))
+        self._timetable = Timetable(settings.description.device, Habits(settings.available, state), state)
         self._planner = Planner(self._link, self.name, self._timetable.part_in)
         self._events: deque[session.Event] = deque()
         self._outbound = Outbound()

@@ -77,11 +77,13 @@ def named_cost(name: CostName, goal: ArrayLike = (), scaling: Scaling = "std") -
 
 def on_batches(cost: Cost, response: Array) -> Cost:
     """A user's cost may take only one response at a time. `response` is one to try it on."""
+    if isinstance(cost, type) or not callable(cost):
+        raise EposError(f"the cost must be a function of a response, such as Variance() or Rss(goal), not {cost!r}")
     if isinstance(cost, Matching) and len(cost.goal) != len(response):
         raise EposError(f"the goal has {len(cost.goal)} values and a plan {len(response)}; make them equally long")
     if isinstance(cost, Variance | Matching):
         return cost
-    batch = response * np.arange(1, 7).reshape(2, 3, 1)
+    batch = response + (1 + np.abs(response).max()) * np.random.default_rng(0).random((2, 3, len(response))) ** 3
     if (each := np.apply_along_axis(cost, -1, batch)).shape != (2, 3):
         raise EposError("the cost must give one number for a response")
     try:

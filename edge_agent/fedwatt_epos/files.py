@@ -14,7 +14,8 @@ from fedwatt_epos.errors import EposError
 
 LocalCost = Literal["index", "disc", "pref"]
 MAX_FILE_BYTES = 256 * 2**20
-_TITLE = re.compile(r"(?i)(?!(nan|inf(inity)?)\b)[^\W\d_]")
+# It starts with a word, and is not a plan whose score was mistyped.
+_TITLE = re.compile(r'(?i)(?!(nan|inf(inity)?)\b|[^:]*:[-+.\d e"]+[,;\t][-+.,;\d\se"]+$)[^\W\d_]')
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ def read_plans(file: str | os.PathLike[str]) -> AgentPlans:
         score, colon, values = line.partition(":")
         if not colon:
             raise EposError(f"{place}: it has no colon; write each plan as score:v1,v2,...")
-        scores.append(_numbers(score.strip('" \t').replace(",", "."), place)[0])
+        if len(own := _numbers(score.strip('" \t').replace(",", "."), place)) > 1:
+            raise EposError(f"{place}: it has several numbers before its colon; give one score")
+        scores.append(own[0])
         rows.append(_numbers('"' * line.startswith('"') + values, place))
         if len(rows[-1]) != len(rows[0]):
             raise EposError(f"{place}: it has {len(rows[-1])} values, and the first plan {len(rows[0])}; mend one")

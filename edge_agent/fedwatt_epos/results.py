@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from fedwatt_epos.costs import Array
+from fedwatt_epos.errors import EposError
 
 Variant = Literal["classic", "priced"]
 
@@ -39,4 +40,6 @@ def improvement_index(baseline: float, holarchic: float) -> float:
 
 def relative_performance(baseline: Array, holarchic: Array) -> float:
     """Equation 5, from two runs' costs: how far the holarchy's fell, as a share of the baseline's fall."""
+    if baseline[0] == baseline[-1]:
+        raise EposError("the baseline's cost did not fall, so there is nothing to compare with")
     return float((holarchic[0] - holarchic[-1]) / (baseline[0] - baseline[-1]))

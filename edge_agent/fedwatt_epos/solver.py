@@ -19,7 +19,6 @@ DEFAULT_ITERATIONS = 40
 MAX_ITERATIONS = 100_000
 MAX_MAGNITUDE = 1e100
 MAX_FINAL_CLIMBS = 5
-MIN_PRICED_AGENTS, MIN_PRICED_ITERATIONS = 100, 40
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,10 @@ class Holarchy:
     tau: int = 5
 
 
-def default_variant(cost: Cost, agents: int, children: int, iterations: int, *, is_weighted: bool) -> Variant:
+def _default_variant(cost: Cost, tree: Tree, values: int, iterations: int, *, is_weighted: bool) -> Variant:
     """Priced where `benchmarks/epos.py` found it to hold up."""
-    is_large = agents >= MIN_PRICED_AGENTS and iterations >= MIN_PRICED_ITERATIONS
-    return "priced" if isinstance(cost, Variance) and is_large and children == 2 and not is_weighted else "classic"
+    is_large = tree.size >= 100 and values >= 50 and iterations >= 40 and 2 <= tree.children <= 5
+    return "priced" if isinstance(cost, Variance) and is_large and not is_weighted else "classic"
 
 
 def weights_of(alpha: ArrayLike, beta: ArrayLike, lam: ArrayLike, agents: Array) -> Weights:
@@ -55,7 +54,7 @@ def checked_plans(plans: Sequence[ArrayLike], local_costs: Sequence[ArrayLike] |
         arrays = [np.asarray(plans[agent], float) for agent in agents]
         if not all(each.ndim == 2 and each.size and each.shape[1] == arrays[0].shape[1] for each in arrays):
             raise ValueError
-    except ValueError:
+    except (ValueError, TypeError):
         raise EposError(
             "each agent needs one or more plans, as rows of numbers, and all must be equally long"
         ) from None
@@ -72,8 +71,8 @@ def checked_plans(plans: Sequence[ArrayLike], local_costs: Sequence[ArrayLike] |
 
 
 def _check_holarchy(holarchy: Holarchy, tree: Tree, variant: Variant | None) -> None:
-    if holarchy.scheme not in get_args(Scheme) or holarchy.tau < 1:
-        raise EposError(f"a holarchy needs one of the schemes {get_args(Scheme)}, and a tau of 1 or more")
+    if not isinstance(holarchy, Holarchy) or holarchy.scheme not in get_args(Scheme) or holarchy.tau < 1:
+        raise EposError(f"give Holarchy(scheme) with one of {get_args(Scheme)}, and a tau of 1 or more")
     if holarchy.branch is not None and not 0 <= holarchy.branch < max(len(tree.children_of(0)), 1):
         raise EposError(f"the root has {len(tree.children_of(0))} branches; number them from 0")
     if variant == "priced":
@@ -108,8 +107,12 @@ def solve(
     if holarchy:
         _check_holarchy(holarchy, tree, variant)
     is_weighted = bool(holarchy) or weights.alpha is not None or weights.lam is not None
-    variant = variant or default_variant(cost, len(agents), children, iterations, is_weighted=is_weighted)
-    state, price, slots = State(tree, agents, joined, cost, weights, seed or 0), Price(iterations), np.argsort(agents)
+    variant = variant or _default_variant(cost, tree, joined.values.shape[1] - 2, iterations, is_weighted=is_weighted)
+    state, price, slots = (
+        State(tree, agents, joined, cost, weights, int(seed or 0)),
+        Price(iterations),
+        np.argsort(agents),
+    )
     picks, totals, costs, messages = list[Array](), list[Array](), list[float](), list[tuple[int, int]]()
 
     def note() -> None:

@@ -13,7 +13,7 @@ from fedwatt_epos.costs import Array, Cost, Variance
 from fedwatt_epos.errors import EposError
 
 MAX_EXHAUSTIVE_CHILDREN = 8
-# Closer than this share of the largest score is a tie, so that rounding never decides.
+# Closer than this share of the scores is a tie, so that rounding never decides.
 TIE = 1e-11
 PRICE_MEMORY, PRICE_WEIGHT, PRICED_SHARE = 0.9, 0.1, 0.8
 
@@ -89,7 +89,7 @@ def _lowest(scores: Array, chances: Array) -> Array:
     least, most = scores.min(1, keepdims=True), scores.max(1, keepdims=True)
     if np.isnan(least).any():
         raise EposError("the cost is NaN for some response; make it a number for every one")
-    size = np.maximum(np.abs(least), np.abs(np.where(np.isinf(most), least, most)))
+    size = np.abs(least) + np.minimum(np.abs(most), 1)  # a forbidding penalty must not make the rest alike
     tied = np.cumsum(scores <= least + TIE * size, 1)
     return np.asarray((tied <= chances[:, None] * tied[:, -1:]).sum(1))
 

@@ -15,6 +15,12 @@ EXCESS_WEIGHT = 3.0
 LONELY_WEIGHT = 0.4
 
 
+def whole_slots(by_minute: Array) -> Array:
+    """The slots in all of which a device is available. If there are none, those in any of which it is."""
+    by_slot = by_minute.reshape(SLOTS, -1)
+    return np.asarray(by_slot.all(1) if by_slot.all(1).any() else by_slot.any(1))
+
+
 def candidates(is_available: Array, length: int) -> Array:
     """Every window of `length` slots in which the device is available, or else its longest. With none, it rests."""
     before = np.concatenate([[0], np.cumsum(is_available)])

@@ -22,7 +22,7 @@ def test_hours_as_people_type_them(text):
     assert parse_hours(text) == (22 * 60, 7 * 60)
 
 
-@pytest.mark.parametrize("text", ["", "night", "22:00", "25-7", "22:61-7", "13pm-2am"])
+@pytest.mark.parametrize("text", ["", "night", "22:00", "25-7", "22:61-7", "13pm-2am", "9-11pm"])
 def test_what_is_no_range_of_hours(text):
     with pytest.raises(FedwattError, match="22:00-07:00"):
         parse_hours(text)

@@ -52,7 +52,7 @@ class Network:
             return [(None, Placed("p"))]
         if node is None:
             return []
-        return node.ask(message, self.now_s) if isinstance(message, Ask) else node.handle(sender, message, self.now_s)
+        return node.ask(self.now_s) if isinstance(message, Ask) else node.handle(sender, message, self.now_s)
 
     def run(self):
         while not self.convener.is_done:

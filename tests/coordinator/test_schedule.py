@@ -43,6 +43,22 @@ def test_a_simulated_fleet_trains_in_its_clean_hours_each_day_and_leaves_no_one_
     assert report["co2e_g"]["upload"] < 0.6 * unplanned["co2e_g"]["upload"]
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("stop", [{"max_versions": 60}, {"target": 0.8}])
+def test_the_country_with_the_later_clean_hours_still_gets_its_turn(lab, mode, stop):
+    write_grid(lab.folder / "fr.csv", range(2, 8))
+    write_grid(lab.folder / "in.csv", range(14, 20))
+    keys = {
+        "carbon": {"intensity": ["FR=fr.csv", "IN=in.csv"]},
+        "simulation": {"devices": 40, "countries": ["FR", "IN"]},
+    }
+    report = lab.simulate(schedule={}, stop=stop, server={"mode": mode}, **keys)
+    accepted = lab.sessions("outcome = 'accepted'")
+    assert len({row["device"] for row in accepted}) == 40
+    assert report["duration_s"] < 24 * 3600
+    assert "target" in stop or 0.4 < np.mean([row["country"] == "IN" for row in accepted]) < 0.6
+
+
 def test_a_schedule_needs_a_time_series(lab):
     with pytest.raises(FedwattError, match=r"carbon\.intensity"):
         lab.simulate(schedule={})

@@ -36,6 +36,8 @@ def test_plans_as_people_save_them(tmp_path, text):
         ("1:1,,3", "line 1"),
         ("1:1,2\n\n1:1", "line 3: it has 1 values"),
         ("NaN:1", "NaN"),
+        ("NA:1,2\n1:1,2", "line 1"),
+        ("1 2:1,2", "one score"),
         ("1:1\nx:2", "line 2"),
     ],
 )

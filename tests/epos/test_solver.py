@@ -71,6 +71,16 @@ def test_a_users_cost_equals_the_built_in_one():
         np.testing.assert_array_equal(solve(plans, cost=cost, children=3, iterations=8).selections, expected)
 
 
+def test_a_cost_that_only_seems_to_take_batches_and_a_forbidding_penalty():
+    plans = gaussian(30)
+    plans[:, 0] = 0
+    solution = solve(plans, cost=lambda x: np.square(x - x.mean()).sum(-1), seed=np.int64(1))
+    assert solution.global_cost[-1] == pytest.approx(12 * solution.response.var())
+    plans[:, 3, 0] = 1000
+    mild, harsh = (solve(plans, cost=lambda x, p=p: x.var(-1) + p * (x[..., 0] > 500)).selected for p in (1e3, 1e15))
+    np.testing.assert_array_equal(mild, harsh)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_priced_returns_the_best_state_that_it_saw(seed):
     plans = gaussian(40, seed=seed)

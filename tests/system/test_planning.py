@@ -110,6 +110,12 @@ def test_real_agents_train_only_in_their_windows(fleet):
     fleet.agent("late", "--country", "FR")
     until(lambda: fleet.sessions("late"))
     coordinator.says("at most 2 at once")
+    later.terminate()
+    later.ends()
+    fleet.agent("later", "--country", "IN").says("waits for work")
+    so_far = len(fleet.sessions("late"))
+    time.sleep(4)  # long enough to be planned again, had it forgotten its window
+    assert len(fleet.sessions("late")) > so_far
     coordinator.terminate()
     coordinator.ends(130)
     assert not fleet.sessions("later")

@@ -7,11 +7,12 @@ from random import Random
 
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.engine.events import Action, Event, Lease, Update, Verdict
-from fedwatt_coordinator.engine.fedbuff import Buffer
+from fedwatt_coordinator.engine.fedbuff import Buffer, buffer_size
 from fedwatt_coordinator.engine.pacing import Pacer
 from fedwatt_coordinator.engine.pool import SILENCE_S, Pool
 from fedwatt_coordinator.engine.stopping import Goal, budget_spent
 from fedwatt_coordinator.engine.sync import Round
+from fedwatt_coordinator.engine.turns import Excluded, Turns
 from fedwatt_coordinator.settings import Task
 
 GATHER_S = 2.0
@@ -41,6 +42,7 @@ class Engine:
         self._task, self._rng, self._prefix = task, rng, prefix
         self._goal = Goal(task, history)
         self._pacer = Pacer(task) if task.auto_steps else None
+        self._turns = Turns()
         self.pool = Pool(silence_s)
         self.leases: OrderedDict[str, Lease] = OrderedDict()  # the earliest deadline first
         self.round: Round | Buffer | None = None
@@ -101,8 +103,11 @@ class Engine:
             case events.Committed(version, metrics, awaits_scores):
                 self._version = version
                 self._goal.add(metrics)
-                if reason := self._goal.reason(version):
+                self._turns.wants_only_newcomers = self._goal.is_met
+                if reason := self._goal.reason(version, self._turns.has_been_round):
                     return self._begin_closing(reason, now_s) if awaits_scores else self._finish(reason)
+            case events.Planned(devices, is_new_day):
+                self._turns.plan(devices, self._task.stop.max_versions - (self._version or 0), is_new_day)
             case events.Tick(co2e_g) if self._version is not None:
                 if reason := budget_spent(self._task.stop, now_s, co2e_g):
                     return self._finish(self._closing or reason)
@@ -123,6 +128,8 @@ class Engine:
         staleness = (self._version or 0) - lease.version
         self.round.deliver(lease, replace(update, staleness=staleness) if staleness else update, now_s)
         self._recent[lease.device] = lease.session
+        if self._task.schedule and isinstance(self.round, Buffer):
+            self._turns.add([lease.device], 1 / buffer_size(self._task.server))
         del self._failures[lease.device]
         if self._pacer and not lease.only_scores:
             self._pacer.delivered(lease, update, now_s)
@@ -146,7 +153,10 @@ class Engine:
             return []
         current, actions = self._current(now_s), list[Action]()
         vacancies = current.vacancies(len(self._busy) - len(self._away), now_s)
-        for device in self.pool.draw(vacancies, current.excluded(self._busy), self._rng) if vacancies else ():
+        excluded = current.excluded(self._busy)
+        if self._task.schedule and not self._closing:
+            excluded = Excluded(excluded, self._turns)
+        for device in self.pool.draw(vacancies, excluded, self._rng) if vacancies else ():
             actions.append(self._start(current, device, now_s))
         if current.is_spent(len(self.leases)):
             actions = self._close(current, "discarded", now_s)
@@ -209,6 +219,8 @@ class Engine:
                 self.pool.rest(device, now_s + _rest_s(self._empty_rounds))
             return actions
         self._version, self._empty_rounds = None, 0
+        if self._task.schedule and isinstance(closing, Round):
+            self._turns.add([update.device for update in updates], 1 / len(updates))
         self._less_recent, self._recent = self._recent, {}
         return [*actions, events.Aggregate(updates)]
 

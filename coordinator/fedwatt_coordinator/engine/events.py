@@ -72,6 +72,14 @@ class Committed:
 
 
 @dataclass(frozen=True)
+class Planned:
+    """So many devices have, or are getting, a window for today."""
+
+    devices: int
+    is_new_day: bool
+
+
+@dataclass(frozen=True)
 class Tick:
     """Send one after each batch of events, and at `Engine.wake_s`."""
 
@@ -125,5 +133,5 @@ class Finish:
     reason: str | None
 
 
-Event = CheckedIn | Left | Delivered | Failed | Committed | Tick | Interrupted
+Event = CheckedIn | Left | Delivered | Failed | Committed | Planned | Tick | Interrupted
 Action = Start | Release | End | Aggregate | AddScores | Finish

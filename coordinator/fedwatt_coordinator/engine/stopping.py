@@ -35,8 +35,8 @@ class Goal:
         has_reached = self.average >= stop.target if stop.metric == "accuracy" else self.average <= stop.target
         self.streak = self.streak + 1 if has_reached else 0
 
-    def reason(self, version: int) -> str | None:
-        if self.is_met:
+    def reason(self, version: int, may_stop_early: bool) -> str | None:
+        if self.is_met and (may_stop_early or version >= self._stop.max_versions):
             return target_reason(self._stop)
         return f"max_versions = {self._stop.max_versions}" if version >= self._stop.max_versions else None
 

@@ -4,11 +4,12 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from fedwatt_coordinator.engine.events import Planned
 from fedwatt_coordinator.planning.convener import Convener, Sends
 from fedwatt_coordinator.planning.days import DAY_S, day_goals
 from fedwatt_coordinator.planning.serving import LEASE_S, PATIENCE_S
@@ -26,8 +27,8 @@ MAX_TRIES = 2
 class Scheduler:
     """`devices` is the coordinator's live table of those that are online."""
 
-    def __init__(self, run: Run, devices: Mapping[str, Device]) -> None:
-        self._run, self._devices = run, devices
+    def __init__(self, run: Run, devices: Mapping[str, Device], tell: Callable[[Planned], None]) -> None:
+        self._run, self._devices, self._tell = run, devices, tell
         self._convener: Convener | None = None
         self._waiting_since_s: dict[str, float] = {}
         self._begin_day(time.time() // SLOT_S * SLOT_S)
@@ -36,6 +37,7 @@ class Scheduler:
         """Whether it may train now. One that cannot take part in planning is not shut out for that."""
         if hello.day == self._day:
             self._waiting_since_s.pop(device, None)
+            self._tries[device] = 0
             return hello.is_in_window
         if self._tries[device] >= MAX_TRIES and self._convener is None:
             return True
@@ -84,7 +86,9 @@ class Scheduler:
         )
         place = Place(secrets.token_hex(8), 0, None, (), 2, ITERATIONS, task.seed, False, PATIENCE_S, LEASE_S)
         self._cap = next(iter(goals.values())).cap
+        is_first = not self._tries
         self._tries.update(names)
+        self._tell(Planned(len(self._tries), is_first))
 
         def terms(name: str) -> Place:
             day = replace(goals[devices[name].country], name=self._day, starts_in_s=self._start_unix_s - time.time())

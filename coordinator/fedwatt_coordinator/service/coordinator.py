@@ -76,7 +76,7 @@ class Coordinator:
 
     def _serve_fleet(self) -> None:
         self._progress.version(self._run)
-        self._scheduler = Scheduler(self._run, self._devices) if self._task.schedule else None
+        self._scheduler = Scheduler(self._run, self._devices, self._dispatch) if self._task.schedule else None
         self._receive(Connected())
         while not self._engine.is_finished:
             self._flush()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedwatt_agent.bench import StepTime
+from fedwatt_coordinator.documents import read_output
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.simulation.hardware import DEFAULT_MEMORY_BYTES, STEADY, Hardware, Jitter, ServerCost
 from fedwatt_coordinator.store.database import reading
@@ -18,11 +19,10 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import step_kind
 from fedwatt_wire.messages import Device, Power
-from fedwatt_wire.schema import SchemaError, from_json
+from fedwatt_wire.schema import from_json
 
 MAX_SESSIONS = 200_000
 MAX_JITTERS = 200
-MAX_BENCH_BYTES = 2**20
 USABLE_MEMORY = 0.25
 MAX_START_S = 1.0  # any more was spent waiting for agents, which the next run need not do
 TINY_S = 1e-9
@@ -148,16 +148,6 @@ def _read(folder: Path) -> tuple[list[Session], ServerCost, float]:
         return sessions, _server(db), db.execute("SELECT avg(outcome = 'dropped') FROM sessions").fetchone()[0]
 
 
-def _read_bench(path: Path) -> StepTime:
-    fix = "give a run folder, or the output of `fedwatt-agent bench --json`"
-    if path.stat().st_size > MAX_BENCH_BYTES:
-        raise FedwattError(f"{path}: larger than {MAX_BENCH_BYTES} bytes; {fix}")
-    try:
-        return from_json(path.read_bytes(), StepTime)
-    except SchemaError as error:
-        raise FedwattError(f"{path}: {error}; {fix}") from None
-
-
 def _benched(results: Sequence[StepTime]) -> Hardware:
     last = results[-1]
     hardware = Hardware(
@@ -173,7 +163,7 @@ def fit_fleet(sources: Sequence[str]) -> Fit:
     server, dropout = ServerCost(), 0.0
     for path in map(Path, sources):
         if path.is_file():
-            result = _read_bench(path)
+            result = read_output(path, StepTime, "give a run folder, or the output of `fedwatt-agent bench --json`")
             benches.setdefault(f"{result.device.model}, {result.threads} x {result.runtime}", []).append(result)
             continue
         sessions, server, dropout = _read(path)

@@ -11,7 +11,7 @@ from fedwatt_coordinator.planning.days import DAY_S, day_goals
 from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
 from fedwatt_coordinator.simulation.world import Member, World
 from fedwatt_epos import solve
-from fedwatt_epos.windows import BETA, ITERATIONS, SLOT_S, SLOTS
+from fedwatt_epos.windows import BETA, ITERATIONS, SLOTS, whole_slots
 from fedwatt_wire.manifest import Array
 
 LEFT = "the device's daily window ended"
@@ -26,10 +26,8 @@ class Clock(Protocol):
 
 
 def available_slots(from_s: float, available_s: float, start_unix_s: float) -> Array:
-    """Of the day that starts then: the slots that lie wholly in a device's hours, or else those that touch them."""
-    since_s = (start_unix_s + SLOT_S * np.arange(SLOTS) - from_s) % DAY_S
-    is_whole = (since_s + SLOT_S <= available_s) | (available_s >= DAY_S)
-    return is_whole if is_whole.any() else np.asarray((since_s < available_s) | (since_s + SLOT_S > DAY_S))
+    """Of the day that starts then."""
+    return whole_slots((start_unix_s + 60 * np.arange(1440) + 30 - from_s) % DAY_S < available_s)
 
 
 class Presence:
@@ -97,6 +95,7 @@ class Presence:
             iterations=ITERATIONS,
             seed=run.task.seed + int(number),
         )
+        self._clock.dispatch(events.Planned(len(devices), is_new_day=True))
         run.db.set_day(unix_s, day.cap, solution.response.tolist())
         for name, own, pick in zip(self._members, options, solution.selected, strict=True):
             for after_s, happen in zip(span_s(own[pick]), (self._open, self._close), strict=True):

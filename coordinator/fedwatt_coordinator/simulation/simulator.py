@@ -81,8 +81,6 @@ class Simulator:
             self._set_up(stack)
             # Enough that chance cannot explain them.
             hopeless = max(20, min(3 * len(self._world.members), max(500, 5 * self._task.server.slots)))
-            self._show()
-            self.dispatch(self._run.committed())
             while not self._engine.is_finished:
                 now_s = self.now_s  # a version moves the clock on, and then the engine must act first
                 while self._agenda and self._agenda[0][0] <= self.now_s == now_s and not self._is_ending:
@@ -119,6 +117,8 @@ class Simulator:
             stack.callback(executor.shutdown, cancel_futures=True)
         self._flights = Flights(training, self._residuals, executor, 2 * self._threads)
         self._price = functools.lru_cache(maxsize=20_000)(self._figures)
+        self._show()
+        self.dispatch(run.committed())
         self._presence = Presence(self, world, run)
         self.now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from fedwatt_agent.data import cells
 from fedwatt_agent.data.drafting import Hints, draft, ordered, pooled
 from fedwatt_agent.data.sheet import is_sheet, name_key
-from fedwatt_coordinator.toml import MAX_TOML_BYTES
+from fedwatt_coordinator.documents import read_output
 from fedwatt_wire import FedwattError
-from fedwatt_wire.schema import SchemaError, from_json
 from fedwatt_wire.table import Field, Table
 
 log = logging.getLogger(__name__)
@@ -20,13 +19,7 @@ SIGNIFICANT_DIGITS = 6
 
 
 def _summary(path: Path) -> Table:
-    fix = "give a .csv table, or the output of `fedwatt-agent summarise`"
-    if path.stat().st_size > MAX_TOML_BYTES:
-        raise FedwattError(f"{path}: larger than {MAX_TOML_BYTES} bytes; {fix}")
-    try:
-        return from_json(path.read_bytes(), Table)
-    except SchemaError as error:
-        raise FedwattError(f"{path}: {error}; {fix}") from None
+    return read_output(path, Table, "give a .csv table, or the output of `fedwatt-agent summarise`")
 
 
 def _joined(a: Field, b: Field, path: Path) -> Field:

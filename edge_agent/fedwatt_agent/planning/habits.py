@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fedwatt_agent.state import State
-from fedwatt_epos.windows import SLOT_S, SLOTS
+from fedwatt_epos.windows import SLOT_S, SLOTS, whole_slots
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array
 
@@ -25,7 +25,10 @@ def parse_hours(text: str) -> tuple[int, int]:
     """From "22:00-07:00" to minutes of the local day."""
     if found := re.fullmatch(f"{_TIME}(?:-|\u2013|to){_TIME}", text.lower()):
         ends = [(int(hour), int(minute or 0), half) for hour, minute, half in (found.groups()[:3], found.groups()[3:])]
-        if all(minute < 60 and hour * 60 + minute <= (13 * 60 - 1 if half else 1440) for hour, minute, half in ends):
+        is_clear = bool(ends[0][2]) == bool(ends[1][2])  # 9-11pm may start in the morning or in the evening
+        if is_clear and all(
+            minute < 60 and hour * 60 + minute <= (13 * 60 - 1 if half else 1440) for hour, minute, half in ends
+        ):
             start, end = (
                 (hour % 12 + 12 * (half == "pm") if half else hour) * 60 + minute for hour, minute, half in ends
             )
@@ -77,12 +80,7 @@ class Habits:
         """For each slot of the day that starts then. One that it knows nothing of counts, as do all if none would."""
         starts_s = start_unix_s + SLOT_S * np.arange(SLOTS)
         if self._hours:
-            is_whole = np.array([self.allows(at_s) and self.allows(at_s + SLOT_S - 1) for at_s in starts_s])
-            return (
-                is_whole
-                if is_whole.any()
-                else np.array([any(self.allows(at_s + 60 * m) for m in range(30)) for at_s in starts_s])
-            )
+            return whole_slots(np.array([self.allows(start_unix_s + 60 * minute) for minute in range(1440)]))
         shares = (self._charging[_minute(at_s + SLOT_S / 2) * SLOTS // 1440] for at_s in starts_s)
         is_usual = np.array([share is None or share >= USUALLY for share in shares])
         return is_usual if is_usual.any() else ~is_usual

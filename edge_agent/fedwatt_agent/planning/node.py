@@ -11,7 +11,7 @@ import numpy as np
 
 from fedwatt_epos import step
 from fedwatt_epos.costs import Array, Cost
-from fedwatt_wire.planning import Alive, Ask, PeerMessage, Place, Placed, PlanningMessage, Proposal, Tally, Verdict
+from fedwatt_wire.planning import Alive, PeerMessage, Place, Placed, PlanningMessage, Proposal, Tally, Verdict
 from fedwatt_wire.vectors import from_vector, to_vector
 
 REPEATS_IN_PATIENCE = 5
@@ -41,7 +41,7 @@ class _Wave:
 
 class Node:
     def __init__(self, place: Place, plans: step.Plans, cost: Cost, weights: step.Weights, now_s: float) -> None:
-        self._place, self._plans, self._cost, self._weights = place, plans, cost, weights
+        self.place, self._plans, self._cost, self._weights = place, plans, cost, weights
         self._size, self._parent = plans.values.shape[1], place.parent
         self._heard_s = dict.fromkeys((*place.children, place.parent), now_s)
         self._pick: int | None = None
@@ -50,7 +50,7 @@ class Node:
         self._lead: _Lead | None = None
         self._waves = self._parents_wave = 0
         self._is_asked = False
-        self._repeat_s, self.ends_s = now_s, now_s + place.lease_s
+        self._repeat_s = now_s
 
     @property
     def is_final(self) -> bool:
@@ -70,16 +70,16 @@ class Node:
     def tick(self, now_s: float) -> Sends:
         sends = self._advance(now_s)
         if now_s >= self._repeat_s:
-            self._repeat_s = now_s + self._place.patience_s / REPEATS_IN_PATIENCE
-            alive, wave = Alive(self._place.plan), self._wave
-            sends += [(c, wave.sent[c] if wave and c not in wave.answers else alive) for c in self._place.children]
+            self._repeat_s = now_s + self.place.patience_s / REPEATS_IN_PATIENCE
+            alive, wave = Alive(self.place.plan), self._wave
+            sends += [(c, wave.sent[c] if wave and c not in wave.answers else alive) for c in self.place.children]
             sends += self._answer() or [(self._parent, alive)] * self._is_attached(now_s)
         return sends
 
-    def ask(self, _: Ask, now_s: float) -> Sends:
+    def ask(self, now_s: float) -> Sends:
         """The coordinator asks only where it gets no tally from above, so the parent is left for good."""
         self._is_asked, self._parent = True, None
-        return self._advance(now_s) + (self._answer() or [(None, Placed(self._place.plan))])
+        return self._advance(now_s) + (self._answer() or [(None, Placed(self.place.plan))])
 
     def handle(self, sender: str, message: PeerMessage, now_s: float) -> Sends:
         if sender not in self._heard_s:
@@ -108,7 +108,7 @@ class Node:
         return np.asarray(from_vector(vector, self._size))
 
     def _is_alive(self, neighbour: str, now_s: float) -> bool:
-        return now_s - self._heard_s[neighbour] < self._place.patience_s
+        return now_s - self._heard_s[neighbour] < self.place.patience_s
 
     def _is_attached(self, now_s: float) -> bool:
         return self._parent is not None and self._lead is None and self._is_alive(self._parent, now_s)
@@ -132,7 +132,7 @@ class Node:
             self._pick = self._best_pick
         self._waves += 1
         accepted = done.accepted if done else set()
-        sent = {c: replace(verdict, wave=self._waves, is_approved=c in accepted) for c in self._place.children}
+        sent = {c: replace(verdict, wave=self._waves, is_approved=c in accepted) for c in self.place.children}
         self._wave = _Wave(verdict, sent)
         return list(sent.items())
 
@@ -142,7 +142,7 @@ class Node:
             sends += self._begin(self._take_the_lead())
         while wave := self._wave:
             if wave.result is None:
-                if any(c not in wave.answers and self._is_alive(c, now_s) for c in self._place.children):
+                if any(c not in wave.answers and self._is_alive(c, now_s) for c in self.place.children):
                     break
                 self._decide(wave)
                 sends += self._answer()
@@ -156,7 +156,7 @@ class Node:
         return sends
 
     def _take_the_lead(self) -> Verdict:
-        place, wave = self._place, self._wave
+        place, wave = self.place, self._wave
         iteration = wave.verdict.iteration if wave else 0
         last = max(place.iterations, iteration + MIN_HOLON_ITERATIONS * bool(wave))
         self._lead = _Lead(step.Price(last), last)
@@ -164,7 +164,7 @@ class Node:
         return Verdict(place.plan, 1, iteration, False, to_vector(np.zeros(self._size)), agents=0)
 
     def _next_verdict(self, lead: _Lead, wave: _Wave) -> Verdict:
-        place, result, iteration = self._place, wave.result, wave.verdict.iteration + 1
+        place, result, iteration = self.place, wave.result, wave.verdict.iteration + 1
         assert result is not None
         total = self._vector(result.proposed)
         cost = self._weights.combined(self._cost(total[None, :-2]), total[None], result.agents).item()
@@ -176,7 +176,7 @@ class Node:
         return Verdict(place.plan, 1, iteration, True, to_vector(handed), result.agents, is_best, is_last, returns)
 
     def _chances(self, iteration: int) -> Array:
-        return step.luck(self._place.seed, iteration, np.array([self._place.agent]))
+        return step.luck(self.place.seed, iteration, np.array([self.place.agent]))
 
     def _choose(self, others: Array, agents: int, iteration: int) -> int:
         chances = self._chances(iteration)[1]
@@ -184,7 +184,7 @@ class Node:
 
     def _decide(self, wave: _Wave) -> None:
         """Bottom-up. It is the solver's step, with zeros for the children that are not there."""
-        place, verdict, values = self._place, wave.verdict, self._plans.values
+        place, verdict, values = self.place, wave.verdict, self._plans.values
         old, new = np.zeros((2, 1, max(place.fanout, len(place.children)), self._size))
         for at, child in enumerate(place.children):
             if answer := wave.answers.get(child):

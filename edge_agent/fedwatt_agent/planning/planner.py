@@ -1,4 +1,4 @@
-"""Joins a device's I-EPOS nodes to its link."""
+"""Joins a device's I-EPOS node to its link."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from fedwatt_wire.planning import Alive, Ask, Dismiss, Place, Placed, Proposal, 
 
 log = logging.getLogger(__name__)
 
-MAX_NODES = 4
+LINGER_PATIENCES = 20  # after its final pick, for a coordinator that works its way down past silent devices
 
 
 @dataclass(frozen=True)
@@ -29,70 +29,64 @@ class Part:
 
 
 class Planner:
-    """`part_in` gives None for a plan that this device has no part in."""
+    """A device is in one plan at a time, the latest. `part_in` gives None for a plan that it has no part in."""
 
     def __init__(self, link: Link, name: str, part_in: Callable[[Place], Part | None]) -> None:
         self._link, self._name, self._part_in = link, name, part_in
-        self._nodes: dict[str, Node] = {}
-        self._untold: dict[str, Part] = {}
-        self._ended: deque[str] = deque(maxlen=1000)
+        self._node: Node | None = None
+        self._untold: Part | None = None
+        self._ends_s = 0.0
+        self._seen: deque[str] = deque(maxlen=1000)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._nodes)
+        return self._node is not None
 
     @property
     def wake_s(self) -> float:
-        return min((node.wake_s for node in self._nodes.values()), default=float("inf"))
+        return self._node.wake_s if self._node else float("inf")
 
     def receive(self, event: Received) -> None:
-        now_s = time.monotonic()
-        match event.message:
-            case Place() as place if place.plan not in self._ended:
-                self._join(place, now_s)
-            case Ask(plan) as ask if node := self._nodes.get(plan):
-                self._send(node.ask(ask, now_s))
-            case Verdict() | Proposal() | Alive() as message if node := self._nodes.get(message.plan):
-                self._send(node.handle(event.device, message, now_s))
-            case Dismiss(plan) if plan in self._nodes:
-                self._end(plan)
+        now_s, message = time.monotonic(), event.message
+        if isinstance(message, Place) and message.plan not in self._seen:
+            self._join(message, now_s)
+        if (node := self._node) is None or getattr(message, "plan", None) != node.place.plan:
+            return
+        match message:
+            case Place(plan):
+                self._link.send(self._name, Placed(plan))
+            case Ask():
+                self._send(node, node.ask(now_s))
+            case Verdict() | Proposal() | Alive():
+                self._send(node, node.handle(event.device, message, now_s))
+            case Dismiss():
+                self._tell(node)
+                self._node = None
 
     def tick(self) -> None:
-        for plan, node in list(self._nodes.items()):
-            self._send(node.tick(time.monotonic()))
-            if time.monotonic() >= node.ends_s:
-                self._end(plan)
+        if self._node and time.monotonic() >= self._ends_s:
+            self._node = None
+        if self._node:
+            self._send(self._node, self._node.tick(time.monotonic()))
 
     def _join(self, place: Place, now_s: float) -> None:
-        if place.plan not in self._nodes:
-            try:
-                part = self._part_in(place)
-            except EposError as error:
-                log.error("cannot take part in a plan: %s", error)
-                part = None
-            if part is None:
-                self._ended.append(place.plan)
-                return
-            if len(self._nodes) >= MAX_NODES:
-                self._end(next(iter(self._nodes)))
-            self._nodes[place.plan], self._untold[place.plan] = (
-                Node(place, part.plans, part.cost, part.weights, now_s),
-                part,
-            )
-        self._link.send(self._name, Placed(place.plan))
+        self._seen.append(place.plan)
+        try:
+            part = self._part_in(place)
+        except EposError as error:
+            log.error("cannot take part in a plan: %s", error)
+            return
+        if part:
+            self._node, self._untold = Node(place, part.plans, part.cost, part.weights, now_s), part
+            self._ends_s = now_s + place.lease_s
 
-    def _end(self, plan: str) -> None:
-        self._tell(plan)
-        del self._nodes[plan]
-        self._ended.append(plan)
+    def _tell(self, node: Node) -> None:
+        if part := self._untold:
+            self._untold, self._ends_s = None, time.monotonic() + LINGER_PATIENCES * node.place.patience_s
+            part.on_pick(node.pick)
 
-    def _tell(self, plan: str) -> None:
-        if part := self._untold.pop(plan, None):
-            part.on_pick(self._nodes[plan].pick)
-
-    def _send(self, sends: Sends) -> None:
-        # A pick is told before the sum that holds it leaves the device.
-        for plan in [plan for plan in self._untold if self._nodes[plan].is_final]:
-            self._tell(plan)
+    def _send(self, node: Node, sends: Sends) -> None:
+        if node.is_final:  # a pick is told before the sum that holds it leaves the device
+            self._tell(node)
         for peer, message in sends:
             self._link.send(self._name, message, peer)

@@ -1,5 +1,6 @@
 """A device's training window: the candidates that it brings to a day's plan, and the one that was picked."""
 
+import json
 import logging
 import time
 
@@ -8,6 +9,7 @@ import numpy as np
 from fedwatt_agent.planning.habits import Habits
 from fedwatt_agent.planning.planner import Part
 from fedwatt_agent.session import Availability
+from fedwatt_agent.state import State
 from fedwatt_epos import windows
 from fedwatt_epos.step import Plans, Weights
 from fedwatt_power.countries import grid_of
@@ -47,11 +49,10 @@ def span_s(window: Array) -> tuple[float, float]:
 class Timetable:
     """It goes by the calendar's clock, as the monotonic one stands still while a phone sleeps."""
 
-    def __init__(self, device: Device, habits: Habits) -> None:
-        self._device, self._habits = device, habits
+    def __init__(self, device: Device, habits: Habits, state: State) -> None:
+        self._device, self._habits, self._state = device, habits, state
         self.usual: Usage | None = None
-        self._day: str | None = None
-        self._from_unix_s = self._to_unix_s = 0.0
+        self._day, self._from_unix_s, self._to_unix_s = json.loads(state.recall("window") or "[null, 0, 0]")
 
     def availability(self) -> Availability:
         self._habits.observe(now_s := time.time())
@@ -69,6 +70,7 @@ class Timetable:
 
         def on_pick(pick: int) -> None:
             self._day, (self._from_unix_s, self._to_unix_s) = day.name, (start_s + s for s in span_s(options[pick]))
+            self._state.remember("window", json.dumps([self._day, self._from_unix_s, self._to_unix_s]))
             clock = (time.strftime("%H:%M", time.localtime(s + 30)) for s in (self._from_unix_s, self._to_unix_s))
             log.info("training window: %s", " to ".join(clock) if options[pick].any() else "none today")
 
