@@ -100,7 +100,7 @@ def timed(function, *arguments, **options) -> tuple[float, object]:
 
 def speed() -> None:
     plans = np.random.default_rng(0).normal(size=(100_000, 16, 100))
-    turns = [(timed(plain_loop, plans[:1000]), timed(solve, plans[:1000], variant="classic")) for _ in range(5)]
+    turns = [(timed(plain_loop, plans[:1000]), timed(solve, plans[:1000], variant="classic")) for _ in range(11)]
     assert np.isclose(turns[0][0][1], turns[0][1][1].global_cost[-1])
     loop_s, ours_s = (np.median([turn[at][0] for turn in turns]) for at in range(2))
     print(f"1,000 agents: {ours_s:.3f} s, and the loop {loop_s:.2f} s: {loop_s / ours_s:.1f} times")

@@ -18,19 +18,19 @@ from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.simulation import simulate
 from fedwatt_coordinator.task import load_task
 
-COHORT, ROUNDS, LR = 50, 60, 0.05
-TASKS = [(1000, 10), (1000, 32), (100, 32)]  # devices, batch size
+COHORT, LR = 50, 0.05
+TASKS = [(1000, 10, 200), (1000, 32, 200), (100, 32, 30)]  # devices, batch size, rounds
 
 
-def ours(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
+def ours(folder: Path, devices: int, batch_size: int, rounds: int) -> tuple[float, float]:
     """Timed from the task file to the finished run folder."""
     shutil.rmtree(folder / "run", ignore_errors=True)
     task = write_task(
         folder / "task.toml",
-        eval_every=ROUNDS,
+        eval_every=rounds,
         local={"batch_size": batch_size, "epochs": 1, "lr": LR},
         server={"concurrency": COHORT},
-        stop={"max_versions": ROUNDS},
+        stop={"max_versions": rounds},
         simulation={"data": "train.npz", "devices": devices},
     )
     start_s = time.perf_counter()
@@ -38,7 +38,7 @@ def ours(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
     return time.perf_counter() - start_s, summarise(folder / "run")["metrics"]["accuracy"]
 
 
-def theirs(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
+def theirs(folder: Path, devices: int, batch_size: int, rounds: int) -> tuple[float, float]:
     """Timed from reading the data to the last round, with no evaluation after the first."""
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -59,7 +59,7 @@ def theirs(folder: Path, devices: int, batch_size: int) -> tuple[float, float]:
     model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
     with contextlib.redirect_stdout(io.StringIO()):
         FederatedAveraging().run(
-            NNAlgorithmParams(ROUNDS, ROUNDS, COHORT, None),
+            NNAlgorithmParams(rounds, rounds, COHORT, None),
             SimulatedBackend(data, None),
             model,
             NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=batch_size),
@@ -91,10 +91,12 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     lay_out_fashion_mlp(folder := work_folder("simulator"))
     rows = []
-    for devices, batch_size in TASKS:
-        turns = [(*ours(folder, devices, batch_size), *theirs(folder, devices, batch_size)) for _ in range(3)]
+    for devices, batch_size, rounds in TASKS:
+        turns = [
+            (*ours(folder, devices, batch_size, rounds), *theirs(folder, devices, batch_size, rounds)) for _ in range(3)
+        ]
         our_s, our_accuracy, their_s, their_accuracy = map(statistics.median, zip(*turns, strict=True))
-        rates = (f"{COHORT * ROUNDS / seconds:.0f}" for seconds in (our_s, their_s))
+        rates = (f"{COHORT * rounds / seconds:.0f}" for seconds in (our_s, their_s))
         accuracies = f"{our_accuracy:.3f}, {their_accuracy:.3f}"
         rows.append([60_000 // devices, batch_size, *rates, f"{their_s / our_s:.1f}", accuracies])
     print_table(["Rows a device", "Batch", "fedwatt", "pfl", "Ratio", "Accuracies"], rows)

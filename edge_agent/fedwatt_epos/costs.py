@@ -32,6 +32,10 @@ class Variance:
         return x.var(-1)
 
 
+class CentredVariance(Variance):
+    """For plans that each have a mean of 0, as their sums then do. It spares the solver centring every sum."""
+
+
 class Matching:
     """A cost that compares the response with a goal signal."""
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedwatt_epos.costs import Array, Cost, Variance, on_batches
+from fedwatt_epos.costs import Array, CentredVariance, Cost, Variance, on_batches
 from fedwatt_epos.errors import EposError
 from fedwatt_epos.results import Solution, Variant
 from fedwatt_epos.state import State
@@ -108,6 +108,8 @@ def solve(
         _check_holarchy(holarchy, tree, variant)
     is_weighted = bool(holarchy) or weights.alpha is not None or weights.lam is not None
     variant = variant or _default_variant(cost, tree, joined.values.shape[1] - 2, iterations, is_weighted=is_weighted)
+    means = joined.centre() if type(cost) is Variance else None
+    cost = cost if means is None else CentredVariance()
     state, price, slots = (
         State(tree, agents, joined, cost, weights, int(seed or 0)),
         Price(iterations),
@@ -136,12 +138,15 @@ def solve(
     if variant == "priced" and costs[best := int(np.argmin(costs))] < costs[-1]:
         picks[-1], totals[-1], costs[-1] = picks[best], totals[best], costs[best]
     sums = np.array(totals)
+    responses = sums[:, :-2]
+    if means is not None:
+        responses = responses + np.array([[means[joined.starts + each[agents]].sum()] for each in picks])
     counted = np.diff(messages, axis=0, prepend=0).T
     return Solution(
         variant,
         slots,
         np.array(picks),
-        sums[:, :-2],
+        responses,
         cost(sums[:, :-2]),
         *local_moments(sums, len(agents)),
         np.array(costs),

@@ -1,5 +1,6 @@
 """Every agent's state, by slot, and the passes over the tree that change it."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -82,29 +83,28 @@ class State:
                 judged = totals[:parents], counts[:parents], new - old, chances[0, block.inner]
                 accepted = step.judge(self._cost, block.inner_weights, *judged)
                 self._accepted[block.below], new = accepted.ravel(), np.where(accepted[..., None], new, old)
-            others[:parents] += (beneath := new.sum(1))
+            others[:parents] += (beneath := functools.reduce(np.add, new.transpose(1, 0, 2)))
         picks = step.choose(self._cost, block.weights, others, counts, block.plans, chances[1, slots])
-        self._proposed_picks[slots], self._proposed[slots] = picks, block.plans.values[block.plans.starts + picks]
+        self._proposed_picks[slots] = picks
+        block.plans.values.take(block.plans.starts + picks, 0, self._proposed[slots], "clip")
         if parents:
             self._proposed[block.inner] += beneath
 
     def _take(self, roots: range, picks: Array, sums: Array, *, where_accepted: bool) -> None:
         """Top-down. A slot counts as accepted if it and all between it and its root are."""
-        self._accepted[roots.start : roots.stop] = True
+        self._accepted[roots.start : roots.stop], is_touched = True, np.zeros(self.tree.size, bool)
         for block in self._blocks_under(roots):
             self._by_parent(self._accepted[block.below])[...] &= self._accepted[block.inner, None]
-            taken = block.slots.start + np.flatnonzero(self._accepted[block.slots] == where_accepted)
-            self.picks[taken], self.sums[taken] = picks[taken], sums[taken]
+            is_touched[block.slots] = True
+        taken = np.flatnonzero(is_touched & (self._accepted[: self.tree.size] == where_accepted))
+        self.picks[taken], self.sums[taken] = picks[taken], sums[taken]
 
     def iterate(self, roots: range = range(1), priced: Array | None = None) -> None:
         """One iteration in each holon under `roots`. The whole tree may go by a `priced` total instead of its own."""
         is_first, chances = not self._sweeps, self._chances()
+        whole = np.broadcast_to(self.sums[0] if priced is None else priced, self.sums.shape)
         for block in reversed(self._blocks_under(roots)):
-            totals = (
-                self.sums[block.holons]
-                if roots.start
-                else np.broadcast_to(self.sums[0] if priced is None else priced, (len(block.holons), self._width))
-            )
+            totals = self.sums[block.holons] if roots.start else whole[: len(block.holons)]
             self._propose(block, totals, chances, is_first)
         self._take(roots, self._proposed_picks, self._proposed, where_accepted=True)
         links = self._sizes[roots.start : roots.stop] - 1

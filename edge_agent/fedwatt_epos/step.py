@@ -1,5 +1,6 @@
 """An agent's two decisions. They take many agents at once: the solver gives a level of the tree, and a device itself.
 
+For the variance they work out only how each option changes it, which ranks the options alike.
 Every vector ends in two more numbers, the sum of the local costs and that of their squares.
 """
 
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedwatt_epos.costs import Array, Cost, Variance
+from fedwatt_epos.costs import Array, CentredVariance, Cost, Variance
 from fedwatt_epos.errors import EposError
 
 MAX_EXHAUSTIVE_CHILDREN = 8
@@ -51,6 +52,7 @@ class Plans:
         self.values, self.counts = values, counts
         self.starts = np.cumsum(counts) - counts
         self.owners = np.repeat(np.arange(len(counts)), counts)
+        self._variances: Array | None = None
         self.is_even = bool((counts == counts[0]).all())
 
     @classmethod
@@ -66,9 +68,17 @@ class Plans:
         counts, start = self.counts[agents], self.starts[agents][0]
         return Plans(self.values[start : start + counts.sum()], counts)
 
-    @functools.cached_property
-    def variances(self) -> Array:
-        return np.asarray(self.values[:, :-2].var(1))
+    def centre(self) -> Array:
+        """Take each plan's mean out of it, and return the means."""
+        means = self.values[:, :-2].mean(1)
+        self.values[:, :-2] -= means[:, None]
+        return np.asarray(means)
+
+    def variances(self, cost: Variance) -> Array:
+        if self._variances is None:
+            centred = _centred(cost, self.values)
+            self._variances = np.einsum("kd,kd->k", centred, centred) / centred.shape[1]
+        return self._variances
 
     def means(self, scores: Array) -> Array:
         """For each plan, the mean over its agent's."""
@@ -86,18 +96,22 @@ def luck(seed: int, sweep: int, agents: Array) -> Array:
 
 def _lowest(scores: Array, chances: Array) -> Array:
     """In each row. Ties are broken at random: on sparse plans, always keeping the old state ends far worse."""
-    least, most = scores.min(1, keepdims=True), scores.max(1, keepdims=True)
+    scores = np.ascontiguousarray(scores.T)  # NumPy is slow along short rows
+    least, most = scores.min(0), scores.max(0)
+    # A forbidding penalty must not make the rest alike, so the largest score counts for little.
+    is_tied = scores <= least + TIE * (np.abs(least) + np.minimum(np.abs(most), 1))
     if np.isnan(least).any():
         raise EposError("the cost is NaN for some response; make it a number for every one")
-    size = np.abs(least) + np.minimum(np.abs(most), 1)  # a forbidding penalty must not make the rest alike
-    tied = np.cumsum(scores <= least + TIE * size, 1)
-    return np.asarray((tied <= chances[:, None] * tied[:, -1:]).sum(1))
+    if np.count_nonzero(is_tied) == len(least):
+        return np.asarray(is_tied.argmax(0))
+    tied = is_tied.cumsum(0)
+    return np.asarray((tied <= chances * tied[-1]).sum(0))
 
 
-def _centred(totals: Array) -> Array:
-    centred = totals - totals[:, :-2].mean(1, keepdims=True)
-    centred[:, -2:] = 0
-    return np.asarray(centred)
+def _centred(cost: Variance, vectors: Array) -> Array:
+    """Without the local costs."""
+    values = vectors[..., :-2]
+    return values if isinstance(cost, CentredVariance) else values - values.mean(-1, keepdims=True)
 
 
 @functools.cache
@@ -110,12 +124,12 @@ def _patterns(children: int) -> tuple[Array, Array]:
 def _judge_together(cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array) -> Array:
     (patterns, pairs), size = _patterns(changes.shape[1]), totals.shape[1] - 2
     if isinstance(cost, Variance):
-        centred, moves = _centred(totals), changes[..., :-2]
-        sums = moves.sum(2)
-        products = moves @ moves.transpose(0, 2, 1) - sums[:, :, None] * sums[:, None] / size
-        linear = (changes @ centred[:, :, None])[..., 0]
-        rest = 2 * linear @ patterns.T + products.reshape(len(changes), -1) @ pairs.T
-        costs = (np.einsum("md,md->m", centred, centred)[:, None] + rest) / size
+        moves = _centred(cost, changes)
+        linear, products = (
+            np.einsum("mcd,md->mc", moves, _centred(cost, totals)),
+            np.einsum("mad,mbd->mab", moves, moves),
+        )
+        costs = (2 * linear @ patterns.T + products.reshape(len(changes), -1) @ pairs.T) / size
     else:
         costs = cost(totals[:, None, :-2] + patterns @ changes[..., :-2])
     if weights.alpha is not None:
@@ -132,19 +146,19 @@ def judge(cost: Cost, weights: Weights, totals: Array, count: Array, changes: Ar
             totals = totals + (changes[:, start - MAX_EXHAUSTIVE_CHILDREN : start] * accepted[-1][..., None]).sum(1)
         group = changes[:, start : start + MAX_EXHAUSTIVE_CHILDREN]
         accepted.append(_judge_together(cost, weights, totals, count, group, chances))
-    return np.concatenate(accepted, 1)
+    return accepted[0] if len(accepted) == 1 else np.concatenate(accepted, 1)
 
 
 def choose(cost: Cost, weights: Weights, others: Array, count: Array, plans: Plans, chances: Array) -> Array:
     """Each agent's best plan, given the total of the `others`."""
     values, owners, size = plans.values, plans.owners, others.shape[1] - 2
     if isinstance(cost, Variance):
-        centred = _centred(others)
+        centred = _centred(cost, others)
         if plans.is_even:
-            linear = (values.reshape(len(others), -1, size + 2) @ centred[:, :, None]).ravel()
+            linear = (values.reshape(len(others), -1, size + 2)[..., :-2] @ centred[:, :, None]).ravel()
         else:
-            linear = np.einsum("kd,kd->k", values, centred[owners])
-        scores = (np.einsum("md,md->m", centred, centred)[owners] + 2 * linear) / size + plans.variances
+            linear = np.einsum("kd,kd->k", values[:, :-2], centred[owners])
+        scores = linear * (2 / size) + plans.variances(cost)
     else:
         scores = cost(others[owners, :-2] + values[:, :-2])
     if weights.alpha is not None:
