@@ -9,6 +9,12 @@ from tests.support.fleet import BIN, Process, command
 from tests.support.waiting import is_gone, until
 
 
+@pytest.fixture(autouse=True)
+def no_software_gpu(monkeypatch):
+    """The demo's agents would take CI's emulated GPU, which is far slower than the CPU."""
+    monkeypatch.delenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", raising=False)
+
+
 def test_the_demo_learns_on_its_embedded_broker(tmp_path):
     result = command("fedwatt", "demo", "--out", tmp_path / "run", "--json")
     assert result.returncode == 0, result.stderr

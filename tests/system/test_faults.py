@@ -229,7 +229,7 @@ def test_a_second_coordinator_is_turned_away(fleet):
     first.says("version 0")
     same_run = fleet.serve()
     same_run.ends(1)
-    assert "another coordinator is serving this run" in same_run.output
+    assert "another coordinator or simulation is using this run" in same_run.output
     fleet.run = fleet.folder / "other"
     same_fleet = fleet.serve()
     same_fleet.ends(1)

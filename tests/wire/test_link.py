@@ -9,8 +9,10 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.messages import CHUNK_BYTES, Chunk
+from fedwatt_wire.planning import Alive
 from fedwatt_wire.topics import Topics
 from tests.support.brokers import free_port
+from tests.support.samples import assign
 from tests.support.waiting import until
 
 
@@ -38,6 +40,16 @@ def test_tls_checks_the_brokers_certificate(tmp_path, start_mosquitto, monkeypat
         assert_carries_a_chunk(f"{scheme}://127.0.0.1:{port}")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
     assert_carries_a_chunk(f"{scheme}://127.0.0.1:{port}")
+
+
+def test_a_device_can_send_another_only_the_messages_of_planning(mosquitto):
+    broker = Broker.parse(mosquitto.url)
+    with closing(Link(broker, Topics(), "a", "a")) as a, closing(Link(broker, Topics(), "b", "b")) as b:
+        a.open()
+        b.open()
+        for message in assign(), Alive("p"):
+            a.send("a", message, peer="b")
+        assert until(lambda: [e for e in b.poll(1) if isinstance(e, Received)]) == [Received("a", Alive("p"))]
 
 
 def test_a_password_is_used_and_never_shown(tmp_path, start_mosquitto):

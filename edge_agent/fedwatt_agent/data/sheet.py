@@ -2,17 +2,18 @@
 
 import csv
 import logging
-import math
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
 from fedwatt_agent.data import cells
 from fedwatt_agent.data.errors import DataError
+from fedwatt_agent.data.totals import is_total
 from fedwatt_power import spreadsheet
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ AMBIGUITIES = {
     "number": f'may have decimals or thousands; save it without a thousands mark, or set decimal = "." or "," {_WHERE}',
     "date": f'may start with the day or the month; save it like 2020-01-31, or set dates = "dmy" or "mdy" {_WHERE}',
 }
-_TOTAL = re.compile(r"(grand )?totals?\b|(sum|average|mean|count):?$")
 _PROSE = re.compile(r"[^\W\d]{2}.*[ :]|^[#*]|(?i:^notes?$)")
 _END = "\ue000"  # a last line that shows whether a quote was left open
 
@@ -145,33 +145,15 @@ class Sheet:
             tail.append(row)
             if len(tail) > TAIL_ROWS:
                 yield tail.popleft()
-        while len(tail) > 1 and self._is_total(*tail[-1], list(tail)[:-1]):
+        while len(tail) > 1:
+            line, last = tail[-1]
+            if not is_total(last, [row for _, row in tail][:-1], partial(self._column_before, line)):
+                break
             self._skip(tail.pop()[0], "a total")
         yield from tail
 
-    def _is_total(self, line: int, row: list[str], above: Sequence[Row]) -> bool:
-        """It is called one, by a word that is no value of its column. Or, in any language, it adds up a column."""
-        texts = [cells.fold(cell) for cell in row]
-        words = [at for at, text in enumerate(texts) if text.strip("-") and not cells.numbers(text)]
-        if len(words) > 1:
-            return False
-        if words and _TOTAL.match(texts[words[0]]):
-            earlier = (cells.fold(other[words[0]]) for at, other in self._rows() if at < line)
-            return texts[words[0]] not in earlier
-        sizes = [max(cells.numbers(text).values(), default=0) for text in texts]
-        for at, size in enumerate(sizes) if len(above) > 2 else ():
-            if (
-                size
-                > 1.5 * max(min(cells.numbers(cells.fold(other[at])).values(), default=0) for _, other in above)
-                > 0
-            ):
-                column = [cells.numbers(cells.fold(other[at])) for number, other in self._rows() if number < line]
-                sums = {mark: sum(readings.get(mark, 0) for readings in column) for mark in ".,"}
-                is_sum = any(
-                    math.isclose(sums[mark], value, rel_tol=1e-4) for mark, value in cells.numbers(texts[at]).items()
-                )
-                return is_sum and (bool(words) or not all(texts))
-        return False
+    def _column_before(self, line: int, column: int) -> Iterator[str]:
+        return (row[column] for at, row in self._rows() if at < line)
 
     def _rows(self) -> Iterator[Row]:
         width, names = len(self.header), [name_key(name) for name in self.header]
