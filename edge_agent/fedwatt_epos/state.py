@@ -81,7 +81,9 @@ class State:
             old, new = self._by_parent(self.sums[block.below]), self._by_parent(self._proposed[block.below])
             if not is_first:
                 judged = totals[:parents], counts[:parents], new - old, chances[0, block.inner]
-                accepted = step.judge(self._cost, block.inner_weights, *judged)
+                accepted = step.judge(
+                    self._cost, block.inner_weights, *judged, block.plans.scales(self._cost)[:parents]
+                )
                 self._accepted[block.below], new = accepted.ravel(), np.where(accepted[..., None], new, old)
             others[:parents] += (beneath := functools.reduce(np.add, new.transpose(1, 0, 2)))
         picks = step.choose(self._cost, block.weights, others, counts, block.plans, chances[1, slots])
@@ -118,7 +120,7 @@ class State:
         for block in (block for block in blocks if block.slots.stop <= roots.stop):
             changes = self._by_parent(self.sums[block.below] - sums[block.below])
             judged = sums[block.slots], block.counts, changes, chances[0, block.slots]
-            accepted = step.judge(self._cost, block.weights, *judged)
+            accepted = step.judge(self._cost, block.weights, *judged, block.plans.scales(self._cost))
             self._accepted[block.below] = accepted.ravel()
             self.sums[block.slots] = sums[block.slots] + (changes * accepted[..., None]).sum(1)
         self._take(roots, picks, sums, where_accepted=False)

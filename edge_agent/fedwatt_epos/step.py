@@ -53,6 +53,7 @@ class Plans:
         self.starts = np.cumsum(counts) - counts
         self.owners = np.repeat(np.arange(len(counts)), counts)
         self._variances: Array | None = None
+        self._scales: Array | None = None
         self.is_even = bool((counts == counts[0]).all())
 
     @classmethod
@@ -80,6 +81,13 @@ class Plans:
             self._variances = np.einsum("kd,kd->k", centred, centred) / centred.shape[1]
         return self._variances
 
+    def scales(self, cost: Cost) -> Array:
+        """For each agent, the size of a change in the variance that is more than rounding. Other costs show theirs."""
+        if self._scales is None:
+            totals = np.add.reduceat(self.variances(cost), self.starts) if isinstance(cost, Variance) else 0
+            self._scales = totals / self.counts
+        return self._scales
+
     def means(self, scores: Array) -> Array:
         """For each plan, the mean over its agent's."""
         return np.asarray((np.add.reduceat(scores, self.starts) / self.counts)[self.owners])
@@ -94,12 +102,12 @@ def luck(seed: int, sweep: int, agents: Array) -> Array:
     return np.stack([bits >> np.uint64(32), bits & np.uint64(2**32 - 1)]) / 2**32
 
 
-def _lowest(scores: Array, chances: Array) -> Array:
+def _lowest(scores: Array, chances: Array, scales: Array) -> Array:
     """In each row. Ties are broken at random: on sparse plans, always keeping the old state ends far worse."""
     scores = np.ascontiguousarray(scores.T)  # NumPy is slow along short rows
     least, most = scores.min(0), scores.max(0)
     # A forbidding penalty must not make the rest alike, so the largest score counts for little.
-    is_tied = scores <= least + TIE * (np.abs(least) + np.minimum(np.abs(most), 1))
+    is_tied = scores <= least + TIE * (np.abs(least) + np.minimum(np.abs(most), 1) + scales)
     if np.isnan(least).any():
         raise EposError("the cost is NaN for some response; make it a number for every one")
     if np.count_nonzero(is_tied) == len(least):
@@ -121,7 +129,9 @@ def _patterns(children: int) -> tuple[Array, Array]:
     return patterns, (patterns[:, :, None] * patterns[:, None]).reshape(len(patterns), -1)
 
 
-def _judge_together(cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array) -> Array:
+def _judge_together(
+    cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array, scales: Array
+) -> Array:
     (patterns, pairs), size = _patterns(changes.shape[1]), totals.shape[1] - 2
     if isinstance(cost, Variance):
         moves = _centred(cost, changes)
@@ -135,17 +145,19 @@ def _judge_together(cost: Cost, weights: Weights, totals: Array, count: Array, c
     if weights.alpha is not None:
         sums = totals[:, None, -2:] + patterns @ changes[..., -2:]
         costs = weights.combined(costs.T, sums.transpose(1, 0, 2), count).T
-    return np.asarray(patterns[_lowest(costs, chances)], bool)
+    return np.asarray(patterns[_lowest(costs, chances, scales)], bool)
 
 
-def judge(cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array) -> Array:
+def judge(
+    cost: Cost, weights: Weights, totals: Array, count: Array, changes: Array, chances: Array, scales: Array
+) -> Array:
     """Which of its children's `changes` each agent accepts. Many children are judged a few at a time."""
     accepted: list[Array] = []
     for start in range(0, changes.shape[1], MAX_EXHAUSTIVE_CHILDREN):
         if accepted:
             totals = totals + (changes[:, start - MAX_EXHAUSTIVE_CHILDREN : start] * accepted[-1][..., None]).sum(1)
         group = changes[:, start : start + MAX_EXHAUSTIVE_CHILDREN]
-        accepted.append(_judge_together(cost, weights, totals, count, group, chances))
+        accepted.append(_judge_together(cost, weights, totals, count, group, chances, scales))
     return accepted[0] if len(accepted) == 1 else np.concatenate(accepted, 1)
 
 
@@ -164,14 +176,14 @@ def choose(cost: Cost, weights: Weights, others: Array, count: Array, plans: Pla
     if weights.alpha is not None:
         scores = weights.combined(scores, others[owners, -2:] + values[:, -2:], count[owners], owners)
     if plans.is_even and weights.lam is None:
-        return _lowest(scores.reshape(len(others), -1), chances)
+        return _lowest(scores.reshape(len(others), -1), chances, plans.scales(cost))
     places = np.arange(len(owners)) - plans.starts[owners]
     if weights.lam is not None:
         spread, lam = np.sqrt(plans.means(np.square(scores - plans.means(scores)))), weights.lam[owners]
         scores = (1 - lam) * scores + lam * places / plans.counts[owners] * spread
     table = np.full((len(others), plans.counts.max()), np.inf)
     table[owners, places] = scores
-    return np.asarray(np.minimum(_lowest(table, chances), plans.counts - 1))
+    return np.asarray(np.minimum(_lowest(table, chances, plans.scales(cost)), plans.counts - 1))
 
 
 class Price:

@@ -26,6 +26,8 @@ def lines(path: Path, errors: str = "strict") -> Iterator[str]:
         while line := file.readline(MAX_LINE_BYTES):
             if len(line) >= MAX_LINE_BYTES:
                 raise ValueError(f"a line is longer than {MAX_LINE_BYTES:,} bytes")
+            if "\0" in line:
+                raise ValueError("not text in UTF-8; save it as CSV UTF-8")
             yield line
 
 

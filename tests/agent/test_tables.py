@@ -70,7 +70,7 @@ def test_a_table_as_people_save_it(tmp_path, text):
         (HEADER + 'a,1,"Oslo,,7\nb,1,Oslo,,7\n', "close or remove its quote"),
         (HEADER + 'a,1,Oslo,,"7\nb,1\n', "close or remove its quote"),
         (CLEAN.encode("cp1252"), "line 2, column 'city'.* not UTF-8"),
-        (CLEAN.encode("utf-16"), "UTF-8|NUL"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
         (HEADER + "a" * 2**21, "longer than"),
     ],
     ids=lambda value: repr(value[-25:]),

@@ -94,6 +94,16 @@ def test_agents_pick_what_the_solver_does_despite_lost_repeated_and_late_message
     network.assert_true_sum()
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_rounding_breaks_no_tie_on_sparse_plans(seed):
+    rng = np.random.default_rng(seed)
+    plans = [np.eye(7)[rng.integers(7, size=5)] - np.eye(7)[rng.integers(7, size=5)] * (at % 3 > 0) for at in range(21)]
+    network = Network(plans, seed, iterations=10).run()
+    assert [network.nodes[name].pick for name in network.names] == solve(
+        plans, seed=seed, iterations=10
+    ).selected.tolist()
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_whoever_dies_and_whichever_link_fails_the_aggregate_is_the_survivors_sum(seed):
     rng, network = Random(seed), Network(some_plans(15, seed), seed, is_priced=seed % 2 == 0, loss=0.03)

@@ -71,8 +71,6 @@ class Sheet:
         self.kinds: dict[int, str] = {}  # of the columns in use, once they are known
         self._proofs: dict[str, list[set[str]]] = {}
         self._skipped: set[int] = set()
-        if "\0" in "".join(header):
-            raise DataError(f"{path}: not text in UTF-8; {AS_UTF8}")
         if len(header) > MAX_COLUMNS:
             raise DataError(f"{path}: it has more than {MAX_COLUMNS:,} columns; use an .npz file")
 

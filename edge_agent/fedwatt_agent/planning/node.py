@@ -197,7 +197,7 @@ class Node:
         if total is not None:
             if place.children:
                 judged = total[None], np.array([verdict.agents]), new - old, self._chances(verdict.iteration)[0]
-                accepted = step.judge(self._cost, self._weights, *judged)
+                accepted = step.judge(self._cost, self._weights, *judged, self._plans.scales(self._cost))
                 wave.accepted = {
                     child for child, is_in in zip(place.children, accepted[0], strict=False) if is_in
                 } & wave.answers.keys()
