@@ -5,7 +5,8 @@ import sys
 from fedwatt_power.console import require_extra
 
 _TOML = "tomllib" if sys.version_info >= (3, 11) else "tomli"
-_COORDINATOR = ("matplotlib", "pandas", "pyarrow", "rich", "safetensors", "scipy", _TOML, "tomlkit")
+_SERVICE = ("cryptography", "jinja2", "prometheus_client", "starlette", "uvicorn")
+_COORDINATOR = (*_SERVICE, "matplotlib", "pandas", "pyarrow", "rich", "safetensors", "scipy", _TOML, "tomlkit")
 _EXPORT = ("torch", "onnx")
 _MODULES = {
     "coordinator": _COORDINATOR,

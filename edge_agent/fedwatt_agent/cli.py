@@ -12,7 +12,8 @@ from typing import Any, get_args
 import click
 import platformdirs
 
-from fedwatt_agent import console
+from fedwatt_agent import console, logs
+from fedwatt_agent.access import Access, access_options, identity_option
 from fedwatt_agent.bench import bench as time_step
 from fedwatt_agent.cores import big_cores
 from fedwatt_agent.data.drafting import draft
@@ -22,9 +23,7 @@ from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
 from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_power.model import Link
-from fedwatt_wire.broker import Broker
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.topics import Topics
 
 MIN_SUMMARISED_ROWS = 5
 
@@ -48,12 +47,13 @@ def _give_back_large_blocks() -> None:
 @click.version_option(package_name="fedwatt")
 def main() -> None:
     """Train a coordinator's model on this device's data."""
-    console.log_to_stderr()
+    logs.to_stderr()
 
 
 @main.command()
 @click.option("--data", type=PATH, required=True, help="An .npz file with arrays x and y, or a .csv table.")
-@console.broker_options
+@identity_option
+@access_options
 @click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: made up once, and kept]")
 @click.option("--state", type=PATH, help="Folder for the cache and log. [default: the user's state folder]")
 @click.option(
@@ -67,12 +67,12 @@ def main() -> None:
 @threads_option
 @runtime_option
 @provider_option
+@logs.format_option
 @click.option("--stop-with-parent", is_flag=True, hidden=True)
 def run(
     data: Path,
-    broker: str,
-    fleet: str,
-    allow_plain: bool,
+    identity: Path | None,
+    access: Access,
     name: str | None,
     state: Path | None,
     power_profile: Path | None,
@@ -88,13 +88,14 @@ def run(
 ) -> None:
     """Connect to the broker and train whenever asked, until stopped."""
     _give_back_large_blocks()
+    broker, topics, name = access.device_route(identity, name)
     folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
     agent = Agent(
         AgentSettings(
             data=data,
-            state=state or platformdirs.user_state_path("fedwatt") / fleet / folder,
-            broker=Broker.parse(broker, allow_plain=allow_plain),
-            topics=Topics(fleet),
+            state=state or platformdirs.user_state_path("fedwatt") / topics.fleet / folder,
+            broker=broker,
+            topics=topics,
             description=describe_device(threads, device_model, country, power_profile, link, sensors),
             name=name,
             runtime=runtime,
@@ -145,21 +146,21 @@ def summarise(table: Path, label: str | None, as_json: bool, **hints: Any) -> No
 
 @main.command()
 @click.argument("plans", metavar="FILE.plans", type=PATH)
-@console.broker_options
+@identity_option
+@access_options
 @click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: the file's name]")
 @console.weight_options
 @click.option("--once", is_flag=True, help="Exit after one plan.")
 @json_option
 def plan(
-    plans: Path, broker: str, fleet: str, allow_plain: bool, name: str | None, once: bool, as_json: bool, **weights: Any
+    plans: Path, identity: Path | None, access: Access, name: str | None, once: bool, as_json: bool, **weights: Any
 ) -> None:
     """Take part in `fedwatt plan serve` with this device's own plans, and print a line for each pick."""
 
     def show(pick: int, values: list[float]) -> None:
         click.echo(json.dumps({"selected": pick, "values": values}) if as_json else f"selected plan {pick}")
 
-    agent = PlanAgent(
-        plans, name or plans.stem, Broker.parse(broker, allow_plain=allow_plain), Topics(fleet), show, **weights
-    )
+    broker, topics, name = access.device_route(identity, name)
+    agent = PlanAgent(plans, name or plans.stem, broker, topics, show, **weights)
     with console.stopping_on_signals(agent.stop):
         agent.run(once)

@@ -1,6 +1,5 @@
 """What the agent's and the coordinator's commands have in common."""
 
-import logging
 import os
 import signal
 import sqlite3
@@ -17,13 +16,9 @@ from fedwatt_epos import EposError
 from fedwatt_epos.files import LocalCost
 from fedwatt_power import console
 from fedwatt_wire import FedwattError
-from fedwatt_wire.broker import DEFAULT_BROKER
 from fedwatt_wire.table import DateOrder, Decimal, Kind
-from fedwatt_wire.topics import DEFAULT_FLEET
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-allow_plain_option = click.option("--allow-plain", is_flag=True, help="Allow unencrypted mqtt:// to another machine.")
 
 
 class Commands(console.Commands):
@@ -65,28 +60,6 @@ def weight_options(command: F) -> F:
     alpha = click.option("--alpha", type=click.FloatRange(0, 1), default=0.0, help="The weight of unfairness.")
     beta = click.option("--beta", type=click.FloatRange(0, 1), default=0.0, help="The weight of the local cost.")
     return local_cost(alpha(beta(command)))
-
-
-def broker_options(command: F) -> F:
-    broker = click.option(
-        "--broker",
-        default=DEFAULT_BROKER,
-        envvar="FEDWATT_BROKER",
-        metavar="URL",
-        show_default=True,
-        show_envvar=True,
-        help="mqtt://, mqtts:// or wss://, with USER:PASSWORD@ if needed.",
-    )
-    fleet = click.option("--fleet", default=DEFAULT_FLEET, show_default=True, help="Keeps apart fleets on one broker.")
-    return broker(fleet(allow_plain_option(command)))
-
-
-def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    for package in "fedwatt_agent", "fedwatt_coordinator", "fedwatt_wire":
-        logging.getLogger(package).handlers = [handler]
-        logging.getLogger(package).setLevel(logging.INFO)
 
 
 @contextmanager

@@ -24,7 +24,8 @@ from fedwatt_agent.training import DivergedError
 from fedwatt_agent.worker import Job, Worker
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.link import BrokerUnreachableError, Connected, Link, Received
+from fedwatt_wire.inbox import Connected
+from fedwatt_wire.link import BrokerUnreachableError, Link, Received
 from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Release, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import Topics, check_name
@@ -115,7 +116,7 @@ class Agent:
             self._link.open()
         except BrokerUnreachableError:
             # A broker that never answered is a typing error; one that did is an outage.
-            if self._state.recall("broker") != broker:
+            if self._state.recall("broker") != broker and not self._settings.broker.is_enrolled:
                 raise
             log.warning("cannot reach the broker %s; waiting for it to come back", broker)
             self._link.keep_trying()

@@ -1,20 +1,46 @@
-"""Broker URLs."""
+"""Where a broker is, and how to log in."""
 
 import ipaddress
+import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from fedwatt_wire.errors import FedwattError
 
 DEFAULT_BROKER = "mqtt://127.0.0.1:1883"
+KEEPALIVE_S = 60
 _PORTS = {"mqtt": 1883, "mqtts": 8883, "wss": 443}
 
 
-def _is_loopback(host: str) -> bool:
+def is_address(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        ipaddress.ip_address(host)
     except ValueError:
-        return host == "localhost"
+        return False
+    return True
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback if is_address(host) else host == "localhost"
+
+
+def tls_from_files(authority: Path | None, certificate: Path | None, key: Path | None) -> ssl.SSLContext:
+    if key and not certificate:
+        raise FedwattError("--key needs its certificate; add --cert")
+    try:
+        tls = ssl.create_default_context(cafile=authority)
+    except OSError as error:
+        raise FedwattError(f"{authority}: {error.strerror}; give --ca a certificate in PEM") from None
+    try:
+        if certificate:
+            tls.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        files = f"{certificate} and {key}" if key else certificate
+        raise FedwattError(
+            f"{files}: {error.strerror}; give --cert a certificate and --key its key, in PEM and with no passphrase"
+        ) from None
+    return tls
 
 
 @dataclass(frozen=True)
@@ -25,9 +51,12 @@ class Broker:
     path: str = ""
     username: str | None = None
     password: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None  # by default the system's authorities, and no certificate of our own
+    keepalive_s: int = KEEPALIVE_S
+    is_enrolled: bool = False
 
     @classmethod
-    def parse(cls, url: str, *, allow_plain: bool = False) -> "Broker":
+    def parse(cls, url: str, *, allow_plain: bool = False, tls: ssl.SSLContext | None = None) -> "Broker":
         # The messages never repeat the URL, which may hold a password.
         usage = "write it as mqtt://HOST:PORT, mqtts://HOST:PORT or wss://HOST:PORT/PATH"
         try:
@@ -46,8 +75,13 @@ class Broker:
             parts.path,
             parts.username and unquote(parts.username),
             parts.password and unquote(parts.password),
+            tls,
         )
-        if broker.scheme == "mqtt" and not allow_plain and not _is_loopback(broker.host):
+        if broker.scheme == "mqtt" and tls:
+            raise FedwattError(
+                f"the broker {broker} is not encrypted, so it takes no certificate; use mqtts:// or wss://"
+            )
+        if broker.scheme == "mqtt" and not allow_plain and not is_loopback(broker.host):
             raise FedwattError(
                 f"the broker {broker} is not on this machine, and mqtt:// is not encrypted; "
                 "use mqtts:// or wss://, or pass --allow-plain on a network that you trust"

@@ -26,14 +26,19 @@ def holds(path: Path, blob: Blob) -> bool:
     return path.is_file() and path.stat().st_size == blob.size_bytes and blob_at(path) == blob
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
     """After a crash or power cut, `path` has its old content or all of `data`."""
     draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    draft.unlink(missing_ok=True)
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)  # on a full disk it would hold the last of the room
+        raise OSError(error.errno, error.strerror, str(path)) from None
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)
@@ -53,7 +58,7 @@ def is_locked(folder: Path) -> bool:
 
 def lock_folder(folder: Path, if_taken: str) -> BinaryIO:
     """Own `folder` until the returned file is closed or the process dies."""
-    file = (folder / "lock").open("ab")
+    file = os.fdopen(os.open(folder / "lock", os.O_RDONLY | os.O_CREAT, 0o644), "rb")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,7 +1,8 @@
 """The MQTT connection. Network callbacks only enqueue; everything else runs on the caller's thread."""
 
 import logging
-import queue
+import random
+import re
 import socket
 import ssl
 import threading
@@ -15,29 +16,30 @@ import paho.mqtt.client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.envelope import KINDS, MAX_PAYLOAD_BYTES, Message, decode, encode
+from fedwatt_wire.envelope import KINDS, Message, decode, encode
 from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.inbox import Connected, Inbox, Letter
 from fedwatt_wire.messages import Bye
+from fedwatt_wire.occasional import Occasional
 from fedwatt_wire.planning import PeerMessage
 from fedwatt_wire.schema import SchemaError
 from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
 
 log = logging.getLogger(__name__)
 
-KEEPALIVE_S = 60
 CONNECT_TIMEOUT_S = 5.0
 MAX_QUEUED_MESSAGES = 10_000
 MAX_UNACKNOWLEDGED = 32
-WARN_EVERY_S = 60.0
+MAX_RECONNECT_S = 30.0
 
 
 class BrokerUnreachableError(FedwattError):
     """Nothing answered. Unlike a refusal, this may pass."""
 
 
-@dataclass(frozen=True)
-class Connected:
-    """The link is up and subscribed, for the first time or again."""
+def reconnect_delay_s(failures: int, rng: random.Random) -> float:
+    """Jitter keeps a fleet that lost its broker at one moment from coming back at one moment."""
+    return min(1.5 ** min(failures, 16), MAX_RECONNECT_S) * rng.uniform(0.25, 1)
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,12 @@ class Link:
 
     def __init__(self, broker: Broker, topics: Topics, client_id: str, device: str | None = None) -> None:
         self._broker, self._topics, self._device = broker, topics, device
-        self._inbox: queue.SimpleQueue[mqtt.MQTTMessage | Connected | None] = queue.SimpleQueue()
+        self._inbox = Inbox(limits_senders=device is None)
         self._answered = threading.Event()
         self._refusal: str | None = None
         self._online = self._starved = self._closing = self._is_open = False
-        self._warned_s: dict[str, float] = {}
+        self._warn = Occasional(log).warn
+        self._failures, self._rng = 0, random.Random()
         self._lost_s: deque[float] = deque(maxlen=4)
         # Each counter has one writer, so neither needs a lock.
         self._published = self._acknowledged = 0
@@ -67,7 +70,7 @@ class Link:
             transport="websockets" if broker.scheme == "wss" else "tcp",
         )
         if broker.scheme != "mqtt":
-            client.tls_set_context(ssl.create_default_context())
+            client.tls_set_context(broker.tls or ssl.create_default_context())
         if broker.scheme == "wss":
             client.ws_set_options(path=broker.path or "/mqtt")
         if broker.username:
@@ -76,28 +79,35 @@ class Link:
             kind, payload = encode(Bye())
             client.will_set(topics.of(UP, device, kind), payload, qos=1)
         client.connect_timeout = CONNECT_TIMEOUT_S
-        client.reconnect_delay_set(1, 30)
         client.max_queued_messages_set(MAX_QUEUED_MESSAGES)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
+        client.on_connect_fail = self._back_off
         client.on_subscribe = self._on_subscribe
         client.on_disconnect = self._on_disconnect
         client.on_message = self._on_message
         client.on_publish = self._on_publish
 
+    @property
+    def is_online(self) -> bool:
+        return self._online
+
+    @property
+    def dropped(self) -> int:
+        """Messages that were too large or too many."""
+        return self._inbox.dropped
+
     def open(self) -> None:
         """Connect, or raise. From then on the link reconnects by itself."""
-        deadline_s = time.monotonic() + CONNECT_TIMEOUT_S
+        deadline_s, self._closing = time.monotonic() + CONNECT_TIMEOUT_S, False
+        self._answered.clear()
         while True:
             try:
-                self._client.connect(self._broker.host, self._broker.port, KEEPALIVE_S)
+                self._client.connect(self._broker.host, self._broker.port, self._broker.keepalive_s)
                 break
-            except ssl.SSLError as error:
-                raise FedwattError(
-                    f"no TLS connection to the broker {self._broker} ({error}); check the scheme and the "
-                    "port, and name a private certificate authority in SSL_CERT_FILE"
-                ) from None
             except (OSError, UnicodeError) as error:
+                if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError | ssl.SSLSyscallError):
+                    raise self._no_tls(error) from None
                 # A broker that was started together with us needs a moment.
                 if time.monotonic() > deadline_s:
                     raise self._unreachable(getattr(error, "strerror", None) or str(error)) from None
@@ -113,7 +123,7 @@ class Link:
     def keep_trying(self) -> None:
         """Go on connecting in the background after `open` has failed."""
         self._closing, self._is_open = False, True
-        self._client.connect_async(self._broker.host, self._broker.port, KEEPALIVE_S)
+        self._client.connect_async(self._broker.host, self._broker.port, self._broker.keepalive_s)
         self._client.loop_start()
 
     def close(self) -> None:
@@ -147,54 +157,68 @@ class Link:
 
     def wake(self) -> None:
         """End the current `poll`. Safe from any thread and from a signal handler."""
-        self._inbox.put(None)
+        self._inbox.signal(None)
 
     def poll(self, timeout_s: float) -> Iterator[Connected | Received]:
         """Wait for one event, then yield those that were queued behind it."""
-        try:
-            first = self._inbox.get(timeout=max(timeout_s, 0))
-        except queue.Empty:
-            return
-        for item in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+        for item in self._inbox.take(timeout_s):
             if isinstance(item, Connected):
                 yield item
-            elif item is not None:
-                device, kind = self._topics.parse(item.topic)
-                try:
-                    message = decode(kind, bytes(item.payload))
-                except SchemaError as error:
-                    if kind in KINDS:  # others may come from a newer peer
-                        self._warn(kind, f"ignoring a bad message on {item.topic!r:.200}: {error}")
-                else:
-                    # A device must not be able to give another the coordinator's orders.
-                    if isinstance(message, PeerMessage) == self._topics.is_between_devices(item.topic):
-                        yield Received(device, message)
+                continue
+            try:
+                message = decode(item.kind, item.payload)
+            except SchemaError as error:
+                if item.kind in KINDS:  # others may come from a newer peer
+                    self._warn(item.kind, f"ignoring a bad message on {item.topic!r}: {error}")
+            else:
+                # A device must not be able to give another the coordinator's orders.
+                if isinstance(message, PeerMessage) == self._topics.is_between_devices(item.topic):
+                    yield Received(item.sender, message)
 
-    def _warn(self, subject: str, text: str) -> None:
-        if time.monotonic() >= self._warned_s.get(subject, -WARN_EVERY_S) + WARN_EVERY_S:
-            self._warned_s[subject] = time.monotonic()
-            log.warning("%s", text)
-
-    def _refused(self, what: str) -> None:
-        self._refusal = (
-            f"the broker {self._broker} refused {what}; check the user name and password in the URL, "
-            "and the broker's access rules"
-        )
+    def _refused(
+        self, what: str, fix: str = "check the user name and password in the URL, and its access rules"
+    ) -> None:
+        self._refusal = f"the broker {self._broker} refused {what}; {fix}"
         if self._is_open:
             self._warn("refusal", self._refusal)
+
+    def _refused_certificate(self, alert: str) -> None:
+        fix = "give --identity a file from `fedwatt enroll` that has not been revoked, or else check --cert and --key"
+        self._refused(f"the connection ({alert.lower().replace('_', ' ')})", fix)
+
+    def _no_tls(self, error: ssl.SSLError) -> FedwattError:
+        fix = (
+            "check this machine's clock, that the host is one given to `fedwatt init`, and that the fleet is the same"
+            if self._broker.is_enrolled
+            else "check the scheme and the port, use --identity, or name a private authority in --ca or SSL_CERT_FILE"
+        )
+        return FedwattError(f"no TLS connection to the broker {self._broker} ({error}); {fix}")
 
     def _unreachable(self, cause: str) -> BrokerUnreachableError:
         return BrokerUnreachableError(
             f"cannot reach the broker {self._broker} ({cause}); start it, or check the URL in --broker"
         )
 
-    def _on_socket_open(self, _client: mqtt.Client, _userdata: None, stream: Any) -> None:
+    def _on_socket_open(self, client: mqtt.Client, _userdata: None, stream: Any) -> None:
         # Nagle's algorithm would add tens of milliseconds to every request.
         raw = socket.socket(fileno=stream.fileno())
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         raw.detach()
+        client.on_log = self._on_log
+
+    def _on_log(self, _client: mqtt.Client, _userdata: None, _level: int, text: str) -> None:
+        """TLS 1.3 turns a certificate down after the handshake, and paho tells only its log."""
+        if alert := re.search(r"_ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA|DECRYPT_ERROR)", text):
+            self._refused_certificate(alert[1])
+            self._answered.set()
+
+    def _back_off(self, *_: Any) -> None:
+        delay_s = reconnect_delay_s(self._failures, self._rng)
+        self._failures += 1
+        self._client.reconnect_delay_set(delay_s, delay_s)  # type: ignore[arg-type]
 
     def _on_connect(self, client: mqtt.Client, _userdata: None, _flags: Any, reason: Any, _: Any) -> None:
+        client.on_log = None
         if reason.is_failure:
             self._refused(f"the connection ({reason})")
             self._answered.set()
@@ -210,8 +234,8 @@ class Link:
         if any(reason.is_failure for reason in reasons[:2]):  # training does without the peers' topic
             self._refused("a subscription")
         else:
-            self._online = True
-            self._inbox.put(Connected())
+            self._online, self._failures = True, 0
+            self._inbox.signal(Connected())
         self._answered.set()
 
     def _on_disconnect(self, *_: Any) -> None:
@@ -220,17 +244,20 @@ class Link:
             if len(self._lost_s) == self._lost_s.maxlen and self._lost_s[-1] - self._lost_s[0] < 30:
                 self._warn(
                     "flapping",
-                    "the broker keeps hanging up; is this --id also in use on another device?",
+                    "the broker keeps hanging up; is this --id also in use on another device, or this identity?",
                 )
             else:
                 log.warning("lost the broker %s; reconnecting", self._broker)
         self._online = False
+        self._back_off()
 
     def _on_message(self, _client: mqtt.Client, _userdata: None, message: mqtt.MQTTMessage) -> None:
         # Nothing of ours is retained, so a retained message is someone else's or stale.
-        fits = len(message.payload) <= MAX_PAYLOAD_BYTES and self._inbox.qsize() < MAX_QUEUED_MESSAGES
-        if fits and not message.retain:
-            self._inbox.put(message)
+        if not message.retain:
+            sender, kind = self._topics.parse(message.topic)
+            letter = Letter(message.topic, sender, kind, bytes(message.payload))
+            if cause := self._inbox.put(letter):
+                self._warn(cause, f"dropping messages from {letter.sender!r:.80}: {cause}")
 
     def _on_publish(self, *_: Any) -> None:
         self._acknowledged += 1

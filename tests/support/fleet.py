@@ -61,7 +61,7 @@ class Process(subprocess.Popen):
 
 
 class Fleet:
-    """Real coordinator and agent processes in one folder."""
+    """Real coordinator and agent processes in one folder. Without a `url` they use the fleet folder there."""
 
     def __init__(self, folder, url, bundle):
         self.folder, self.url, self.bundle = folder, url, bundle
@@ -90,20 +90,24 @@ class Fleet:
 
     def agent(self, name, *options, programs=BIN):
         identity = ["--id", name, "--data", f"{name}.npz", "--state", f"state-{name}", "--threads", 1]
-        identity += ["--provider", "cpu", "--no-sensors"]
+        identity += ["--provider", "cpu", "--no-sensors", *["--identity", f"{name}.fedwatt"] * (not self.url)]
         return self._start(programs / "fedwatt-agent", "run", *identity, *options)
 
     def start(self, program, *arguments):
         return self._start(BIN / program, *arguments)
+
+    def operate(self, *arguments):
+        """Run a `fedwatt` command to its end, and return its JSON."""
+        result = command("fedwatt", *arguments, "--json", cwd=self.folder)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
 
     def puppet(self, name):
         self._puppets.append(Puppet(self.url, name))
         return self._puppets[-1]
 
     def report(self):
-        result = command("fedwatt", "report", self.run, "--json")
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
+        return self.operate("report", self.run)
 
     def rows(self, query, *values):
         try:
@@ -116,5 +120,5 @@ class Fleet:
 
     def _start(self, *arguments):
         log = self.folder / f"process-{len(self._processes)}.log"
-        self._processes.append(Process([*arguments, "--broker", self.url], log, cwd=self.folder))
+        self._processes.append(Process([*arguments, *["--broker", self.url] * bool(self.url)], log, cwd=self.folder))
         return self._processes[-1]

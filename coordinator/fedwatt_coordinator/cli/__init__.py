@@ -2,14 +2,15 @@
 
 import click
 
-from fedwatt_agent import console
-from fedwatt_coordinator.cli import epos, planning, results, tables, training
+from fedwatt_agent import console, logs
+from fedwatt_coordinator.cli import epos, fleet, planning, results, tables, training
 
 
 @click.group(
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
+        *(fleet.init, fleet.enroll, fleet.revoke, fleet.broker),
         *(results.report, results.status, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),
     ],
@@ -17,4 +18,4 @@ from fedwatt_coordinator.cli import epos, planning, results, tables, training
 @click.version_option(package_name="fedwatt")
 def main() -> None:
     """Federated learning on edge devices, priced in joules and CO2e."""
-    console.log_to_stderr()
+    logs.to_stderr()

@@ -7,6 +7,8 @@ from typing import Any, get_args
 import click
 
 from fedwatt_agent import console
+from fedwatt_agent.access import Access, access_options
+from fedwatt_coordinator.cli.fleet import coordinating, fleet_dir_option
 from fedwatt_coordinator.cli.training import interruptible
 from fedwatt_coordinator.planning import output
 from fedwatt_coordinator.planning.serving import PATIENCE_S, Round, serve_plan
@@ -16,9 +18,7 @@ from fedwatt_epos.costs import Array, CostName, Scaling, named_cost
 from fedwatt_epos.files import LocalCost
 from fedwatt_epos.results import Variant
 from fedwatt_power.console import PATH, json_option, print_json, require_extra
-from fedwatt_wire.broker import Broker
 from fedwatt_wire.planning import MAX_FANOUT, MAX_PLAN_VALUES, Goal
-from fedwatt_wire.topics import Topics
 
 
 def _choice(name: str, kind: object, default: str | None, **more: Any) -> Callable[[console.F], console.F]:
@@ -121,7 +121,8 @@ def solve(
 
 
 @plan.command()
-@console.broker_options
+@access_options
+@fleet_dir_option
 @_search_options
 @click.option("--children", type=click.IntRange(1, MAX_FANOUT), default=2, show_default=True)
 @_choice("--variant", Variant, "classic")
@@ -136,9 +137,8 @@ def solve(
 )
 @json_option
 def serve(
-    broker: str,
-    fleet: str,
-    allow_plain: bool,
+    access: Access,
+    fleet_dir: Path | None,
     cost: CostName | None,
     goal: Path | None,
     scaling: Scaling,
@@ -150,8 +150,8 @@ def serve(
     if signal is not None and len(signal) > MAX_PLAN_VALUES:
         raise EposError(f"{goal}: it has over {MAX_PLAN_VALUES:,} values, too many to send; use fewer")
     settings = Round(Goal(cost, () if signal is None else tuple(signal.tolist()), scaling), **options)
-    with interruptible():
-        result = serve_plan(Broker.parse(broker, allow_plain=allow_plain), Topics(fleet), settings)
+    with interruptible(), coordinating(access, fleet_dir) as (broker, topics, _):
+        result = serve_plan(broker, topics, settings)
     if as_json:
         print_json(result)
         return

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 import click
 
+from fedwatt_coordinator.cli.fleet import fleet_dir_option, open_folder, show_fleet
 from fedwatt_coordinator.extras import require
 from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_power.model import Method
@@ -34,10 +35,14 @@ def report(run: Path, sessions: Path | None, as_json: bool, **carbon: Any) -> No
 
 
 @click.command()
-@click.argument("run", type=PATH)
+@click.argument("run", type=PATH, required=False)
+@fleet_dir_option
 @json_option
-def status(run: Path, as_json: bool) -> None:
-    """Show where a run stands, and project its total time and CO2e."""
+def status(run: Path | None, fleet_dir: Path | None, as_json: bool) -> None:
+    """Show where RUN stands, and project its total time and CO2e. Without RUN, list the fleet's devices."""
+    if run is None:
+        show_fleet(open_folder(fleet_dir).register(), as_json)
+        return
     require("coordinator")
     from fedwatt_coordinator.report import projection
     from fedwatt_coordinator.report.plans import print_status

@@ -10,14 +10,14 @@ from typing import get_args
 
 import click
 
-from fedwatt_agent import console
+from fedwatt_agent import console, logs
+from fedwatt_agent.access import Access, access_options, allow_plain_option
+from fedwatt_coordinator.cli.fleet import coordinating, fleet_dir_option
 from fedwatt_coordinator.cli.results import show_report
 from fedwatt_coordinator.extras import require
 from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_wire import FedwattError
-from fedwatt_wire.broker import Broker
 from fedwatt_wire.manifest import DEFAULT_MAX_BATCH, Runtime
-from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
 
@@ -97,17 +97,21 @@ def export(
 @click.command()
 @click.argument("task", metavar="TASK.toml", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder, new or to resume.")
-@console.broker_options
+@fleet_dir_option
+@access_options
+@logs.format_option
 @json_option
-def serve(task: Path, out: Path, broker: str, fleet: str, allow_plain: bool, as_json: bool) -> None:
+def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, as_json: bool) -> None:
     """Coordinate a task until a stop rule is met. The same command again resumes."""
     require("coordinator")
     from fedwatt_coordinator.service import Coordinator
     from fedwatt_coordinator.task import load_task
 
-    coordinator = Coordinator(load_task(task), out, Broker.parse(broker, allow_plain=allow_plain), Topics(fleet))
-    with console.stopping_on_signals(coordinator.stop):
-        reason = coordinator.serve()
+    settings = load_task(task)
+    with coordinating(access, fleet_dir) as (broker, topics, _):
+        coordinator = Coordinator(settings, out, broker, topics)
+        with console.stopping_on_signals(coordinator.stop):
+            reason = coordinator.serve()
     if reason is None:
         log.info("interrupted; the same command resumes")
         sys.exit(INTERRUPTED)
@@ -144,7 +148,7 @@ def simulate(task: Path, out: Path, threads: int | None, as_json: bool) -> None:
 )
 @click.option("--devices", type=click.IntRange(1, 64), default=5, show_default=True)
 @click.option("--broker", metavar="URL", help="[default: an embedded one on a free loopback port]")
-@console.allow_plain_option
+@allow_plain_option
 @json_option
 def demo(out: Path | None, devices: int, broker: str | None, allow_plain: bool, as_json: bool) -> None:
     """Run the whole system on this machine: export, broker, coordinator and agents."""

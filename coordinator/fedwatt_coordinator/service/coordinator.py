@@ -22,7 +22,8 @@ from fedwatt_coordinator.settings import Task
 from fedwatt_wire import messages
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.envelope import Message
-from fedwatt_wire.link import Connected, Link, Received
+from fedwatt_wire.inbox import Connected
+from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.messages import NAME, Device, Usage
 from fedwatt_wire.planning import Placed, Tally

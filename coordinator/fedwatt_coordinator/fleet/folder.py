@@ -1,0 +1,175 @@
+"""The folder that `fedwatt init` makes. Everything in it is for its owner alone."""
+
+import base64
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from fedwatt_coordinator.fleet import mosquitto
+from fedwatt_coordinator.fleet.authority import PEM, Authority, Credential
+from fedwatt_coordinator.fleet.register import FLEET_FORMAT, HOST, LOOPBACK, Member, Register
+from fedwatt_wire import FedwattError
+from fedwatt_wire.broker import is_address
+from fedwatt_wire.files import write_atomically
+from fedwatt_wire.identity import SUFFIX, Header, Identity
+from fedwatt_wire.schema import SchemaError, from_json, to_json
+from fedwatt_wire.topics import check_name
+
+REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE = "fleet.json", "authority.pem", f"coordinator{SUFFIX}"
+
+
+def _checked_host(typed: str) -> str:
+    host = typed.strip().lower().strip("[]").removesuffix(".")
+    if not HOST.holds(host) or (":" in host and not is_address(host)) or host in ("0.0.0.0", "::"):
+        raise FedwattError(f"--host {typed!r} cannot be used: it must be {HOST.meaning}, at which devices reach us")
+    return host
+
+
+def _encoded(authority: Authority) -> str:
+    return base64.b64encode(authority.certificate.public_bytes(Encoding.DER)).decode()
+
+
+class FleetFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.broker_folder, self.register_file = self.path / "broker", self.path / REGISTER_FILE
+        if not str(self.path).isprintable():
+            raise FedwattError(f"{str(path)!r}: Mosquitto cannot be given this path; choose another --fleet-dir")
+
+    def register(self) -> Register:
+        if not self.register_file.is_file():
+            raise FedwattError(f"{self.path}: no fleet is here; run `fedwatt init`, or name its folder in --fleet-dir")
+        try:
+            register = from_json(self.register_file.read_bytes(), Register)
+        except SchemaError as error:
+            raise FedwattError(f"{self.register_file}: {error}; restore it from a copy") from None
+        if register.format > FLEET_FORMAT:
+            raise FedwattError(f"{self.register_file}: its format is newer than {FLEET_FORMAT}; upgrade fedwatt")
+        return register
+
+    def coordinator(self) -> Identity:
+        self.register()
+        return Identity.load(self.path / COORDINATOR_FILE)
+
+    def init(self, name: str, hosts: Sequence[str], port: int, wss_port: int | None) -> Register:
+        """Make the fleet, or give it another address. The authority and the members stay."""
+        register = Register(check_name("the fleet name", name), tuple(map(_checked_host, hosts)), port, wss_port)
+        if port == wss_port:
+            raise FedwattError(f"--port and --wss-port are both {port}; give each its own")
+        ours = (self.register_file, self.path / AUTHORITY_FILE)
+        if self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir()) and not any(map(Path.exists, ours))):
+            raise FedwattError(f"{self.path}: it holds files that are not a fleet's; choose another --fleet-dir")
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.chmod(0o700)
+        with self._editing():
+            if self.register_file.exists():
+                old = self.register()
+                if old.name != name:
+                    raise FedwattError(f"{self.path}: its devices know this fleet as {old.name!r}; keep that --fleet")
+                register = replace(register, members=old.members)
+            elif not (self.path / AUTHORITY_FILE).exists():
+                self._write(self.path / AUTHORITY_FILE, Authority.create(f"fedwatt {secrets.token_hex(8)}").pem())
+            authority = self._authority()
+            for folder in self.broker_folder, self.broker_folder / mosquitto.OWN_FOLDER:
+                folder.mkdir(mode=0o700, exist_ok=True)
+            names = [*dict.fromkeys([*register.hosts, "localhost", LOOPBACK])]
+            self._write(self.broker_folder / mosquitto.BROKER_FILE, authority.issue("fedwatt broker", names).pem())
+            header = Header("coordinator", name, register.url(host=LOOPBACK), _encoded(authority))
+            self._write(self.path / COORDINATOR_FILE, header.line() + authority.issue(mosquitto.COORDINATOR_USER).pem())
+            self._save(register)
+        return register
+
+    def enroll(self, names: Sequence[str], out: Path, over_websockets: bool = False) -> dict[str, Path]:
+        """Write each device's identity into the folder `out`."""
+        with self._editing():
+            register, authority = self.register(), self._authority()
+            if over_websockets and not register.wss_port:
+                raise FedwattError("this fleet has no WebSocket port; run `fedwatt init --wss-port 443` first")
+            paths = {check_name("the device name", name): out / f"{name}{SUFFIX}" for name in names}
+            if taken := paths.keys() & register.enrolled.keys():
+                raise FedwattError(
+                    f"{min(taken)} is enrolled already; to replace its identity, `fedwatt revoke` it first"
+                )
+            headers = {
+                name: Header(name, register.name, register.url(over_websockets), _encoded(authority)) for name in paths
+            }
+            for name, path in paths.items():
+                if path.exists() and not self._is_outdated(path, headers[name]):
+                    raise FedwattError(f"{path}: it exists already; move it away, or choose another --out")
+            out.mkdir(mode=0o700, parents=True, exist_ok=True)
+            members = []
+            for name, path in paths.items():
+                user = f"{name[:47]}-{secrets.token_hex(8)}"  # a certificate's name has at most 64 characters
+                issued: Credential = authority.issue(user)
+                write_atomically(path, headers[name].line() + issued.pem(), mode=0o600)
+                members.append(Member(name, user, f"{issued.certificate.serial_number:x}"))
+            self._save(replace(register, members=(*register.members, *members)))
+        return paths
+
+    def revoke(self, names: Sequence[str]) -> None:
+        with self._editing():
+            register = self.register()
+            if unknown := set(names) - {member.name for member in register.members}:
+                raise FedwattError(f"no device {min(unknown)!r} was enrolled; `fedwatt status` lists them")
+            members = (replace(each, is_revoked=True) if each.name in names else each for each in register.members)
+            self._save(replace(register, members=tuple(members)))
+
+    def configure_broker(self) -> Register:
+        """Bring Mosquitto's files up to date, as the folder may have moved."""
+        with self._editing():
+            self._configure(register := self.register())
+        return register
+
+    def _is_outdated(self, path: Path, header: Header) -> bool:
+        """Whether it is an earlier identity of the same device, which is of no use any more."""
+        with suppress(FedwattError):
+            old = Identity.load(path).header
+            return (old.name, old.authority) == (
+                header.name,
+                header.authority,
+            ) and path.parent.resolve() != self.path.resolve()
+        return False
+
+    def _authority(self) -> Authority:
+        path = self.path / AUTHORITY_FILE
+        try:
+            return Authority.parse(path.read_bytes())
+        except (ValueError, TypeError):
+            raise FedwattError(f"{path}: damaged; restore it from a copy") from None
+
+    def _save(self, register: Register) -> None:
+        self._write(self.register_file, to_json(register, indent=1).encode())
+        self._configure(register)
+
+    def _configure(self, register: Register) -> None:
+        authority, serials = self._authority(), (int(m.serial, 16) for m in register.members if m.is_revoked)
+        for name, data in {
+            mosquitto.AUTHORITY_FILE: authority.certificate.public_bytes(PEM),
+            mosquitto.REVOKED_FILE: authority.revocation_list(serials),
+            mosquitto.RULES_FILE: mosquitto.access_rules(register).encode(),
+            mosquitto.CONFIG_FILE: mosquitto.configuration(register, self.broker_folder).encode(),
+        }.items():
+            self._write(self.broker_folder / name, data)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        write_atomically(path, data, mode=0o600)
+        if os.geteuid() == 0:  # sudo must not lock a service out of its own folder
+            owner = self.path.stat()
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        if not self.path.is_dir():
+            self.register()
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)

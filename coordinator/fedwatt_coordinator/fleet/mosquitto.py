@@ -1,0 +1,73 @@
+"""Mosquitto's configuration and access rules for a fleet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedwatt_coordinator.fleet.register import LOOPBACK, Register
+from fedwatt_wire.broker import is_loopback
+from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
+
+CONFIG_FILE, RULES_FILE, OWN_FOLDER = "mosquitto.conf", "access.acl", "conf.d"
+AUTHORITY_FILE, REVOKED_FILE, BROKER_FILE = "authority.crt", "revoked.crl", "broker.pem"
+COORDINATOR_USER = "_coordinator"  # no device's name can start so
+
+_SETTINGS = """\
+# fedwatt rewrites this file. Put your own settings in a .conf file in {own}.
+# Started as root, it would otherwise become a user that may not read its key.
+user root
+allow_anonymous false
+acl_file {folder}/{rules}
+set_tcp_nodelay true
+max_packet_size 131072
+max_inflight_messages 64
+# What exceeds these is dropped in silence. Every device may answer the coordinator at once.
+max_queued_messages 50000
+max_queued_bytes 33554432
+persistence false
+retain_available false
+persistent_client_expiration 1h
+connection_messages false
+log_dest stderr
+log_timestamp false
+include_dir {own}
+"""
+_LISTENER = """
+listener {address}
+protocol {protocol}
+cafile {folder}/{authority}
+crlfile {folder}/{revoked}
+certfile {folder}/{broker}
+keyfile {folder}/{broker}
+require_certificate true
+use_identity_as_username true
+# A client that chose its own id could evict another.
+use_username_as_clientid true
+"""
+
+
+def _listeners(register: Register, folder: Path) -> Iterator[str]:
+    files = {"folder": folder, "authority": AUTHORITY_FILE, "revoked": REVOKED_FILE, "broker": BROKER_FILE}
+    local = sorted({*register.hosts, LOOPBACK} - {"localhost"}) if all(map(is_loopback, register.hosts)) else [""]
+    for protocol, port in ("mqtt", register.port), ("websockets", register.wss_port):
+        for host in local if port else ():
+            yield _LISTENER.format(address=f"{port} {host}".strip(), protocol=protocol, **files)
+            if host and ":" not in host:
+                yield "socket_domain ipv4\n"  # else a WebSocket listener ignores its address
+
+
+def configuration(register: Register, folder: Path) -> str:
+    settings = _SETTINGS.format(folder=folder, rules=RULES_FILE, own=folder / OWN_FOLDER)
+    return settings + "".join(_listeners(register, folder))
+
+
+def access_rules(register: Register) -> str:
+    """Whatever is not listed is denied."""
+    topics = Topics(register.name)
+    users = {COORDINATOR_USER: ([topics.of(UP, "+"), topics.of(DOWN, COORDINATORS)], [topics.of(DOWN, "+")])}
+    for name, member in register.enrolled.items():
+        reads = [topics.of(DOWN, name), topics.of(DOWN, EVERYONE), topics.between(name)]
+        users[member.user] = reads, [topics.of(UP, name), topics.between("+", name)]
+    return "".join(
+        "\n".join([f"user {user}", *(f"topic read {t}" for t in reads), *(f"topic write {t}" for t in writes), "\n"])
+        for user, (reads, writes) in users.items()
+    )

@@ -1,0 +1,49 @@
+"""`fleet.json`: where the broker is, and who may connect."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.messages import Name
+from fedwatt_wire.schema import Rule, between, matching
+
+FLEET_FORMAT = 1
+LOOPBACK = "127.0.0.1"
+
+HOST = matching(
+    r"[0-9a-f:]*:[0-9a-f:.]*|(?=.{1,253}$)[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*",
+    "a host name or an IP address, with no scheme or port",
+)
+Port = Annotated[int, between(1, 65535)]
+
+
+@dataclass(frozen=True)
+class Member:
+    """`user` is its certificate's name. It is new at each enrolment, so a revoked one never gets rules again."""
+
+    name: Name
+    user: Name
+    serial: Annotated[str, matching("[0-9a-f]+", "hex digits")]
+    is_revoked: bool = False
+
+
+@dataclass(frozen=True)
+class Register:
+    name: Name
+    hosts: Annotated[tuple[Annotated[str, HOST], ...], Rule("one host or more", len)]
+    port: Port
+    wss_port: Port | None
+    members: tuple[Member, ...] = ()
+    format: int = FLEET_FORMAT
+
+    @property
+    def enrolled(self) -> dict[str, Member]:
+        return {member.name: member for member in self.members if not member.is_revoked}
+
+    @property
+    def revoked(self) -> set[str]:
+        return {member.name for member in self.members} - self.enrolled.keys()
+
+    def url(self, over_websockets: bool = False, host: str | None = None) -> str:
+        scheme, port = ("wss", self.wss_port) if over_websockets and self.wss_port else ("mqtts", self.port)
+        return str(Broker(scheme, host or self.hosts[0], port))
