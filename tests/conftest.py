@@ -15,6 +15,7 @@ from tests.support.samples import EXAMPLES
 
 # Tests run side by side, and PyTorch's idle threads would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["FEDWATT_REQUIRE"] = "none"  # or agents on a laptop would wait for it to be left alone
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from fedwatt_wire.messages import RADIO_TAIL_S, SNAPSHOT_EVERY_S, Device, Offer, Usage, radio_s
 
+MAX_CORES, MAX_WATTS = 1024, 10_000
+
 
 @dataclass
 class Sighting:
@@ -49,6 +51,23 @@ class Sighting:
     def _gap_s(self, now_s: float) -> float:
         gap_s, self.moved_s = now_s - self.moved_s, now_s
         return radio_s(gap_s)
+
+
+def is_impossible(usage: Usage, lease_s: float, files_bytes: int) -> bool:
+    """Whether a log claims more than any device could do in a lease. Believed, it could spend the CO2e budget."""
+    busy_s = usage.download_s + usage.compute_s + usage.upload_s
+    measured_j = sum(filter(None, (usage.measured_download_j, usage.measured_compute_j, usage.measured_upload_j)))
+    return (
+        busy_s > 2 * lease_s + 60
+        or usage.cpu_s > MAX_CORES * (usage.compute_s + 1)
+        or measured_j > MAX_WATTS * (busy_s + usage.waiting_s + 1)
+        or max(usage.download_bytes, usage.upload_bytes) > 2 * most_bytes(files_bytes)
+    )
+
+
+def most_bytes(files_bytes: int) -> int:
+    """What a session may fetch, with all the repeats that a bad link could need."""
+    return 10 * files_bytes + 2**24
 
 
 def with_last_moments(snapshot: Usage, estimate: Usage) -> Usage:

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from fedwatt_agent.logs import event
 from fedwatt_coordinator.aggregation import GlobalModel
-from fedwatt_coordinator.engine.events import Committed, Update
+from fedwatt_coordinator.aggregation.bounds import Bounds
+from fedwatt_coordinator.engine.events import Aggregate, Committed, Update
 from fedwatt_coordinator.evaluation import Evaluation, Metrics, metrics_of
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.store.database import Database, Version
@@ -37,7 +39,9 @@ class Run(ABC):
         has = {"loss": True, "accuracy": source.manifest.labels, "perplexity": source.manifest.has_perplexity}
         if task.stop.target is not None and not has[task.stop.metric]:
             raise FedwattError(f'{source.folder}: this model has no {task.stop.metric}; set stop.metric = "loss"')
-        self.prices = Prices(task.carbon)
+        self.prices, self.bounds = Prices(task.carbon), Bounds(task)
+        self._suspects: tuple[str, ...] = ()
+        self._warned_of: set[str] = set()
         # Beside held-out data of the coordinator's own, the devices' scores get names of their own.
         self._device_prefix = "device_" if task.eval_data else ""
         self._evaluation = None
@@ -68,7 +72,7 @@ class Run(ABC):
     def committed(self) -> Committed:
         """The latest version, with the scores that became known when it was made."""
         awaits_scores = bool(self.task.local.holdout) and f"{self._device_prefix}loss" not in self.latest.metrics
-        return Committed(self.latest.version, self.db.metrics(self._scored_version()), awaits_scores)
+        return Committed(self.latest.version, self.db.metrics(self._scored_version()), awaits_scores, self._suspects)
 
     def headline(self) -> str:
         latest = self.latest
@@ -81,16 +85,26 @@ class Run(ABC):
         server_j = self.prices.server_j(self.server_cpu_s)
         self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
 
-    def aggregate(
-        self, updates: Sequence[Update], read: Callable[[str], Iterable[Array]], in_use: Collection[int]
-    ) -> None:
+    def aggregate(self, batch: Aggregate, read: Callable[[str], Iterable[Array]], in_use: Collection[int]) -> None:
         """Make the next version. `read` gives a session's delta. Devices still train from the versions `in_use`."""
+        updates = self.bounds.apply(batch.updates, batch.others, self.model.version, self.model.norm)
         self._add_device_metrics(updates)
-        self.model.step(updates, lambda update: read(update.session), in_use)
+        updates = self.model.step(updates, lambda update: read(update.session), in_use)
+        self._suspects = tuple(update.device for update in updates if update.scales[0] < 1)
+        self._note(updates)
         self._commit(updates, in_use)
+
+    def intervene(self, session: str, device: str, what: str) -> None:
+        self.db.add_intervention(session, what)
+        if device not in self._warned_of:
+            self._warned_of.add(device)
+            extra = event("intervention", device=device, session=session)
+            log.warning("%s: %s; the report counts any further cases", device, what, extra=extra)
 
     def add_scores(self, updates: Sequence[Update]) -> None:
         """From sessions that only scored the latest version."""
+        updates = self.bounds.apply(updates, (), self.model.version, self.model.norm)
+        self._note(updates)
         self._add_device_metrics(updates)
         for update in updates:
             self.db.settle(update.session, "scored", "")
@@ -113,8 +127,13 @@ class Run(ABC):
 
     def _begin(self, source: Bundle) -> None:
         self.bundle = self.folder.keep_bundle(source)
-        self.model = GlobalModel(self.task, source.manifest, source.initial_weights(), 0)
+        self.model = GlobalModel(self.task, source.manifest, source.initial_weights(), 0, self.folder.scratch)
         self._commit((), ())
+
+    def _note(self, updates: Sequence[Update]) -> None:
+        for update in updates:
+            if update.intervention:
+                self.intervene(update.session, update.device, update.intervention)
 
     def _scored_version(self) -> int:
         """A closing round's score came after the stop rule was met, and must not undo that on resuming."""

@@ -25,6 +25,7 @@ FileName = Annotated[str, Rule("a path", lambda text: text and "\0" not in text)
 Decay = Annotated[float, Rule("from 0 to below 1", lambda decay: 0 <= decay < 1)]
 Rate = Annotated[float, between(1e-6, 10**9)]
 Spread = Annotated[float, between(1, 10**6)]
+Ratio = Annotated[float, Rule("at least 1, or 0 for no bound", lambda ratio: ratio == 0 or ratio >= 1)]
 Optimizer = Literal["sgd", "momentum", "adam", "yogi"]
 PARTITION_KEYS = {"alpha": ["dirichlet"], "column": ["column"]}
 OPTIMIZER_KEYS = {"momentum": ["momentum"], **{key: ["adam", "yogi"] for key in ("beta1", "beta2", "tau")}}
@@ -45,8 +46,16 @@ class Server:
     weighting: Literal["examples", "equal"] | None = None
     fednova: bool = False
     session_timeout_s: PositiveAmount = 240.0
+    aggregator: Literal["mean", "median", "trimmed_mean"] = "mean"
+    trim: Annotated[float, between(0, 0.5)] | None = None
+    max_norm_ratio: Ratio = 10.0
+    max_weight_ratio: Ratio = 100.0
 
     def __post_init__(self) -> None:
+        if self.trim is not None and self.aggregator != "trimmed_mean":
+            raise ConflictError('trim has no effect unless aggregator = "trimmed_mean"; set that, or drop it')
+        if self.weighting == "examples" and self.aggregator != "mean":
+            raise ConflictError(f'aggregator = "{self.aggregator}" counts every update alike; drop weighting')
         if self.mode == "sync" and self.aggregation_goal and self.aggregation_goal > self.slots:
             raise ConflictError(f"aggregation_goal {self.aggregation_goal} is above concurrency {self.slots}; lower it")
         for key, optimizers in OPTIMIZER_KEYS.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from fedwatt_agent.console import with_options
 from fedwatt_power.console import PATH
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import DEFAULT_BROKER, KEEPALIVE_S, Broker, tls_from_files
@@ -75,4 +76,4 @@ def access_options(command: Callable[..., None]) -> Callable[..., None]:
         access = Access(**{field.name: options.pop(field.name) for field in fields(Access)})
         command(access=access, **options)
 
-    return functools.reduce(lambda made, option: option(made), reversed(_OPTIONS), gathering)
+    return with_options(*_OPTIONS)(gathering)

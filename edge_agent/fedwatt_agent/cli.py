@@ -1,39 +1,29 @@
 """The `fedwatt-agent` command."""
 
 import ctypes
-import hashlib
 import json
-import os
 import platform
+import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import click
-import platformdirs
 
 from fedwatt_agent import console, logs
 from fedwatt_agent.access import Access, access_options, identity_option
 from fedwatt_agent.bench import bench as time_step
-from fedwatt_agent.cores import big_cores
 from fedwatt_agent.data.drafting import draft
-from fedwatt_agent.device import describe_device
+from fedwatt_agent.doctor import examine
+from fedwatt_agent.options import Options, agent_options, compute_options
 from fedwatt_agent.planning.own_plans import PlanAgent
-from fedwatt_agent.runtimes.choice import AUTO, PROVIDERS, RUNTIMES
 from fedwatt_agent.service import Agent, AgentSettings
 from fedwatt_power.console import PATH, json_option, print_json
-from fedwatt_power.model import Link
 from fedwatt_wire.bundle import Bundle
 
 MIN_SUMMARISED_ROWS = 5
 
-threads_option = click.option(
-    "--threads", type=click.IntRange(1, 1024), default=big_cores, help="Training threads. [default: all big cores]"
-)
-runtime_option = click.option("--runtime", type=click.Choice(RUNTIMES), default=AUTO, show_default=True)
-provider_option = click.option(
-    "--provider", type=click.Choice(PROVIDERS), default=AUTO, show_default=True, help="Where ONNX Runtime computes."
-)
+DATA_HELP = "An .npz file with arrays x and y, or a .csv table."
 
 
 def _give_back_large_blocks() -> None:
@@ -51,56 +41,28 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--data", type=PATH, required=True, help="An .npz file with arrays x and y, or a .csv table.")
-@identity_option
-@access_options
-@click.option("--id", "name", metavar="NAME", help="Unique in the fleet. [default: made up once, and kept]")
-@click.option("--state", type=PATH, help="Folder for the cache and log. [default: the user's state folder]")
-@click.option(
-    "--power-profile", type=PATH, help="A power_profile.xml, APK or dumpsys output. [default: the phone's own]"
-)
-@click.option("--device-model", help='Such as "Pixel 7". A known model needs no power profile.')
-@click.option("--country", help="Name or ISO code, for carbon intensity. [default: the world average]")
-@click.option("--link", type=click.Choice(get_args(Link)), default="wifi", show_default=True, help="Whose watts apply.")
-@click.option("--sensors/--no-sensors", default=True, help="Measure energy where a power sensor is readable.")
-@click.option("--available", multiple=True, metavar="22:00-07:00", help="Local hours for training. [default: any]")
-@threads_option
-@runtime_option
-@provider_option
+@click.option("--data", type=PATH, required=True, help=DATA_HELP)
+@agent_options
 @logs.format_option
 @click.option("--stop-with-parent", is_flag=True, hidden=True)
-def run(
-    data: Path,
-    identity: Path | None,
-    access: Access,
-    name: str | None,
-    state: Path | None,
-    power_profile: Path | None,
-    device_model: str | None,
-    country: str | None,
-    link: Link,
-    sensors: bool,
-    available: tuple[str, ...],
-    threads: int,
-    runtime: str,
-    provider: str,
-    stop_with_parent: bool,
-) -> None:
-    """Connect to the broker and train whenever asked, until stopped."""
+def run(data: Path, stop_with_parent: bool, **given: Any) -> None:
+    """Connect to the broker and train whenever asked and able, until stopped."""
     _give_back_large_blocks()
-    broker, topics, name = access.device_route(identity, name)
-    folder = name or f"data-{hashlib.sha256(os.fsencode(data.resolve())).hexdigest()[:8]}"
+    options = Options(data, **given)
+    broker, topics, name = options.route()
     agent = Agent(
         AgentSettings(
             data=data,
-            state=state or platformdirs.user_state_path("fedwatt") / topics.fleet / folder,
+            state=options.state_folder(topics.fleet, name),
             broker=broker,
             topics=topics,
-            description=describe_device(threads, device_model, country, power_profile, link, sensors),
+            description=options.describe(),
             name=name,
-            runtime=runtime,
-            provider=provider,
-            available=available,
+            runtime=options.runtime,
+            provider=options.provider,
+            available=options.available,
+            manners=options.manners(),
+            max_disk_mb=options.max_disk_mb,
         )
     )
     if stop_with_parent:
@@ -110,11 +72,27 @@ def run(
 
 
 @main.command()
+@click.option("--data", type=PATH, help=DATA_HELP)
+@agent_options
+@logs.format_option
+@json_option
+def doctor(as_json: bool, **given: Any) -> None:
+    """Say what works here, and how to mend the rest. It takes the options of `run`, and exits 1 if that would fail."""
+    checks = []
+    for check in examine(Options(**given)):
+        checks.append(check)
+        if not as_json:
+            click.echo(f"{check.status:<5} {check.name:<12} {check.message}")
+    is_well = all(check.status != "fail" for check in checks)
+    if as_json:
+        print_json({"ok": is_well, "checks": list(map(asdict, checks))})
+    sys.exit(not is_well)
+
+
+@main.command()
 @click.argument("bundle", type=PATH)
 @click.option("--batch", type=click.IntRange(1, 2**16), default=32, show_default=True)
-@threads_option
-@runtime_option
-@provider_option
+@compute_options
 @json_option
 def bench(bundle: Path, batch: int, threads: int, runtime: str, provider: str, as_json: bool) -> None:
     """Time BUNDLE's training step on this device."""

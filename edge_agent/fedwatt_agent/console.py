@@ -1,5 +1,6 @@
 """What the agent's and the coordinator's commands have in common."""
 
+import functools
 import os
 import signal
 import sqlite3
@@ -29,6 +30,10 @@ class Commands(console.Commands):
     }
 
 
+def with_options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda made, option: option(made), reversed(options), command)
+
+
 def drafting_options(command: F) -> F:
     """How a table's columns are to be read. `drafting_hints` gathers all but the label."""
     options = [
@@ -41,9 +46,7 @@ def drafting_options(command: F) -> F:
         click.option("--decimal", type=click.Choice(get_args(Decimal)), help="Where the file leaves it open."),
         click.option("--dates", type=click.Choice(get_args(DateOrder)), help="Where the file leaves it open."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+    return with_options(*options)(command)
 
 
 def drafting_hints(options: Mapping[str, Any]) -> Hints:

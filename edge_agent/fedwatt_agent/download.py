@@ -1,9 +1,11 @@
 """Fetching what a session needs, through a cache of files named by their hashes."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from fedwatt_agent.runtimes.choice import Choice
+from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_wire import FedwattError
 from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.files import holds
@@ -18,9 +20,13 @@ from fedwatt_wire.manifest import (
 from fedwatt_wire.messages import Assign, Blob, Chunk, Want
 from fedwatt_wire.transfer import Inbound
 
+DEFAULT_MAX_DISK_MB = 4096
+MIN_FREE_BYTES = 100 * 10**6  # left for the device's owner
+
 
 class Cache:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_disk_mb: int = DEFAULT_MAX_DISK_MB) -> None:
+        self._max_disk_mb = max_disk_mb
         folder.mkdir(exist_ok=True)
         self._folder = folder
         self._parsed: tuple[Blob, Manifest] | None = None
@@ -34,9 +40,22 @@ class Cache:
             parsed = self._parsed = assign.manifest, parse_manifest(self.path(assign.manifest).read_bytes())
         return parsed[1]
 
+    def make_room(self, needed: list[Blob], useful: list[Blob], working_bytes: int) -> None:
+        """Delete what is not `useful`. Refuse if the `needed` files and the session's own would not fit."""
+        total_bytes = sum(blob.size_bytes for blob in set(needed)) + working_bytes
+        if total_bytes > self._max_disk_mb * 10**6:
+            raise UnusableError(f"the model needs {total_bytes / 1e6:,.0f} MB of disk; raise --max-disk-mb")
+        has_room = sum(blob.size_bytes for blob in {*needed, *useful}) + working_bytes <= self._max_disk_mb * 10**6
+        self.keep_only([*needed, *useful * has_room])
+        kept_bytes = sum(path.stat().st_size for path in map(self.path, set(needed)) if path.exists())
+        if shutil.disk_usage(self._folder).free < total_bytes - kept_bytes + MIN_FREE_BYTES:
+            raise UnusableError("the disk is nearly full; free some space, or choose another --state")
+
     def keep_only(self, blobs: list[Blob]) -> None:
-        for path in set(self._folder.glob("[0-9a-f]" * 64)) - set(map(self.path, blobs)):
-            path.unlink()
+        names = {blob.sha256 for blob in blobs}
+        for path in self._folder.iterdir():
+            if len(path.name) == 64 and path.name not in names:
+                path.unlink()
 
 
 class Downloader:
@@ -55,14 +74,22 @@ class Downloader:
     def want(self, now_s: float) -> Want | None:
         return self._inbound.want(now_s) if self._inbound else None
 
+    def hurry(self) -> None:
+        if self._inbound:
+            self._inbound.hurry()
+
     def accept(self, chunk: Chunk, now_s: float) -> None:
         if self._inbound is None:
             return
         self._inbound.accept(chunk, now_s)
         if self._inbound.is_complete:
-            if not self._inbound.is_intact():
+            if self._inbound.is_intact():
+                self._advance()
+            elif self._inbound.is_resumed:  # a power cut can tear a chunk
+                self._inbound = Inbound(self._inbound.blob, self._inbound.path)
+            else:
+                self._inbound.path.unlink()
                 raise FedwattError("a downloaded file does not match its hash")
-            self._advance()
 
     def _list_needs(self, assign: Assign) -> Iterator[Blob]:
         if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
@@ -72,14 +99,21 @@ class Downloader:
         files, runtime = manifest.files, self._choice.runtime(manifest, step_kind(recipe), recipe.batch_size)
         if assign.weights.size_bytes != encoded_bytes(manifest, assign.compression.download):
             raise FedwattError("the weights do not have the size that the manifest gives")
-        self._cache.keep_only([assign.manifest, *(files | {WEIGHTS_FILE: assign.weights}).values()])
-        yield from (files[name] for name in session_files(runtime, recipe, assign.only_scores))
-        yield assign.weights
+        needed = [*(files[name] for name in session_files(runtime, recipe, assign.only_scores)), assign.weights]
+        residuals_bytes = 2 * files[WEIGHTS_FILE].size_bytes * assign.compression.keeps_residual
+        self._cache.make_room(
+            [assign.manifest, *needed],
+            [blob for name, blob in files.items() if name != WEIGHTS_FILE],
+            encoded_bytes(manifest, assign.compression.upload) + residuals_bytes,
+        )
+        yield from needed
 
     def _advance(self) -> None:
         for blob in self._needed:
             if not holds(self._cache.path(blob), blob):
-                self._inbound = Inbound(blob, self._cache.path(blob))
+                self._inbound = Inbound(blob, self._cache.path(blob), resumes=True)
+                if self._inbound.is_complete:  # every chunk is there, yet the hash is wrong
+                    self._inbound = Inbound(blob, self._cache.path(blob))
                 if not self._inbound.is_complete:  # an empty file needs no transfer
                     return
         self._inbound = None

@@ -5,14 +5,16 @@ import secrets
 import time
 from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
 
 from fedwatt_agent import session
 from fedwatt_agent.data import DataError, check_readable
 from fedwatt_agent.device import Description
-from fedwatt_agent.download import Cache, Downloader
+from fedwatt_agent.download import DEFAULT_MAX_DISK_MB, Cache, Downloader
+from fedwatt_agent.guest.manners import Manners, Watch
+from fedwatt_agent.logs import event as log_event
 from fedwatt_agent.metering import SAMPLE_EVERY_S, EnergyMeter
 from fedwatt_agent.planning.habits import Habits
 from fedwatt_agent.planning.planner import Planner
@@ -45,6 +47,8 @@ class AgentSettings:
     runtime: str = AUTO
     provider: str = AUTO
     available: tuple[str, ...] = ()
+    manners: Manners = field(default_factory=Manners)
+    max_disk_mb: int = DEFAULT_MAX_DISK_MB
 
 
 @dataclass
@@ -69,12 +73,15 @@ class Agent:
         self._choice = Choice(settings.description.device.threads, settings.runtime, settings.provider)
         self._state = state = State(settings.state)
         self.name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
-        self._cache = Cache(state.folder / "cache")
+        self._cache = Cache(state.folder / "cache", settings.max_disk_mb)
         self._worker = Worker(settings.data, self._cache, state.folder, self._choice)
         self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{self.name}", self.name)
         self._logic = session.SessionLogic(settings.description.device, state.logs(), Random())
-        self._timetable = Timetable(settings.description.device, Habits(settings.available, state), state)
+        self._timetable = Timetable(
+            settings.description.device, Habits(settings.available, state, settings.manners.root), state
+        )
         self._planner = Planner(self._link, self.name, self._timetable.part_in)
+        self._watch, self._availability = Watch(settings.manners), session.Availability()
         self._events: deque[session.Event] = deque()
         self._outbound = Outbound()
         self._work: _Work | None = None
@@ -97,10 +104,12 @@ class Agent:
             stack.callback(self._link.close)
             for note in self._settings.description.notes:  # only now, so that a failed start prints just its error
                 log.info("%s", note)
+            self._watch.start(self._link.wake)
+            stack.callback(self._watch.close)
             stack.callback(self._dispatch, session.Stopping())
             busy_poll_s = SAMPLE_EVERY_S if self._settings.description.sensors else 0.5
             while not self._stopping:
-                self._logic_hears(self._timetable.availability())
+                self._follow_availability()
                 wait_s = min(self._logic.wake_s, self._planner.wake_s) - time.monotonic()
                 for event in self._link.poll(min(wait_s, busy_poll_s) if self._work else wait_s):
                     self._receive(event)
@@ -128,6 +137,8 @@ class Agent:
             case Connected():
                 log.info("%s is connected to %s and waits for work", self.name, self._settings.broker)
                 self._dispatch(session.Online())
+                if work and work.downloader:
+                    work.downloader.hurry()
             case Received(message=Call() | Assign() | Release() | Receipt() as message):
                 self._dispatch(message)
             case Received(message=Want() as want) if work and work.delta and want.sha256 == work.delta.sha256:
@@ -141,9 +152,18 @@ class Agent:
             case Received():
                 self._planner.receive(event)
 
-    def _logic_hears(self, availability: session.Availability) -> None:
-        for action in self._logic.handle(availability, time.monotonic()):
-            self._perform(action)
+    def _follow_availability(self) -> None:
+        now, blocker = self._timetable.availability(), self._watch.blocker
+        now = replace(now, idle=blocker.obstacle) if blocker and not now.idle else now
+        if now == self._availability:
+            return
+        if now.idle != self._availability.idle:
+            seen = f" ({blocker.seen})" if blocker and blocker.obstacle == now.idle != blocker.seen else ""
+            doing = "stopping the session" if self._work else "not training"
+            said = f"{doing}: {now.idle}{seen}" if now.idle else "ready to train again"
+            log.info("%s", said, extra=log_event("availability", idle=now.idle))
+        self._availability = now
+        self._dispatch(now)
 
     def _advance(self) -> None:
         """Move the current session on as far as it can go without waiting."""
@@ -204,6 +224,7 @@ class Agent:
             case session.Forget(name):
                 self._state.forget(name)
             case session.Download(assign):
+                self._watch.set_working(True)
                 self._work = _Work(assign, Usage(), EnergyMeter(self._settings.description.sensors, time.monotonic()))
                 try:
                     self._worker.refuse_known_misfit(assign)
@@ -221,6 +242,7 @@ class Agent:
                     self._timetable.usual = record.usage
                 _announce(self._work.assign, record)
                 self._work = None
+                self._watch.set_working(False)
 
     def _fault(self, error: BaseException) -> session.Faulted:
         """Tell the device's owner everything, once, and the coordinator only the kind of fault."""
@@ -248,4 +270,5 @@ def _announce(assign: Assign, record: Log) -> None:
             usage.steps,
             usage.compute_s,
             loss,
+            extra=log_event("session", session=record.session, version=assign.version, outcome=record.outcome),
         )

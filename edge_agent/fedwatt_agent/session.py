@@ -2,7 +2,8 @@
 
 idle --Assign--> download --Downloaded--> compute --Trained--> upload --Release--> idle
 
-A release, a fault, the end of the lease, a newer assignment or another run ends a session in any phase.
+A release, a fault, a reason to be idle, the end of the lease, a newer assignment or another run ends a session in
+any phase.
 """
 
 from collections import deque
@@ -194,7 +195,7 @@ class SessionLogic:
                 return self._check_in(now_s)
             case Availability() if event != self._availability:
                 self._availability = event
-                return self._check_in(now_s)
+                return (self._end("dropped", event.idle, now_s) if event.idle else []) + self._check_in(now_s)
             case Call(run):
                 return self._join(run, now_s) + self._check_in(now_s)
             case Assign() if event.session not in self._ended:
@@ -248,6 +249,8 @@ class SessionLogic:
             return []
         actions = self._join(assign.run, now_s) + self._end("cancelled", "a newer session began", now_s)
         self._session = _Session(assign, now_s, now_s + assign.lease_s, since_s=now_s, repeat_s=now_s)
+        if self._availability.idle:  # the assignment and our hello crossed
+            return actions + self._end("dropped", self._availability.idle, now_s)
         return [*actions, *self._repeat(self._session, now_s), Download(assign)]
 
     def _end(self, outcome: Ending, detail: str, now_s: float) -> list[Action]:

@@ -1,6 +1,7 @@
 """Chunked transfer. The receiver pulls, so it alone decides how much is in flight and what to ask again."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedwatt_wire.files import holds
@@ -14,21 +15,39 @@ def chunk_count(blob: Blob) -> int:
     return -(-blob.size_bytes // CHUNK_BYTES)
 
 
-class Inbound:
-    """Pulls one blob into a file."""
+def _missing(blob: Blob, path: Path) -> Iterator[int]:
+    """A chunk that was never written reads as zeros. One that really is all zeros is only fetched again."""
+    with path.open("rb") as file:
+        for index in range(chunk_count(blob)):
+            data = file.read(CHUNK_BYTES)
+            if len(data) < min(CHUNK_BYTES, blob.size_bytes - index * CHUNK_BYTES) or data == bytes(len(data)):
+                yield index
 
-    def __init__(self, blob: Blob, path: Path) -> None:
+
+class Inbound:
+    """Pulls one blob into a file. If it `resumes`, it keeps the chunks that an earlier transfer left there."""
+
+    def __init__(self, blob: Blob, path: Path, *, resumes: bool = False) -> None:
         self.blob, self.path = blob, path
-        self._unasked = 0
+        self.is_resumed = resumes and path.exists() and 0 < path.stat().st_size <= blob.size_bytes
+        self._unasked = deque(_missing(blob, path) if self.is_resumed else range(chunk_count(blob)))
         self._awaited: set[int] = set()
         self._heard_s = self._nudged_s = 0.0
         self._gap_s = 0.5
         self._backoff = 1.0
-        path.write_bytes(b"")
+        if not self.is_resumed:
+            path.write_bytes(b"")
 
     @property
     def is_complete(self) -> bool:
-        return self._unasked == chunk_count(self.blob) and not self._awaited
+        return not self._unasked and not self._awaited
+
+    @property
+    def is_stalled(self) -> bool:
+        return self._backoff > 1
+
+    def hurry(self) -> None:
+        self._backoff = 1.0
 
     def is_intact(self) -> bool:
         return holds(self.path, self.blob)
@@ -43,12 +62,11 @@ class Inbound:
         window = min(limit, max(2, int(2 / max(self._gap_s, 0.01))))
         if len(self._awaited) > window // 2:
             return None
-        fresh = range(self._unasked, min(self._unasked + window - len(self._awaited), chunk_count(self.blob)))
+        fresh = [self._unasked.popleft() for _ in range(min(window - len(self._awaited), len(self._unasked)))]
         if not fresh:
             return None
         if not self._awaited:
             self._heard_s = now_s
-        self._unasked = fresh.stop
         self._awaited.update(fresh)
         return Want(self.blob.sha256, tuple(fresh))
 

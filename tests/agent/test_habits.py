@@ -4,7 +4,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from fedwatt_agent.planning.habits import Habits, is_charging, parse_hours
+from fedwatt_agent.guest import readings
+from fedwatt_agent.planning.habits import Habits, parse_hours
 from fedwatt_agent.state import State
 from fedwatt_wire import FedwattError
 
@@ -52,4 +53,4 @@ def test_termux_is_asked_whether_it_charges(real_data, tmp_path, monkeypatch):
     )
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    assert is_charging(tmp_path) is True
+    assert readings.battery(tmp_path).is_charging is True

@@ -11,7 +11,10 @@ from fedwatt_coordinator.settings import Server, Task
 from fedwatt_wire.manifest import Tensor
 from fedwatt_wire.messages import Recipe
 
-MANIFEST = SimpleNamespace(parameters=[Tensor("w", ("w",), "float32", ())])
+TENSORS = [
+    Tensor(name, (name,), dtype, ()) for name, dtype in (("w", "float32"), ("running_var", "float32"), ("n", "int64"))
+]
+MANIFEST = SimpleNamespace(parameters=TENSORS[:1], weights=TENSORS)
 UPDATE = Update("s", "a", 10, None)
 
 
@@ -23,7 +26,9 @@ def model_of(local=None, **server):
 
 def step(model, *sent, in_use=(0,)):
     """Each is (changes, keys of the update). Returns the weights."""
-    updates = [replace(UPDATE, session=str(at), **keys) for at, (_, keys) in enumerate(sent)]
+    updates = [
+        replace(UPDATE, session=str(at), norms=(abs(each[0]), 0, 0), **keys) for at, (each, keys) in enumerate(sent)
+    ]
     changes = [[np.array(c, w.dtype) for c, w in zip(each, model.weights, strict=True)] for each, _ in sent]
     model.step(updates, lambda update: changes[int(update.session)], in_use)
     return [array.item() for array in model.weights]

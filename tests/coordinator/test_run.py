@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedwatt_coordinator.engine.events import Lease, Update
+from fedwatt_coordinator.engine.events import Aggregate, Lease, Update
 from fedwatt_coordinator.estimates import Sighting, with_last_moments
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.service.served_run import ServedRun
@@ -30,7 +30,7 @@ def add_version(run):
     session = f"s-{run.latest.version}"
     run.db.add_session(Lease(session, "a", run.latest.version, 0, 0, 1), 0)
     run.folder.spool(session).write_bytes(np.ones(run.download[0].size_bytes // 4, "<f4").tobytes())
-    run.aggregate([Update(session, "a", 1, 0.5)], run.read_spooled, ())
+    run.aggregate(Aggregate((Update(session, "a", 1, 0.5),)), run.read_spooled, ())
 
 
 def test_the_report_matches_a_ledger_worked_by_hand(task, tmp_path):

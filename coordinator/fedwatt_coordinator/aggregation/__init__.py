@@ -1,6 +1,6 @@
 """From devices' updates to the next version."""
 
-from fedwatt_coordinator.aggregation.checks import find_false_claim, find_flaw
+from fedwatt_coordinator.aggregation.checks import FlawError, find_false_claim, measure
 from fedwatt_coordinator.aggregation.model import GlobalModel
 
-__all__ = ["GlobalModel", "find_false_claim", "find_flaw"]
+__all__ = ["FlawError", "GlobalModel", "find_false_claim", "measure"]

@@ -1,14 +1,21 @@
 """What keeps an update out of the model."""
 
+import math
 from collections.abc import Iterable
 
+import numpy as np
+
+from fedwatt_coordinator.engine.events import Norms
 from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import Assign, Offer
 from fedwatt_wire.schema import as_text
 
-# Finite values near float32's limit could still add up to infinity.
-MAX_MAGNITUDE = 1e30
+BLOCK = 2**16  # float32 sums so many squares well
+
+
+class FlawError(Exception):
+    """An update of the right size must not be used."""
 
 
 def find_false_claim(manifest: Manifest, assign: Assign, offer: Offer) -> str | None:
@@ -22,9 +29,23 @@ def find_false_claim(manifest: Manifest, assign: Assign, offer: Offer) -> str | 
     return None
 
 
-def find_flaw(manifest: Manifest, changes: Iterable[Array]) -> str | None:
-    """Why an update of the right size must not be used."""
-    for tensor, change in zip(manifest.weights, changes, strict=True):
-        if not -MAX_MAGNITUDE < change.min(initial=0) <= change.max(initial=0) < MAX_MAGNITUDE:
-            return as_text(f"non-finite or overflowing value in {tensor.name}")
-    return None
+def squared_norm(array: Array) -> float:
+    """Not finite if a value is not, or is so large that a sum could overflow."""
+    flat = array.ravel() if array.dtype == np.float32 else array.ravel().astype(np.float64)
+    with np.errstate(all="ignore"):
+        total = sum(float(np.einsum("i,i", *[flat[at : at + BLOCK]] * 2)) for at in range(0, flat.size, BLOCK))
+    return total if total < 1e38 else math.inf
+
+
+def part_of(manifest: Manifest, at: int) -> int:
+    """Which of the `Norms` a weight belongs to."""
+    return 0 if at < len(manifest.parameters) else 1 if "float" in manifest.weights[at].dtype else 2
+
+
+def measure(manifest: Manifest, changes: Iterable[Array]) -> Norms:
+    squares = [0.0, 0.0, 0.0]
+    for at, (tensor, change) in enumerate(zip(manifest.weights, changes, strict=True)):
+        if (square := squared_norm(change)) == math.inf:
+            raise FlawError(as_text(f"non-finite or overflowing value in {tensor.name}"))
+        squares[part_of(manifest, at)] += square
+    return squares[0] ** 0.5, squares[1] ** 0.5, squares[2] ** 0.5

@@ -1,21 +1,26 @@
 """The global model. Updates join a running sum, so memory does not depend on their number."""
 
-import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from fedwatt_coordinator.aggregation import optimizers, shares
+from fedwatt_coordinator.aggregation import optimizers, robust, shares
 from fedwatt_coordinator.aggregation.balance import Balance
+from fedwatt_coordinator.aggregation.checks import part_of, squared_norm
 from fedwatt_coordinator.engine.events import Update
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire.manifest import Array, Manifest
 
 
 class GlobalModel:
-    def __init__(self, task: Task, manifest: Manifest, weights: list[Array], version: int) -> None:
-        self._task, self._count = task, len(manifest.parameters)
+    def __init__(
+        self, task: Task, manifest: Manifest, weights: list[Array], version: int, scratch: Path | None = None
+    ) -> None:
+        self._task, self._count, self._scratch = task, len(manifest.parameters), scratch
+        self._parts = [part_of(manifest, at) for at in range(len(weights))]
+        self._variances = {at for at, tensor in enumerate(manifest.weights) if tensor.name.endswith("running_var")}
+        self._negative: set[str] = set()
         self.weights, self.version = weights, version
         arrays = optimizers.STATE_ARRAYS[task.server.optimizer]
         self._state = [[np.zeros(tensor.shape) for _ in range(arrays)] for tensor in manifest.parameters]
@@ -27,29 +32,27 @@ class GlobalModel:
         """The live arrays, in float64."""
         return [array for arrays in self._state for array in arrays]
 
+    def norm(self) -> float:
+        return float(sum(map(squared_norm, self.weights[: self._count])) ** 0.5)
+
     def step(
         self, updates: Sequence[Update], read: Callable[[Update], Iterable[Array]], in_use: Container[int]
-    ) -> None:
-        """Make the next version. Updates may yet come from the versions `in_use`."""
-        # Changes are small beside the weights, so float32 sums them to well within the weights' own rounding.
-        count = self._count
-        sums = [
-            np.zeros(array.shape, np.float32 if at < count else np.float64) for at, array in enumerate(self.weights)
-        ]
-        step_shares = shares.step_shares(self._task, updates)
+    ) -> list[Update]:
+        """Make the next version, and return the updates as they counted. More may come from the versions `in_use`."""
+        count, server = self._count, self._task.server
+        step_shares, data_shares = shares.step_shares(self._task, updates), shares.data_shares(self._task, updates)
         if self._balance:
-            lengths = [
-                math.hypot(*(np.square(c, dtype=float).sum() ** 0.5 for c in islice(read(u), count))) for u in updates
-            ]
-            step_shares *= self._balance.stretches(updates, lengths)
-        factors = zip(step_shares, shares.data_shares(self._task, updates), strict=True)
-        for update, (step_share, data_share) in zip(updates, factors, strict=True):
-            received = self._buffers[self.version - update.staleness]
-            for at, (running, change) in enumerate(zip(sums, read(update), strict=True)):
-                running += np.multiply(change, step_share if at < count else data_share, dtype=running.dtype)
-                # Statistics are averaged as values. Stale changes would pile up, and make a variance negative.
-                if update.staleness and at >= count and change.dtype.kind == "f":
-                    running += data_share * np.subtract(received[at - count], self.weights[at], dtype=np.float64)
+            step_shares *= self._balance.stretches(updates, [u.norms[0] * u.scales[0] for u in updates])
+        if server.aggregator != "mean":
+            step_shares, data_shares = step_shares / data_shares, np.ones(len(updates))
+        terms = (
+            self._terms(u, read(u), *factors) for u, *factors in zip(updates, step_shares, data_shares, strict=True)
+        )
+        sums = (
+            self._sum(terms)
+            if server.aggregator == "mean"
+            else robust.middle(server, terms, self.weights, self._scratch)
+        )
         weights = []
         for at, (old, mean) in enumerate(zip(self.weights, sums, strict=True)):
             if at < count:
@@ -60,3 +63,32 @@ class GlobalModel:
         self.weights, self.version = weights, self.version + 1
         self._buffers = {version: kept for version, kept in self._buffers.items() if version in in_use}
         self._buffers[self.version] = weights[count:]
+        negative, self._negative = self._negative, set()
+        return [u.noting("a negative variance counted as 0") if u.session in negative else u for u in updates]
+
+    def _sum(self, terms: Iterable[Iterable[Array]]) -> list[Array]:
+        # Changes are small beside the weights, so float32 sums them to well within the weights' own rounding.
+        sums = [
+            np.zeros(a.shape, np.float64 if part else np.float32)
+            for a, part in zip(self.weights, self._parts, strict=True)
+        ]
+        for arrays in terms:
+            for running, term in zip(sums, arrays, strict=True):
+                running += term
+        return sums
+
+    def _terms(self, update: Update, changes: Iterable[Array], step_share: float, data_share: float) -> Iterator[Array]:
+        """What one update adds to each tensor."""
+        for at, (change, part) in enumerate(zip(changes, self._parts, strict=True)):
+            if part == 0:
+                yield np.multiply(change, step_share * update.scales[0], dtype=np.float32)
+                continue
+            received = self._buffers[self.version - update.staleness][at - self._count]
+            term = np.multiply(change, update.scales[part], dtype=np.float64)
+            if at in self._variances and (term < -np.maximum(received, 0)).any():  # one would make every output NaN
+                self._negative.add(update.session)
+                term = np.maximum(term, -received)
+            # Statistics are averaged as values. Stale changes would pile up, and make a variance negative.
+            if update.staleness and part == 1:
+                term = term + np.subtract(received, self.weights[at], dtype=np.float64)
+            yield np.asarray(data_share * term)

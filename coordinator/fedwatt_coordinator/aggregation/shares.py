@@ -22,7 +22,8 @@ def effective_steps(steps: int, momentum: float, pull: float) -> float:
 
 def data_shares(task: Task, updates: Sequence[Update]) -> Array:
     """They add up to 1. The examples that a device used depend on its steps, so where those differ its rows count."""
-    if (task.server.weighting or ("equal" if task.server.mode == "async" else "examples")) == "equal":
+    is_weighted = task.server.mode == "sync" and task.server.aggregator == "mean"
+    if (task.server.weighting or ("examples" if is_weighted else "equal")) == "equal":
         sizes = [1] * len(updates)
     else:
         sizes = [max(update.rows * (task.server.fednova or task.auto_steps), update.examples) for update in updates]

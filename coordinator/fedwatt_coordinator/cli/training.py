@@ -108,8 +108,8 @@ def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, as_json
     from fedwatt_coordinator.task import load_task
 
     settings = load_task(task)
-    with coordinating(access, fleet_dir) as (broker, topics, _):
-        coordinator = Coordinator(settings, out, broker, topics)
+    with coordinating(access, fleet_dir) as (broker, topics, fleet):
+        coordinator = Coordinator(settings, out, broker, topics, lambda: fleet.register().revoked if fleet else ())
         with console.stopping_on_signals(coordinator.stop):
             reason = coordinator.serve()
     if reason is None:

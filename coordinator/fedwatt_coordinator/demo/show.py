@@ -76,6 +76,7 @@ def _start_agents(children: Children, folder: Path, devices: int, broker_url: st
                 folder / name,
             ),
             *("--device-model", phone, "--country", country, "--threads", 1, "--stop-with-parent", *options),
+            *("--require", "none"),  # a laptop that shows the demo is in use
             broker_url=broker_url,
         )
         log.info("%s poses as a %s in %s", name, phone, country)

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import chain, islice
 from random import Random
 
 from fedwatt_coordinator.engine import events
@@ -18,6 +19,7 @@ from fedwatt_coordinator.settings import Task
 GATHER_S = 2.0
 MAX_REST_S = 300.0
 NEVER = float("inf")
+MAX_OTHERS = 30
 
 
 def _rest_s(failures: int) -> float:
@@ -100,8 +102,11 @@ class Engine:
                 return self._accept(update, now_s)
             case events.Failed(session, verdict, detail) if session in self.leases:
                 return [self._end(session, verdict, now_s, detail)]
-            case events.Committed(version, metrics, awaits_scores):
+            case events.Committed(version, metrics, awaits_scores, suspects):
                 self._version = version
+                # A device that only pretends to train is quick, and would fill every buffer.
+                for device in suspects if self._task.server.mode == "async" else ():
+                    self.pool.rest(device, now_s + self._task.server.session_timeout_s / 4)
                 self._goal.add(metrics)
                 self._turns.wants_only_newcomers = self._goal.is_met
                 if reason := self._goal.reason(version, self._turns.has_been_round):
@@ -205,6 +210,8 @@ class Engine:
 
     def _close(self, closing: Round | Buffer, verdict: Verdict, now_s: float) -> list[Action]:
         oldest, actions = (self._version or 0) + 1 - closing.max_staleness, list[Action]()
+        untried = (device for device in self.pool if device not in closing.tried and device not in self._busy)
+        others = tuple(islice(chain((lease.device for lease in self.leases.values()), untried), MAX_OTHERS))
         while self.leases and (first := next(iter(self.leases.values()))).version < oldest:
             actions.append(self._end(first.session, verdict, now_s, "too stale" * isinstance(closing, Buffer)))
         self.round = None
@@ -222,7 +229,7 @@ class Engine:
         if self._task.schedule and isinstance(closing, Round):
             self._turns.add([update.device for update in updates], 1 / len(updates))
         self._less_recent, self._recent = self._recent, {}
-        return [*actions, events.Aggregate(updates)]
+        return [*actions, events.Aggregate(updates, others)]
 
     def _begin_closing(self, reason: str, now_s: float) -> list[Action]:
         """Devices score a version when they train from it, so the last one needs a round of its own."""

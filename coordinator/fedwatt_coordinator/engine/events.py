@@ -1,12 +1,13 @@
 """What the engine is told, and what it asks for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fedwatt_wire.messages import Recipe, Score
 
 Verdict = Literal["discarded", "timed_out", "rejected", "failed", "dropped", "interrupted"]
+Norms = tuple[float, float, float]  # of the parameters, the statistics and the counters
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,13 @@ class Update:
     rows: int = 0
     stepping_s: float = 0.0
     score: Score | None = None
+    norms: Norms = (0.0, 0.0, 0.0)
     staleness: int = 0  # the engine fills it in
+    scales: Norms = (1.0, 1.0, 1.0)  # and the bounds these two
+    intervention: str = ""
+
+    def noting(self, intervention: str) -> "Update":
+        return replace(self, intervention="; ".join(filter(None, (self.intervention, intervention))))
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,13 @@ class Committed:
     """A version is stored. The first event of a run, and the answer to `Aggregate`.
 
     `metrics` are the scores that became known with it. If it `awaits_scores`, devices have yet to score it.
+    The updates of the `suspects` had to be scaled down.
     """
 
     version: int
     metrics: Mapping[str, float | None]
     awaits_scores: bool = False
+    suspects: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,10 @@ class End:
 
 @dataclass(frozen=True)
 class Aggregate:
+    """`others` are some of the devices that could have delivered too."""
+
     updates: tuple[Update, ...]
+    others: tuple[str, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from random import Random
 
 from fedwatt_wire.messages import HELLO_EVERY_S
@@ -21,6 +21,9 @@ class Pool:
 
     def __len__(self) -> int:
         return len(self._heard_s)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sorted)
 
     def __contains__(self, device: str) -> bool:
         return device in self._heard_s

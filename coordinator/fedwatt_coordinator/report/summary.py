@@ -69,6 +69,11 @@ def _breakdowns(db: sqlite3.Connection) -> dict[str, Any]:
         "outcomes": _rows(db, f"outcome, {_COST}, {_WASTED} AS wasted", "GROUP BY 1 ORDER BY 2 DESC, 1"),
         "devices": [row | {"basis": "+".join(basis for basis in BASES if row[f"{basis}_j"])} for row in devices],
         "countries": countries,
+        "interventions": _rows(
+            db,
+            "device, count(*) AS sessions, max(version) AS version, intervention AS latest",
+            "WHERE intervention != '' GROUP BY 1 ORDER BY 2 DESC, 1",
+        ),
         "problems": _rows(
             db,
             "device, outcome, detail, count(*) AS sessions",

@@ -70,6 +70,9 @@ def _tables(summary: Summary) -> Iterator[Table]:
     if problems := summary["problems"]:
         rows = [[r["device"], r["outcome"], r["detail"], str(r["sessions"])] for r in problems[:MAX_LIST_ROWS]]
         yield table(_titled("Problems", problems), ["device", "outcome", "cause"], ["sessions"], rows)
+    if bounded := summary["interventions"]:
+        rows = [[r["device"], r["latest"], str(r["sessions"])] for r in bounded[:MAX_LIST_ROWS]]
+        yield table(_titled("Interventions", bounded), ["device", "the latest"], ["sessions"], rows)
 
     times_s = summary["time_s"]
     sizes = {phase: figure(size_bytes / 1e6) for phase, size_bytes in summary["bytes"].items()}

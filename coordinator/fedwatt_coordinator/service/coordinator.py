@@ -1,31 +1,33 @@
 """Drives the engine: turns messages into its events, and its actions into messages and stored state."""
 
+import errno
 import logging
 import secrets
+import sqlite3
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from fedwatt_coordinator import aggregation
 from fedwatt_coordinator.engine import Engine, events
-from fedwatt_coordinator.estimates import Sighting
+from fedwatt_coordinator.estimates import Sighting, is_impossible
 from fedwatt_coordinator.planning.scheduler import Scheduler
-from fedwatt_coordinator.service import claim
+from fedwatt_coordinator.service import claim, roster
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.settings import Task
-from fedwatt_wire import messages
+from fedwatt_wire import FedwattError, messages
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.link import Link, Received
+from fedwatt_wire.link import BrokerUnreachableError, Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
-from fedwatt_wire.messages import NAME, Device, Usage
+from fedwatt_wire.messages import NAME, Usage
 from fedwatt_wire.planning import Placed, Tally
 from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
 
@@ -36,14 +38,25 @@ SAVE_EVERY_S = 3.0
 LAST_LOGS_S = 5.0
 
 
+@dataclass(frozen=True)
+class Vitals:
+    is_connected: bool
+    silent_s: float  # since its loop last went round
+    dropped_messages: int
+
+
 class Coordinator:
-    def __init__(self, task: Task, out: Path, broker: Broker, topics: Topics) -> None:
+    """`revoked` names the devices that the broker has shut out. It restarts for that, and so sends no will."""
+
+    def __init__(
+        self, task: Task, out: Path, broker: Broker, topics: Topics, revoked: Callable[[], Collection[str]] = tuple
+    ) -> None:
+        self._revoked, self._beat_s = revoked, time.monotonic()
         self._task, self._out, self._fleet = task, out, topics.fleet
         self._instance = secrets.token_hex(6)
         self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
         self._sessions = Sessions()
         self._progress = Progress(task.server)
-        self._devices: dict[str, Device] = {}
         self._usual: dict[str, Usage] = {}
         self._outbox: list[tuple[str, Message]] = []
         self._scheduler: Scheduler | None = None
@@ -56,8 +69,24 @@ class Coordinator:
         self._stopping = True
         self._link.wake()
 
+    def vitals(self) -> Vitals:
+        """Safe from any thread."""
+        return Vitals(self._link.is_online, time.monotonic() - self._beat_s, self._link.dropped)
+
     def serve(self) -> str | None:
         """Return the stop rule that was met, or None if `stop` came first."""
+        try:
+            return self._serve()
+        except (OSError, sqlite3.OperationalError) as error:
+            is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            if not (is_full or (isinstance(error, sqlite3.OperationalError) and "disk" in str(error))):
+                raise
+            raise FedwattError(
+                f"{self._out}: the disk is full or failing ({getattr(error, 'strerror', error)}); "
+                "free some space, and the same command resumes the run"
+            ) from None
+
+    def _serve(self) -> str | None:
         cpu_s = time.process_time()
         self._run = run = ServedRun(self._task, self._out)
         with closing(run):
@@ -69,13 +98,29 @@ class Coordinator:
             self._dispatch(run.committed())
             self._dispatch(events.Tick(run.co2e_g))
             if not self._engine.is_finished:
-                self._link.open()
+                self._connect()
                 with closing(self._link):
                     claim.claim_fleet(self._link, self._instance, self._fleet)
                     self._serve_fleet()
         return self._stop_reason
 
+    def _connect(self) -> None:
+        """For a new run, a broker that does not answer is a typing error. After a power cut it may be late."""
+        is_waiting = False
+        while not self._stopping:
+            try:
+                self._link.open()
+                return
+            except BrokerUnreachableError as error:
+                if not self._run.db.devices():
+                    raise
+                if not is_waiting:
+                    log.warning("%s; waiting for it", error)
+                is_waiting = True
+
     def _serve_fleet(self) -> None:
+        self._roster = roster.Roster(self._run.db)
+        self._devices = self._roster.online
         self._progress.version(self._run)
         self._scheduler = Scheduler(self._run, self._devices, self._dispatch) if self._task.schedule else None
         self._receive(Connected())
@@ -111,7 +156,7 @@ class Coordinator:
     def _flush(self) -> None:
         """Nothing is said to a device before it is on disk."""
         self._run.db.commit()
-        now_s = self._now_s()
+        now_s, self._beat_s = self._now_s(), time.monotonic()
         for device, message in (*self._outbox, *self._sessions.wants(now_s)):
             self._link.send(device, message)
         self._outbox.clear()
@@ -124,7 +169,17 @@ class Coordinator:
             self._saved_s = self._now_s()
             for session in self._sessions:
                 self._impute(session)
+            for device in self._roster.silent(self._saved_s):
+                self._leave(device)
             self._run.save_clocks()
+
+    def _leave(self, device: str, state: str = roster.OFFLINE) -> None:
+        if (session := self._sessions.get(device)) and session.seen.left_s is None:
+            session.seen.left_s = self._now_s()
+        self._roster.leave(device, state)
+        self._dispatch(events.Left(device))
+        if session and state == roster.REVOKED:
+            self._dispatch(events.Failed(session.lease.session, "dropped", "it was revoked"))
 
     def _impute(self, session: Session) -> None:
         usage = session.seen.impute(session.device, self._usual.get(session.lease.device), self._now_s())
@@ -132,6 +187,8 @@ class Coordinator:
 
     def _receive(self, event: Connected | Received) -> None:
         if isinstance(event, Connected):
+            for device in self._revoked():
+                self._leave(device, roster.REVOKED)
             self._outbox.append((EVERYONE, messages.Call(self._run.id)))
             return
         device, session = event.device, self._sessions.get(event.device)
@@ -143,10 +200,7 @@ class Coordinator:
             case messages.Hello() as hello:
                 self._on_hello(device, hello, session)
             case messages.Bye():
-                if session and session.seen.left_s is None:
-                    session.seen.left_s = self._now_s()
-                self._devices.pop(device, None)
-                self._dispatch(events.Left(device))
+                self._leave(device)
             case messages.Want() as want if session:
                 self._sessions.serve(session, want)
             case messages.Offer() as offer:
@@ -162,10 +216,13 @@ class Coordinator:
         if hello.run != self._run.id:
             self._outbox.append((device, messages.Call(self._run.id)))
             return
-        self._devices[device] = hello.device
         is_admitted = self._scheduler is None or self._scheduler.admits(device, hello)
-        self._dispatch(events.CheckedIn(device) if is_admitted and not hello.idle else events.Left(device))
+        state = f"idle: {hello.idle}" if hello.idle else roster.READY if is_admitted else roster.OUTSIDE_WINDOW
+        if not self._roster.check_in(device, hello.device, state, self._now_s()):
+            return
+        self._dispatch(events.CheckedIn(device) if state == roster.READY else events.Left(device))
         if session:
+            self._sessions.hurry(device)
             session.seen.left_s = None
             lease_s = session.lease.deadline_s - self._now_s()
             if hello.session != session.lease.session and lease_s > 0:  # the assignment may have been lost
@@ -198,15 +255,26 @@ class Coordinator:
             return
         if not upload.is_intact():
             self._reject(session, "the delta does not match its hash")
-        elif flaw := aggregation.find_flaw(self._run.bundle.manifest, self._run.read_spooled(offer.session)):
-            self._reject(session, flaw)
+            return
+        try:
+            norms = aggregation.measure(self._run.bundle.manifest, self._run.read_spooled(offer.session))
+        except aggregation.FlawError as flaw:
+            self._reject(session, str(flaw))
         else:
-            self._deliver(session, offer)
+            self._deliver(session, offer, norms)
 
-    def _deliver(self, session: Session, offer: messages.Offer) -> None:
+    def _deliver(self, session: Session, offer: messages.Offer, norms: events.Norms = (0.0, 0.0, 0.0)) -> None:
         lease, steps = session.lease, min(offer.steps, session.lease.recipe.steps or offer.steps)
         update = events.Update(
-            lease.session, lease.device, offer.examples, offer.loss, steps, offer.rows, offer.stepping_s, offer.score
+            lease.session,
+            lease.device,
+            offer.examples,
+            offer.loss,
+            steps,
+            offer.rows,
+            offer.stepping_s,
+            offer.score,
+            norms,
         )
         self._dispatch(events.Delivered(update))
 
@@ -217,9 +285,13 @@ class Coordinator:
         if self._run.db.session(record.session, device):
             if session := self._sessions.get(device, record.session):
                 self._impute(session)
-            self._run.record(record.session, record.device, record.usage, record.outcome)
-            if record.outcome == "completed":
-                self._usual[device] = record.usage
+            files_bytes = sum(blob.size_bytes for blob in self._run.bundle.manifest.files.values())
+            if is_impossible(record.usage, self._task.server.session_timeout_s, files_bytes):
+                self._run.intervene(record.session, device, "its log was impossible, so the estimate stands")
+            else:
+                self._run.record(record.session, record.device, record.usage, record.outcome)
+                if record.outcome == "completed":
+                    self._usual[device] = record.usage
             verdicts: dict[str, events.Verdict] = {"timed_out": "timed_out", "failed": "failed"}
             self._dispatch(events.Failed(record.session, verdicts.get(record.outcome, "dropped"), record.detail))
         self._outbox.append((device, messages.Receipt(record.session)))
@@ -237,8 +309,8 @@ class Coordinator:
                     self._release(lease, verdict, detail)
                     self._run.folder.spool(lease.session).unlink(missing_ok=True)
                     self._progress.end(end)
-                case events.Aggregate(updates):
-                    self._aggregate(updates)
+                case events.Aggregate() as batch:
+                    self._aggregate(batch)
                     actions += self._engine.handle(self._run.committed(), self._now_s())
                     self._link.wake()
                 case events.AddScores(updates):
@@ -247,10 +319,10 @@ class Coordinator:
                     self._stop_reason = reason
                     self._run.finish(reason)
 
-    def _aggregate(self, updates: Sequence[events.Update]) -> None:
+    def _aggregate(self, batch: events.Aggregate) -> None:
         self._flush()  # stragglers stop before the slow part begins
-        self._run.aggregate(updates, self._run.read_spooled, self._engine.versions_in_use)
-        for update in updates:
+        self._run.aggregate(batch, self._run.read_spooled, self._engine.versions_in_use)
+        for update in batch.updates:
             self._run.folder.spool(update.session).unlink()
         self._progress.version(self._run)
 

@@ -2,6 +2,7 @@
 
 import logging
 
+from fedwatt_agent.logs import event
 from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine.events import End
 from fedwatt_coordinator.run import Run
@@ -19,7 +20,9 @@ class Progress:
         self._said: object = None
 
     def version(self, run: Run) -> None:
-        log.info("%s", run.headline())
+        latest = run.latest
+        figures = {"updates": latest.updates, "co2e_g": latest.co2e_g, "metrics": latest.metrics}
+        log.info("%s", run.headline(), extra=event("version", version=latest.version, **figures))
 
     def end(self, end: End) -> None:
         if end.verdict not in ("discarded", "interrupted"):
@@ -28,6 +31,7 @@ class Progress:
                 end.lease.device,
                 end.verdict.replace("_", " "),
                 end.detail and f": {end.detail}",
+                extra=event("session", device=end.lease.device, session=end.lease.session, outcome=end.verdict),
             )
 
     def waiting(self, engine: Engine, connected: int, now_s: float) -> None:
@@ -40,7 +44,7 @@ class Progress:
         elif now_s - self._short_since_s >= QUIET_S and self._said != online:
             self._said = online
             if connected and not online:
-                log.info("%d devices are connected, and wait for their hours", connected)
+                log.info("%d devices are connected, but none can train now; the dashboard says why", connected)
             elif online:
                 log.info(
                     "%d devices are online and aggregation_goal is %d: rounds wait for their deadline",

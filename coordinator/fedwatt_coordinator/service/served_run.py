@@ -1,6 +1,7 @@
 """A run on real devices. Each version is on disk before it counts, and the run can be taken up again."""
 
 import json
+import logging
 import secrets
 import time
 from collections.abc import Collection, Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from fedwatt_agent.cores import big_cores
 from fedwatt_coordinator import estimates
 from fedwatt_coordinator.aggregation import GlobalModel
+from fedwatt_coordinator.aggregation.bounds import Memory
 from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import FedwattError
@@ -22,16 +24,30 @@ from fedwatt_wire.manifest import WEIGHTS_FILE, Array, pack
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
 from fedwatt_wire.schema import from_json, to_json
 
+log = logging.getLogger(__name__)
+
 # Like the stop rules, these decide how a run goes on, not what its stored figures mean.
-_MAY_CHANGE = ("concurrency", "aggregation_goal", "max_staleness", "session_timeout_s")
+_MAY_CHANGE = (
+    "concurrency",
+    "aggregation_goal",
+    "max_staleness",
+    "session_timeout_s",
+    "max_norm_ratio",
+    "max_weight_ratio",
+)
 
 
 def _changed_keys(old_task: str, new_task: str) -> list[str]:
     old, new = json.loads(old_task), json.loads(new_task)
     changed = [name for key, name in (("seed", "seed"), ("auto_steps", "local.steps")) if old[key] != new[key]]
-    for section in "local", "server":
-        changed += [f"{section}.{k}" for k, v in old[section].items() if k not in _MAY_CHANGE and v != new[section][k]]
-    return changed
+    for section in "local", "server", "compression", "stop", "carbon":
+        changed += [f"{section}.{key}" for key, value in new[section].items() if value != old[section].get(key)]
+    return changed + [key for key in ("devices", "schedule", "eval_every") if old[key] != new[key]]
+
+
+def _may_change(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return section not in ("the bundle", "seed", "local", "server") or name in _MAY_CHANGE
 
 
 class ServedRun(Run):
@@ -69,12 +85,15 @@ class ServedRun(Run):
             return
         self.bundle, self.latest = Bundle.open(self.folder.path / "bundle"), latest
         changed = ["the bundle"] if self.bundle.manifest_blob != source.manifest_blob else []
-        if changed := changed + _changed_keys(row["task"], to_json(self.task)):
+        changed += _changed_keys(row["task"], to_json(self.task))
+        if fixed := [key for key in changed if not _may_change(key)]:
             raise FedwattError(
-                f"{self.folder.path}: this run was started with another task ({', '.join(changed)} changed); "
+                f"{self.folder.path}: this run was started with another task ({', '.join(fixed)} changed); "
                 "undo the change to resume it, or choose a new folder for --out"
             )
         self._restore()
+        self.bounds.memory = from_json(row["bounds"], Memory)
+        log.info("resuming at version %d%s", latest.version, f", with another {', '.join(changed)}" * bool(changed))
         # The held-out data may have changed, and the stop rules must not judge an old score.
         if self.task.eval_data or from_json(row["task"], Task).eval_data:
             kept = {name: value for name, value in latest.metrics.items() if name.startswith("device_")}
@@ -84,7 +103,9 @@ class ServedRun(Run):
     def _restore(self) -> None:
         manifest, latest = self.bundle.manifest, self.latest
         path = self._checked("weights", Blob(latest.sha256, manifest.files[WEIGHTS_FILE].size_bytes))
-        self.model = GlobalModel(self.task, manifest, list(read_tensors(manifest.weights, path)), latest.version)
+        self.model = GlobalModel(
+            self.task, manifest, list(read_tensors(manifest.weights, path)), latest.version, self.folder.scratch
+        )
         if state := self.model.optimizer_state:
             blob = Blob(latest.optimizer_sha256, sum(array.nbytes for array in state))
             with self._checked("optimizer", blob).open("rb") as file:
@@ -111,6 +132,7 @@ class ServedRun(Run):
             self.download = self._write(encoding, data), self.folder.checkpoint(version, encoding)
 
     def _keep(self, in_use: Collection[int]) -> tuple[str, str]:
+        self.db.update_run(bounds=to_json(self.bounds.memory))
         self.folder.prune_checkpoints(self.model.version - 1, in_use)
         weights, state = self._write("weights", pack(self.model.weights)), self.model.optimizer_state
         self._offer(weights)

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.estimates import Sighting
+from fedwatt_coordinator.estimates import Sighting, most_bytes
 from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
 from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 
@@ -51,7 +51,8 @@ class Sessions:
         return self._open.pop(lease.device, None)
 
     def serve(self, session: Session, want: Want) -> None:
-        if want.sha256 in session.files:
+        limit_bytes = most_bytes(sum(blob.size_bytes for blob, _ in session.files.values()))
+        if want.sha256 in session.files and session.seen.transfers.download_bytes < limit_bytes:
             self._outbound.add(session.lease.device, want, *session.files[want.sha256])
 
     @property
@@ -78,9 +79,17 @@ class Sessions:
         upload.accept(chunk, now_s)
         return self._uploads.pop(session.lease.device) if upload.is_complete else None
 
-    def wants(self, now_s: float) -> Iterator[tuple[str, Want]]:
+    def hurry(self, device: str) -> None:
+        """The device is there, so a stalled upload need not wait out its back-off."""
+        if upload := self._uploads.get(device):
+            upload.hurry()
+
+    def wants(self, now_s: float) -> list[tuple[str, Want]]:
         """The earliest uploads share the chunks that may be in flight; the rest wait their turn."""
         limit = min(max(MAX_CHUNKS_IN_FLIGHT // max(len(self._uploads), 1), 1), MAX_WANTED_CHUNKS)
-        for device, upload in islice(self._uploads.items(), MAX_CHUNKS_IN_FLIGHT):
-            if want := upload.want(now_s, limit):
-                yield device, want
+        first = list(islice(self._uploads.items(), MAX_CHUNKS_IN_FLIGHT))
+        wants = [(device, want) for device, upload in first if (want := upload.want(now_s, limit))]
+        for device, _ in wants:
+            if self._uploads[device].is_stalled:  # vanished devices must not hold every place
+                self._uploads[device] = self._uploads.pop(device)
+        return wants

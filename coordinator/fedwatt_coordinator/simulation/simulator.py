@@ -5,7 +5,7 @@ import heapq
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count
@@ -16,6 +16,7 @@ import numpy as np
 
 from fedwatt_agent.cores import big_cores
 from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.engine.core import NEVER
 from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.simulation.control import Control
@@ -32,7 +33,6 @@ from fedwatt_wire.messages import HELLO_EVERY_S, Device, Ending, Usage
 
 log = logging.getLogger(__name__)
 
-NEVER = float("inf")
 # Below this much arithmetic in a step, threads mostly wait for Python.
 MIN_THREADED_OPERATIONS = 10**7
 _ENDINGS: dict[str, Ending] = {"timed_out": "timed_out", "failed": "failed", "dropped": "dropped"}
@@ -158,6 +158,7 @@ class Simulator:
             rows,
             flight.usage.stepping_s,
             result.score,
+            result.norms,
         )
         self.dispatch(events.Delivered(update))
 
@@ -171,8 +172,8 @@ class Simulator:
                     self._release(lease)
                 case events.End() as end:
                     self._end(end)
-                case events.Aggregate(updates):
-                    self._aggregate(updates)
+                case events.Aggregate() as batch:
+                    self._aggregate(batch)
                     actions += self._engine.handle(run.committed(), self.now_s)
                 case events.AddScores(updates):
                     run.add_scores(updates)
@@ -244,12 +245,12 @@ class Simulator:
             return self._price(device, usage, 0.0)
         return self._figures(device, usage, self._run.start_unix_s + lease.started_s)
 
-    def _aggregate(self, updates: Sequence[events.Update]) -> None:
+    def _aggregate(self, batch: events.Aggregate) -> None:
         run = self._run
         if self._control:
             self._control.catch_up(sum(self._batched.values()))
         run.elapsed_s, run.open_co2e_g = self.now_s, self._flights.co2e_g(self.now_s)
-        run.aggregate(updates, self._deltas.read, self._engine.versions_in_use)
+        run.aggregate(batch, self._deltas.read, self._engine.versions_in_use)
         run.open_co2e_g = 0.0
         self._batched.clear()
         self._deltas.keep_only(())

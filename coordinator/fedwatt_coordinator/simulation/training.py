@@ -14,8 +14,8 @@ from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator
 from fedwatt_agent.scoring import score
 from fedwatt_agent.training import DivergedError, Progress, train
-from fedwatt_coordinator.aggregation import find_flaw
-from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.aggregation import FlawError, measure
+from fedwatt_coordinator.engine.events import Lease, Norms
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.compression import as_received, decode, encode_with_feedback
@@ -28,6 +28,7 @@ class Result:
     progress: Progress = field(default_factory=Progress)
     score: Score | None = None
     delta: Sequence[Array] = ()  # as the coordinator would read it
+    norms: Norms = (0.0, 0.0, 0.0)
     residual: Sequence[Array] = ()
     fault: str | None = None
 
@@ -66,15 +67,25 @@ class Training:
         except DivergedError as error:
             result.fault = str(error)
             return result
-        encoding = self._compression.upload
-        if find_flaw(manifest, changes) or not result.progress.steps:
-            result.fault = str(DivergedError()) if result.progress.steps else "every label of its rows is ignored"
-        elif self._compression.keeps_residual:
+        if not result.progress.steps:
+            result.fault = "every label of its rows is ignored"
+            return result
+        try:
+            self._send(result, changes, carried)
+        except FlawError:
+            result.fault = str(DivergedError())
+        return result
+
+    def _send(self, result: Result, changes: Sequence[Array], carried: Sequence[Array]) -> None:
+        manifest, encoding = self._manifest, self._compression.upload
+        result.norms = measure(manifest, changes)
+        if self._compression.keeps_residual:
             sent, result.residual = zip(*encode_with_feedback(manifest, encoding, changes, carried), strict=True)
             result.delta = list(decode(manifest, encoding, io.BytesIO(b"".join(sent))))
         else:
             result.delta = as_received(manifest, encoding, changes)
-        return result
+        if encoding != "none":
+            result.norms = measure(manifest, result.delta)
 
     def trained(self, data: Examples, weights: Sequence[Array], recipe: Recipe, seed: int) -> list[Array]:
         """Raises `DivergedError`."""

@@ -151,6 +151,21 @@ class Database:
     def settle(self, session: str, outcome: str, detail: str) -> None:
         self._db.execute("UPDATE sessions SET outcome = ?, detail = ? WHERE session = ?", (outcome, detail, session))
 
+    def add_intervention(self, session: str, what: str) -> None:
+        self._db.execute(
+            "UPDATE sessions SET intervention = ltrim(intervention || '; ' || :what, '; ') "
+            "WHERE session = :session AND NOT instr(intervention, :what)",
+            {"session": session, "what": what},
+        )
+
+    def set_device(self, name: str, device: Device, state: str, unix_s: float) -> None:
+        self._db.execute(
+            "REPLACE INTO devices VALUES (?, ?, ?, ?, ?)", (name, device.model, device.country, state, unix_s)
+        )
+
+    def mark_devices(self, state: str) -> None:
+        self._db.execute("UPDATE devices SET state = ?", (state,))
+
     def settle_abandoned(self) -> None:
         self._db.execute(
             "UPDATE sessions SET outcome = 'interrupted', detail = 'the coordinator died' WHERE outcome = 'running'"

@@ -20,8 +20,8 @@ SCHEMA_FILE = "model.schema.toml"
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._checkpoints, self._spool = path / "checkpoints", path / "spool"
-        ours = (self._checkpoints, self._spool, path / "bundle", path / MODEL_FILE)
+        self._checkpoints, self.scratch = path / "checkpoints", path / "spool"
+        ours = (self._checkpoints, self.scratch, path / "bundle", path / MODEL_FILE)
         if path.is_file() or (not (path / DATABASE_FILE).exists() and any(entry.exists() for entry in ours)):
             raise FedwattError(f"{path}: it holds files that are not a run's; choose a new folder for --out")
         path.mkdir(parents=True, exist_ok=True)
@@ -30,13 +30,13 @@ class RunFolder:
         )
 
     def close(self) -> None:
-        shutil.rmtree(self._spool, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
         self._lock.close()
 
     def prepare(self) -> None:
         """Make the subfolders. Updates that a crash left in the spool belong to no round any more."""
-        shutil.rmtree(self._spool, ignore_errors=True)
-        self._spool.mkdir()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
         self._checkpoints.mkdir(exist_ok=True)
 
     def keep_bundle(self, bundle: Bundle) -> Bundle:
@@ -48,7 +48,7 @@ class RunFolder:
         return Bundle.open(copy)
 
     def spool(self, session: str) -> Path:
-        return self._spool / session
+        return self.scratch / session
 
     def checkpoint(self, version: int, part: str = "weights") -> Path:
         return self._checkpoints / f"{version:06}.{part}"

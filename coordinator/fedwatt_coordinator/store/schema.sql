@@ -7,6 +7,7 @@ CREATE TABLE run (
     task TEXT,                           -- JSON, with every default filled in
     simulation TEXT,                     -- NULL for a real run, else a hash of the task and its files
     stop_reason TEXT,                    -- NULL until a stop rule is met
+    bounds TEXT,                         -- JSON: the recent claims and norms that updates are held against
     elapsed_s REAL NOT NULL DEFAULT 0,
     server_cpu_s REAL NOT NULL DEFAULT 0,
     server_j REAL NOT NULL DEFAULT 0
@@ -35,6 +36,7 @@ CREATE TABLE sessions (
     staleness INTEGER,                   -- of an accepted update
     outcome TEXT NOT NULL DEFAULT 'running',
     detail TEXT NOT NULL DEFAULT '',
+    intervention TEXT NOT NULL DEFAULT '',  -- what was bounded or not believed
     imputed INTEGER NOT NULL DEFAULT 1,  -- 0 once the device's own log has replaced the estimate
     device_outcome TEXT,
     device_model TEXT,
@@ -76,6 +78,14 @@ CREATE TABLE sessions (
     low_g REAL DEFAULT 0,
     high_g REAL DEFAULT 0,
     from_series INTEGER DEFAULT 0        -- 1 if g_per_kwh is from the user's time series
+);
+
+CREATE TABLE devices (                   -- of a real run, as they last were
+    device TEXT PRIMARY KEY,
+    device_model TEXT NOT NULL,
+    country TEXT,
+    state TEXT NOT NULL,                 -- ready, offline, revoked, outside its window, or 'idle: ' and its own reason
+    since_unix_s REAL NOT NULL
 );
 
 CREATE TABLE days (                      -- of a green schedule

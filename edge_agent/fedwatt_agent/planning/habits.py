@@ -1,16 +1,14 @@
 """When this device can train: in the hours that its owner gave, or else those in which it is usually charging."""
 
-import contextlib
 import json
 import re
-import shutil
-import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from fedwatt_agent.guest.readings import battery
 from fedwatt_agent.state import State
 from fedwatt_epos.windows import SLOT_S, SLOTS, whole_slots
 from fedwatt_wire import FedwattError
@@ -36,19 +34,6 @@ def parse_hours(text: str) -> tuple[int, int]:
     raise FedwattError(f"--available {text!r} is not a range of hours; write it like 22:00-07:00")
 
 
-def is_charging(root: Path) -> bool | None:
-    """None where there is no battery, or it cannot be read."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, subprocess.SubprocessError):
-        if program := shutil.which("termux-battery-status"):
-            reply = subprocess.run([program], capture_output=True, timeout=3, check=True).stdout
-            return bool(json.loads(reply)["plugged"] != "UNPLUGGED")
-        for supply in sorted(root.glob("sys/class/power_supply/*")):
-            is_peripheral = (supply / "scope").is_file() and (supply / "scope").read_text().strip() == "Device"
-            if (supply / "type").read_text().strip() == "Battery" and not is_peripheral:
-                return (supply / "status").read_text().strip() != "Discharging"
-    return None
-
-
 def _minute(unix_s: float) -> int:
     local = time.localtime(unix_s)
     return local.tm_hour * 60 + local.tm_min
@@ -71,7 +56,7 @@ class Habits:
         """Look at the battery, once in each half hour."""
         if not self._hours and self._looked != (looked := int(unix_s // SLOT_S)):
             self._looked, slot = looked, _minute(unix_s) * SLOTS // 1440
-            if (now := is_charging(self._root)) is not None:
+            if (found := battery(self._root)) and (now := found.is_charging) is not None:
                 before = self._charging[slot]
                 self._charging[slot] = float(now) if before is None else MEMORY * before + (1 - MEMORY) * now
                 self._state.remember("charging", json.dumps(self._charging))

@@ -26,6 +26,10 @@ _FIXES = {
 }
 
 
+def version() -> str:
+    return str(ort.__version__)
+
+
 def installed_providers() -> list[str]:
     """The likely fastest first. An installed provider may still fail to start."""
     found = {"cuda": _PROVIDERS["cuda"] in ort.get_available_providers(), "webgpu": find_spec("onnxruntime_ep_webgpu")}

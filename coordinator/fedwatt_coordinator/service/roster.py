@@ -1,0 +1,43 @@
+"""The devices that have checked in, and what each says of itself."""
+
+import time
+from collections import OrderedDict
+
+from fedwatt_coordinator.engine.pool import SILENCE_S
+from fedwatt_coordinator.store.database import Database
+from fedwatt_wire.messages import Device
+
+READY, OFFLINE, REVOKED, OUTSIDE_WINDOW = "ready", "offline", "revoked", "outside its window"
+MAX_ONLINE = 100_000
+
+
+class Roster:
+    """The database hears only of changes, as every device checks in several times a minute."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self.online: dict[str, Device] = {}
+        self._last: OrderedDict[str, tuple[str, float]] = OrderedDict()  # the longest silent first
+        db.mark_devices(OFFLINE)
+
+    def check_in(self, name: str, device: Device, state: str, now_s: float) -> bool:
+        """Return whether there is room for it."""
+        if name not in self.online and len(self.online) >= MAX_ONLINE:
+            return False
+        if self._last.pop(name, [None])[0] != state or self.online[name] != device:
+            self._db.set_device(name, device, state, time.time())
+        self.online[name], self._last[name] = device, (state, now_s)
+        return True
+
+    def leave(self, name: str, state: str = OFFLINE) -> None:
+        if device := self.online.pop(name, None):
+            del self._last[name]
+            self._db.set_device(name, device, state, time.time())
+
+    def silent(self, now_s: float) -> list[str]:
+        names = []
+        for name, (_, heard_s) in self._last.items():
+            if now_s - heard_s < SILENCE_S:
+                break
+            names.append(name)
+        return names

@@ -1,0 +1,152 @@
+"""What works on this device, and how to mend the rest."""
+
+import os
+import platform
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from fedwatt_agent.data import check_readable
+from fedwatt_agent.download import MIN_FREE_BYTES
+from fedwatt_agent.guest import termux
+from fedwatt_agent.guest.manners import Watch
+from fedwatt_agent.options import Options
+from fedwatt_agent.planning.habits import parse_hours
+from fedwatt_agent.runtimes.choice import Choice
+from fedwatt_power import PowerError
+from fedwatt_wire import FedwattError
+from fedwatt_wire.identity import is_exposed
+from fedwatt_wire.link import Link, Received
+from fedwatt_wire.messages import Call, Device, Hello, Power
+
+ANSWER_WITHIN_S = 2.0
+_NOBODY = Device("doctor", None, 1, Power((1, 1), 1, 1, "imputed", "imputed"))
+_API_FIX = "run `pkg install termux-api`, and install the Termux:API app from where you got Termux"
+
+
+@dataclass(frozen=True)
+class Check:
+    """Only a failure stops training."""
+
+    name: str
+    status: Literal["ok", "note", "fail"]
+    message: str
+
+
+def _runtime(options: Options) -> Iterator[Check]:
+    Choice(options.threads, options.runtime, options.provider)
+    try:
+        from fedwatt_agent.runtimes.onnx import installed_providers, version
+    except ImportError as error:
+        fix = "pkg install python-onnxruntime" if termux.is_termux() else "pip install --force-reinstall onnxruntime"
+        status: Literal["note", "fail"] = "note" if find_spec("executorch") else "fail"
+        yield Check("runtime", status, f"ONNX Runtime does not load ({error}); run `{fix}`")
+        return
+    found = f"ONNX Runtime {version()} on {', '.join(installed_providers())}" + ", and ExecuTorch" * bool(
+        find_spec("executorch")
+    )
+    yield Check("runtime", "ok", f"Python {platform.python_version()}, {found}; {options.threads} threads")
+    if (options.root / "etc/nv_tegra_release").exists() and "cuda" not in installed_providers():
+        yield Check("gpu", "note", "this Jetson would train on its CPU; deploy/linux/install.sh installs the GPU build")
+
+
+def _data(options: Options) -> Iterator[Check]:
+    if options.data is None:
+        yield Check("data", "note", "not checked; name it in --data")
+        return
+    check_readable(options.data)
+    yield Check("data", "ok", f"{options.data} can be read; whether it fits a model shows at its first session")
+
+
+def _disk(options: Options) -> Iterator[Check]:
+    folder = options.state_folder("default", options.name)
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise FedwattError(f"{nearest}: no folder can be made here; choose another --state")
+    if (free_bytes := shutil.disk_usage(nearest).free) < MIN_FREE_BYTES:
+        raise FedwattError(f"{nearest}: only {free_bytes / 1e6:.0f} MB are free; free some, or choose another --state")
+    yield Check("disk", "ok", f"{free_bytes / 1e6:,.0f} MB free in {nearest}; a model may take {options.max_disk_mb:,}")
+
+
+def _power(options: Options) -> Iterator[Check]:
+    description = options.describe()
+    if description.sensors or description.device.power.cpu_basis == "profile":
+        sources = ", ".join(sensor.name for sensor in description.sensors) or "its power profile"
+        yield Check("power", "ok", f"{description.device.model}: energy comes from {sources}")
+    else:
+        yield Check("power", "note", "its watts are imputed; give --device-model or --power-profile for its own")
+    if description.device.country is None:
+        yield Check("carbon", "note", "CO2e is priced at the world average; give --country")
+
+
+def _conditions(options: Options) -> Iterator[Check]:
+    for hours in options.available:
+        parse_hours(hours)
+    watch = Watch(options.manners())
+    if not watch.conditions:
+        yield Check("conditions", "ok", "it trains whenever asked; --require sets conditions")
+    for finding in watch.findings():
+        if finding.seen is None:
+            yield Check(finding.condition, "note", "this platform does not tell, so it is not waited for")
+        elif "does not answer" in finding.obstacle:
+            yield Check(finding.condition, "fail", f"{finding.seen}; {_API_FIX}")
+        elif finding.obstacle:
+            yield Check(finding.condition, "note", f"{finding.seen}, so it would wait; --require sets the conditions")
+        else:
+            yield Check(finding.condition, "ok", finding.seen)
+
+
+def _termux(_: Options) -> Iterator[Check]:
+    if not termux.is_termux():
+        return
+    if not termux.has(termux.BATTERY):
+        yield Check("termux", "note", f"it cannot see its battery or network; {_API_FIX}")
+    if not any((Path.home() / ".termux/boot").glob("*fedwatt*")):
+        yield Check("boot", "note", "it does not start at boot; install Termux:Boot, and run deploy/termux/install.sh")
+
+
+def _broker(options: Options) -> Iterator[Check]:
+    if not options.identity and not options.access.broker:
+        yield Check("broker", "note", "not checked; give --identity or --broker")
+        return
+    broker, topics, name = options.route()
+    if options.identity and is_exposed(options.identity):
+        yield Check("identity", "note", f"others can read {options.identity}; move it to a private folder")
+    name = name or f"doctor-{secrets.token_hex(4)}"
+    with closing(Link(broker, topics, f"{topics.fleet}.{name}", name)) as link:
+        link.open()
+        yield Check("broker", "ok", f"{broker} admits {name}" + ", without encryption" * (broker.scheme == "mqtt"))
+        link.send(name, Hello(_NOBODY))  # naming no run, it is answered but not enlisted
+        deadline_s = time.monotonic() + ANSWER_WITHIN_S
+        while (left_s := deadline_s - time.monotonic()) > 0:
+            if any(isinstance(event, Received) and isinstance(event.message, Call) for event in link.poll(left_s)):
+                yield Check("coordinator", "ok", f"one is serving the fleet {topics.fleet!r}")
+                return
+    yield Check("coordinator", "note", "none answers; start `fedwatt serve`, or check --fleet and the access rules")
+
+
+_PARTS: dict[str, Callable[[Options], Iterator[Check]]] = {
+    "runtime": _runtime,
+    "data": _data,
+    "disk": _disk,
+    "power": _power,
+    "conditions": _conditions,
+    "termux": _termux,
+    "broker": _broker,
+}
+
+
+def examine(options: Options) -> Iterator[Check]:
+    for name, part in _PARTS.items():
+        try:
+            yield from part(options)
+        except (FedwattError, PowerError) as error:
+            yield Check(name, "fail", str(error))
+        except OSError as error:
+            yield Check(name, "fail", f"{error.filename}: {error.strerror}; check the path and its permissions")
