@@ -31,7 +31,7 @@ install_agent() {
             die "found no $gpu_build for this Python; name another index in FEDWATT_GPU_INDEX, or set FEDWATT_GPU=no"
     fi
     # The two builds own the same files, so one must be gone before the other comes.
-    if pip show onnxruntime-gpu &>/dev/null; then pip uninstall --yes onnxruntime onnxruntime-gpu; fi
+    if pip show onnxruntime-gpu &>/dev/null; then pip uninstall --quiet --yes onnxruntime onnxruntime-gpu; fi
     install_fedwatt
     if [[ $gpu_build ]]; then
         say "Swapping in $gpu_build"

@@ -1,0 +1,161 @@
+"""The systemd installers with a stand-in for Python. test_deployment_guide.py installs the real thing."""
+
+import stat
+
+import pytest
+
+from tests.deploy.machines import AWKWARD, DEPLOY, succeeded, write_programs
+
+UNIT, HOME = "fedwatt-agent.service", "/var/lib/fedwatt-agent"
+INSTALL, UNINSTALL = DEPLOY / "linux/install.sh", DEPLOY / "linux/uninstall.sh"
+FILES = "--identity", "a.fedwatt", "--data", "a.npz"
+JETPACK_6 = "--index-url https://pypi.jetson-ai-lab.io/jp6/cu126 onnxruntime-gpu>=1.23"
+
+
+@pytest.fixture
+def board(machine):
+    machine.stand_in_for_python()
+    (machine.folder / "a.fedwatt").write_text("PRIVATE KEY")
+    (machine.folder / "a.npz").write_text("rows")
+    return machine
+
+
+def flash(board, release):
+    major, revision = release.split(".", 1)
+    board.path("/etc/nv_tegra_release").write_text(
+        f"# R{major} (release), REVISION: {revision}, GCID: 1, BOARD: generic, EABI: aarch64\n# KERNEL_VARIANT: oot\n"
+    )
+
+
+def leftovers(machine):
+    folders = "/opt", "/var/lib", "/usr/local/bin", "/etc/systemd/system", "/etc/systemd/system/multi-user.target.wants"
+    found = {path.name for folder in folders for path in machine.path(folder).glob("fedwatt*")}
+    return found | ({"user"} if "fedwatt" in machine.path("/etc/passwd").read_text() else set())
+
+
+def test_awkward_paths_and_options_stay_text(board):
+    data, profile = board.folder / f"{AWKWARD}.csv", board.folder / "my profile.xml"
+    for path in data, profile:
+        path.write_text(path.name)
+        path.chmod(0o600)
+    before = data.stat()
+    options = ["--device-model", AWKWARD, "--country", "two\nlines\\", ";"]
+    said = succeeded(
+        board.run(INSTALL, "--identity=a.fedwatt", "--data", data.name, "--", *options, "--power-profile", profile.name)
+    )
+
+    board.verify(UNIT)
+    user, (_, verb, *arguments) = board.service(UNIT)
+    copies = ["--data", f"{HOME}/data/{data.name}", "--power-profile", f"{HOME}/profile/{profile.name}"]
+    assert verb == "run"
+    assert arguments == ["--identity", f"{HOME}/identity.fedwatt", "--state", f"{HOME}/state", *copies, *options]
+    assert f"doctor as {user}: " + "".join(f"<{word}>" for word in arguments) in said
+    assert "systemd is not running" in said
+
+    read = board.run("runuser", "-u", user, "--", "cat", arguments[1], *copies[1::2])
+    assert succeeded(read) == f"PRIVATE KEY{data.name}{profile.name}"
+    assert stat.S_IMODE(board.path(arguments[1]).stat().st_mode) == 0o600
+    assert board.run("runuser", "-u", "nobody", "--", "cat", copies[1]).returncode != 0
+    assert data.stat().st_ctime_ns == before.st_ctime_ns
+
+
+def test_state_outlives_an_upgrade_and_an_uninstall_but_not_a_purge(board):
+    succeeded(board.run(INSTALL, *FILES, "--", "--country", "FR"))
+    assert board.path(f"/etc/systemd/system/multi-user.target.wants/{UNIT}").is_symlink()
+    service, kept = board.service(UNIT), board.path(f"{HOME}/state/agent.db")
+    kept.touch()
+
+    succeeded(board.run(UNINSTALL))
+    assert leftovers(board) == {"fedwatt-agent", "user"} and not board.path("/opt/fedwatt-agent").exists()
+    succeeded(board.run(INSTALL))
+    assert board.service(UNIT) == service
+    # The installed copies may be all that is left.
+    succeeded(board.run(INSTALL, "--identity", f"{HOME}/identity.fedwatt", "--data", f"{HOME}/data/a.npz"))
+    assert kept.exists() and board.path(f"{HOME}/data/a.npz").read_text() == "rows"
+
+    for _ in range(2):
+        succeeded(board.run(UNINSTALL, "--purge"))
+    assert not leftovers(board)
+    assert (board.folder / "a.npz").read_text() == "rows"
+
+
+def test_doctor_runs_while_the_service_is_stopped(board):
+    board.path("/run/systemd/system").mkdir(parents=True)
+    write_programs(board.path("/usr/local/bin"), {"systemctl": 'echo "systemctl $*"'})
+    succeeded(board.run(INSTALL, *FILES))
+    said = board.run(INSTALL, DOCTOR_STATUS="1").stdout
+    steps = [said.index(step) for step in (f"stop {UNIT}", "daemon-reload", "doctor as", "enable", f"start {UNIT}")]
+    assert steps == sorted(steps)
+    assert f"stop {UNIT}" in succeeded(board.run(UNINSTALL))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "usage"),
+        (["--identity", "a.fedwatt", "--data"], "--data: cannot read"),
+        (["--identity", "a.npz", "--data", "a.fedwatt"], "not an identity"),
+        ([*FILES, "--country", "FR"], "go after --"),
+        ([*FILES, "--", "--state", "/srv"], "leave out --state"),
+        ([*FILES, "--", "--no-such-option"], "No such option"),
+    ],
+)
+def test_bad_arguments_install_no_service(board, arguments, message):
+    result = board.run(INSTALL, *arguments)
+    assert result.returncode != 0 and message in result.stderr
+    assert not leftovers(board) & {UNIT, "user"}
+
+
+@pytest.mark.parametrize(
+    ("release", "env", "source", "numpy"),
+    [
+        ("36.4.3", {}, JETPACK_6, " numpy<2"),
+        ("36.5.0", {"FEDWATT_GPU_INDEX": "file:///wheels"}, "file:///wheels onnxruntime-gpu>=1.23", " numpy<2"),
+        ("39.2.0", {}, "onnxruntime-gpu>=1.29", ""),
+    ],
+)
+def test_a_recent_jetpack_gets_its_gpu_build_in_place_of_the_cpu_one(board, release, env, source, numpy):
+    flash(board, release)
+    succeeded(board.run(INSTALL, *FILES, **env))
+    download, *then, swap = board.pip_calls()
+    assert download.startswith("download") and download.endswith(source)
+    assert ("--index-url" in download) == release.startswith("36")
+    assert then == ["install .", "uninstall --yes onnxruntime"]
+    assert swap.startswith("install") and swap.endswith(f".whl{numpy}")
+
+
+@pytest.mark.parametrize(("release", "env"), [("36.3.0", {}), ("35.6.0", {}), ("36.4.3", {"FEDWATT_GPU": "no"})])
+def test_other_jetpacks_train_on_the_cpu(board, release, env):
+    flash(board, release)
+    said = succeeded(board.run(INSTALL, *FILES, **env))
+    assert board.pip_calls() == ["install ."]
+    assert (f"known for Jetson Linux {release[:4]}, so the agent will train on the CPU" in said) == (not env)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [({"FEDWATT_PYTHON": "false"}, "Python 3.10 or newer"), ({"NO_WHEEL": "1"}, "FEDWATT_GPU=no")]
+)
+def test_what_is_missing_is_named_before_fedwatt_is_touched(board, env, message):
+    flash(board, "36.4.3")
+    (board.folder / "notes").touch()
+    result = board.run(INSTALL, *FILES, **env)
+    assert result.returncode == 1 and message in result.stderr
+    assert not [call for call in board.pip_calls() if "install" in call]
+
+
+def test_the_server_gets_sound_units_that_are_not_enabled(board):
+    write_programs(board.path("/usr/local/bin"), {"mosquitto": ""})
+    succeeded(board.run(DEPLOY / "server/install.sh"))
+    torch, fedwatt = board.pip_calls()
+    assert "whl/cpu torch==2." in torch and fedwatt == "install .[coordinator,export]"
+    succeeded(board.run("fedwatt"))
+    board.verify("fedwatt-broker.service")
+    board.verify("fedwatt-coordinator@first.service")
+    wanted = board.path("/etc/systemd/system/multi-user.target.wants")
+    assert not list(wanted.glob("fedwatt*"))
+
+    succeeded(board.run("systemctl", "enable", "fedwatt-broker", "fedwatt-coordinator@first"))
+    succeeded(board.run(DEPLOY / "server/uninstall.sh"))
+    assert leftovers(board) == {"fedwatt", "user"} and board.path("/var/lib/fedwatt/tasks").is_dir()
+    succeeded(board.run(DEPLOY / "server/uninstall.sh", "--purge"))
+    assert not leftovers(board)
