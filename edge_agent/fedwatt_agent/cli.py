@@ -28,9 +28,10 @@ DATA_HELP = "An .npz file with arrays x and y, or a .csv table."
 
 def _give_back_large_blocks() -> None:
     """After one large block is freed, glibc keeps the next ones in its heap, and the agent stays that large."""
-    m_mmap_threshold = -3
+    m_trim_threshold, m_mmap_threshold = -1, -3
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(m_mmap_threshold, 2**20)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**21)  # but a window of chunks should not need new pages
 
 
 @click.group(cls=console.Commands)

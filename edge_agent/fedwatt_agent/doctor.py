@@ -53,7 +53,11 @@ def _runtime(options: Options) -> Iterator[Check]:
     )
     yield Check("runtime", "ok", f"Python {platform.python_version()}, {found}; {options.threads} threads")
     if (options.root / "etc/nv_tegra_release").exists() and "cuda" not in installed_providers():
-        yield Check("gpu", "note", "this Jetson would train on its CPU; deploy/linux/install.sh installs the GPU build")
+        yield Check(
+            "gpu",
+            "note",
+            "this Jetson would train on its CPU; on JetPack 6.1 or newer, deploy/linux/install.sh mends that",
+        )
 
 
 def _data(options: Options) -> Iterator[Check]:

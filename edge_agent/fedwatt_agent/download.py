@@ -86,10 +86,14 @@ class Downloader:
             if self._inbound.is_intact():
                 self._advance()
             elif self._inbound.is_resumed:  # a power cut can tear a chunk
-                self._inbound = Inbound(self._inbound.blob, self._inbound.path)
+                self._inbound = self._afresh(self._inbound.blob)
             else:
                 self._inbound.path.unlink()
                 raise FedwattError("a downloaded file does not match its hash")
+
+    def _afresh(self, blob: Blob) -> Inbound:
+        self._cache.path(blob).unlink()
+        return Inbound(blob, self._cache.path(blob))
 
     def _list_needs(self, assign: Assign) -> Iterator[Blob]:
         if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
@@ -113,7 +117,7 @@ class Downloader:
             if not holds(self._cache.path(blob), blob):
                 self._inbound = Inbound(blob, self._cache.path(blob), resumes=True)
                 if self._inbound.is_complete:  # every chunk is there, yet the hash is wrong
-                    self._inbound = Inbound(blob, self._cache.path(blob))
+                    self._inbound = self._afresh(blob)
                 if not self._inbound.is_complete:  # an empty file needs no transfer
                     return
         self._inbound = None

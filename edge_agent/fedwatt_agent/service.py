@@ -26,8 +26,9 @@ from fedwatt_agent.training import DivergedError
 from fedwatt_agent.worker import Job, Worker
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.link import BrokerUnreachableError, Link, Received
+from fedwatt_wire.link import Link, Received
 from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Release, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import Topics, check_name
@@ -61,6 +62,8 @@ class _Work:
     downloader: Downloader | None = None
     job: Job | None = None
     job_cpu_s: float = 0.0
+    download_bytes: int = 0
+    upload_bytes: int = 0
     delta: Blob | None = None
 
 
@@ -144,7 +147,7 @@ class Agent:
             case Received(message=Want() as want) if work and work.delta and want.sha256 == work.delta.sha256:
                 self._outbound.add(self.name, want, work.delta, self._worker.delta_path)
             case Received(message=Chunk() as chunk) if work and work.downloader:
-                work.usage = replace(work.usage, download_bytes=work.usage.download_bytes + len(chunk.data))
+                work.download_bytes += len(chunk.data)
                 try:
                     work.downloader.accept(chunk, time.monotonic())
                 except (FedwattError, OSError) as error:
@@ -189,9 +192,10 @@ class Agent:
         while self._outbound and self._link.has_room():
             _, chunk = self._outbound.pop()
             self._link.send(self.name, chunk)
-            work.usage = replace(work.usage, upload_bytes=work.usage.upload_bytes + len(chunk.data))
+            work.upload_bytes += len(chunk.data)
 
     def _meter(self, work: _Work) -> None:
+        work.usage = replace(work.usage, download_bytes=work.download_bytes, upload_bytes=work.upload_bytes)
         if work.job:
             done, cpu_s = work.job.progress, time.process_time() - work.job_cpu_s
             work.usage = replace(

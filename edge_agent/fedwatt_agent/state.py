@@ -37,6 +37,8 @@ class State:
         if found > STATE_FORMAT:
             raise FedwattError(f"{path}: state format {found} is newer than {STATE_FORMAT}; upgrade fedwatt")
         self._db.execute("PRAGMA journal_mode = WAL")
+        # A kill loses nothing. A power cut may lose the last log, which the coordinator then estimates.
+        self._db.execute("PRAGMA synchronous = NORMAL")
         if found == 0:
             self._db.executescript(_SCHEMA)
 

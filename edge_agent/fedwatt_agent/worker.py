@@ -89,7 +89,10 @@ class Worker:
         encoding, earlier = assign.compression.upload, self._folder / f"residual-{assign.residual_of}.bin"
         for path in set(self._folder.glob("residual-*.bin")) - {earlier}:
             path.unlink()
-        with self.delta_path.open("wb") as file:
+        # Written over in place: ext4 flushes a file that was emptied and filled again, which wears a phone's flash.
+        self.delta_path.touch()
+        with self.delta_path.open("r+b") as file:
+            file.truncate(encoded_bytes(manifest, encoding))
             if not assign.compression.keeps_residual:
                 file.writelines(encode(manifest, encoding, changes))
                 return

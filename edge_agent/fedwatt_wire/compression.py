@@ -5,7 +5,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from fedwatt_wire.manifest import Array, Manifest, Tensor, pack
+from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.manifest import Array, Manifest, Tensor, bytes_of, pack
 from fedwatt_wire.messages import Encoding
 
 BLOCK = 256
@@ -33,10 +34,10 @@ def _in_blocks(values: Array) -> Array:
     return blocks
 
 
-def _compress(array: Array, encoding: Encoding) -> bytes:
+def _compress(array: Array, encoding: Encoding) -> bytes | memoryview:
     """Each block has its own scale, so that one large value coarsens few others and float16 cannot overflow."""
     if encoding == "none":
-        return pack([array])
+        return bytes_of(array)
     blocks = _in_blocks(array)
     scales = np.maximum(blocks.max(1), -blocks.min(1)) / np.float32(_FULL_SCALE[encoding])
     blocks /= np.maximum(scales, np.finfo(np.float32).tiny)[:, None]
@@ -45,7 +46,7 @@ def _compress(array: Array, encoding: Encoding) -> bytes:
     return pack([scales, blocks.ravel()[: array.size].astype(_TYPES[encoding])])
 
 
-def _expand(data: bytes | bytearray, tensor: Tensor, encoding: Encoding) -> Array:
+def _expand(data: bytes | memoryview, tensor: Tensor, encoding: Encoding) -> Array:
     if encoding == "none":
         return np.frombuffer(data, np.dtype(tensor.dtype).newbyteorder("<")).reshape(tensor.shape)
     scales = np.frombuffer(data, "<f4", _blocks(tensor.size))
@@ -63,12 +64,13 @@ def decode(manifest: Manifest, encoding: Encoding, file: IO[bytes]) -> Iterator[
     """Writable tensors, one at a time. It closes the file."""
     with file:
         for entry in _layout(manifest, encoding):
-            data = bytearray(_size_bytes(*entry))
-            file.readinto(data)  # type: ignore[attr-defined]
+            data = np.empty(_size_bytes(*entry), np.uint8).data  # NumPy asks for huge pages, and fills in no zeros
+            if file.readinto(data) != len(data):  # type: ignore[attr-defined]
+                raise FedwattError("a file of weights has been cut short")
             yield _expand(data, *entry)
 
 
-def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes]:
+def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes | memoryview]:
     return (_compress(array, kind) for array, (_, kind) in zip(arrays, _layout(manifest, encoding), strict=True))
 
 
@@ -83,7 +85,7 @@ def as_received(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array])
 
 def encode_with_feedback(
     manifest: Manifest, encoding: Encoding, arrays: Iterable[Array], carried: Iterable[Array]
-) -> Iterator[tuple[bytes, Array]]:
+) -> Iterator[tuple[bytes | memoryview, Array]]:
     """Add what rounding lost last time, if anything is `carried`. Yield each tensor's bytes, and what they lose."""
     earlier = iter(carried)
     for array, (tensor, kind) in zip(arrays, _layout(manifest, encoding), strict=True):

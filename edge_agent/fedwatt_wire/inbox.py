@@ -1,20 +1,22 @@
-"""Messages that wait for the caller's thread. It is bounded, and no sender can take it from the others."""
+"""Messages that wait to be handled. It is bounded, and no sender can take it from the others."""
 
-import queue
+import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fedwatt_wire.envelope import MAX_PAYLOAD_BYTES
+from fedwatt_wire.occasional import Occasional
+from fedwatt_wire.topics import Topics
 
-MAX_WAITING_MESSAGES = 50_000
-MAX_WAITING_BYTES = 2**26
+log = logging.getLogger(__name__)
+
+MAX_WAITING_BYTES, MAX_SENDERS_BYTES, MIN_LETTER_BYTES = 2**26, 2**22, 2**10
 MAX_TOPIC_BYTES = 256
 # What a device may send in a second. Each kind is charged about what it costs to handle.
 CREDIT = 10_000
 TRANSFER_COST, OTHER_COST, JSON_BYTES_PER_COST = 1, 20, 100
-SHARE_OF_ONE = 16  # a device may fill a sixteenth of the room
 
 
 @dataclass(frozen=True)
@@ -22,72 +24,57 @@ class Connected:
     """The link is up and subscribed, for the first time or again."""
 
 
-@dataclass(frozen=True)
-class Letter:
+class Letter(NamedTuple):
     topic: str
     sender: str
     kind: str
     payload: bytes
 
-    @property
-    def room_bytes(self) -> int:
-        return max(len(self.payload), MAX_WAITING_BYTES // MAX_WAITING_MESSAGES)
-
 
 class Inbox:
-    """One thread puts and one takes. Each counter has one writer, so none needs a lock."""
-
     def __init__(self, *, limits_senders: bool) -> None:
-        self._limits_senders = limits_senders
-        self._queue: queue.SimpleQueue[Letter | Connected | None] = queue.SimpleQueue()
-        self._put_bytes = self._taken_bytes = 0
-        self._second = 0
+        self._limits_senders, self._warn = limits_senders, Occasional(log).warn
+        self._items: list[Letter | Connected] = []
+        self._waiting_bytes = self._second = self.dropped = 0
         self._spent: Counter[str] = Counter()
-        self._waiting_bytes: Counter[str] = Counter()
-        self._batches = self._counted_batch = 0
-        self.dropped = 0
+        self._senders_bytes: Counter[str] = Counter()
 
-    def signal(self, event: Connected | None) -> None:
-        """Safe from any thread and from a signal handler."""
-        self._queue.put(event)
+    def __bool__(self) -> bool:
+        return bool(self._items)
 
-    def put(self, letter: Letter) -> str | None:
-        """If it is dropped, say why."""
+    @property
+    def has_room(self) -> bool:
+        return self._waiting_bytes < MAX_WAITING_BYTES
+
+    def put_connected(self) -> None:
+        self._items.append(Connected())
+
+    def put(self, topic: str, payload: bytes) -> None:
+        letter, size_bytes = Letter(topic, *Topics.parse(topic), payload), max(len(payload), MIN_LETTER_BYTES)
         if cause := self._refusal(letter):
             self.dropped += 1
-            return cause
-        self._put_bytes += letter.room_bytes
-        self._queue.put(letter)
-        return None
+            self._warn(cause, f"dropping messages from {letter.sender!r:.80}: {cause}")
+        else:
+            self._items.append(letter)
+            self._waiting_bytes += size_bytes
+            self._senders_bytes[letter.sender] += size_bytes
 
-    def take(self, timeout_s: float) -> Iterator[Letter | Connected]:
-        """Wait for one item, then yield those that were queued behind it."""
-        try:
-            first = self._queue.get(timeout=max(timeout_s, 0))
-        except queue.Empty:
-            return
-        items = [first, *(self._queue.get() for _ in range(self._queue.qsize()))]
-        self._taken_bytes += sum(item.room_bytes for item in items if isinstance(item, Letter))
-        self._batches += 1
-        yield from filter(None, items)
+    def take(self) -> list[Letter | Connected]:
+        items, self._items, self._waiting_bytes = self._items, [], 0
+        self._senders_bytes.clear()
+        return items
 
     def _refusal(self, letter: Letter) -> str | None:
         if len(letter.payload) > MAX_PAYLOAD_BYTES or len(letter.topic) > MAX_TOPIC_BYTES:
             return "they are too large"
-        if self._put_bytes - self._taken_bytes >= MAX_WAITING_BYTES:
+        if not self.has_room:
             return "too many are waiting"
         if not self._limits_senders:
             return None
         if self._second != (second := int(time.monotonic())):
-            self._second, self._spent = second, Counter()
-        if self._counted_batch != self._batches:
-            self._counted_batch, self._waiting_bytes = self._batches, Counter()
+            self._second = second
+            self._spent.clear()
         cost = TRANSFER_COST if letter.kind in ("chunk", "want") else OTHER_COST
         self._spent[letter.sender] += cost + (letter.kind != "chunk") * len(letter.payload) // JSON_BYTES_PER_COST
-        if (
-            self._spent[letter.sender] > CREDIT
-            or self._waiting_bytes[letter.sender] > MAX_WAITING_BYTES // SHARE_OF_ONE
-        ):
-            return "it sends too many"
-        self._waiting_bytes[letter.sender] += letter.room_bytes
-        return None
+        is_greedy = self._spent[letter.sender] > CREDIT or self._senders_bytes[letter.sender] > MAX_SENDERS_BYTES
+        return "it sends too many" if is_greedy else None

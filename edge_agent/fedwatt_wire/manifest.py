@@ -184,5 +184,10 @@ def draw(noise: Iterable[Noise], batch_size: int, rng: np.random.Generator) -> l
     return [sources[each.kind](each.size(batch_size), np.float32) for each in noise]
 
 
+def bytes_of(array: Array) -> memoryview:
+    """As it travels. It is copied only if it lies otherwise in memory."""
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+
+
 def pack(arrays: Iterable[Array]) -> bytes:
-    return b"".join(array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes() for array in arrays)
+    return b"".join(map(bytes_of, arrays))

@@ -1,7 +1,10 @@
 """Chunked transfer. The receiver pulls, so it alone decides how much is in flight and what to ask again."""
 
+import hashlib
+import os
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedwatt_wire.files import holds
@@ -15,6 +18,16 @@ def chunk_count(blob: Blob) -> int:
     return -(-blob.size_bytes // CHUNK_BYTES)
 
 
+@contextmanager
+def _opened(path: Path, flags: int) -> Iterator[int]:
+    """A third of the system calls of `open`. A thousand transfers could not each keep a file open."""
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def _missing(blob: Blob, path: Path) -> Iterator[int]:
     """A chunk that was never written reads as zeros. One that really is all zeros is only fetched again."""
     with path.open("rb") as file:
@@ -25,7 +38,7 @@ def _missing(blob: Blob, path: Path) -> Iterator[int]:
 
 
 class Inbound:
-    """Pulls one blob into a file. If it `resumes`, it keeps the chunks that an earlier transfer left there."""
+    """Pulls one blob into a file, over what is there. If it `resumes`, that is from an earlier try, and is kept."""
 
     def __init__(self, blob: Blob, path: Path, *, resumes: bool = False) -> None:
         self.blob, self.path = blob, path
@@ -35,8 +48,11 @@ class Inbound:
         self._heard_s = self._nudged_s = 0.0
         self._gap_s = 0.5
         self._backoff = 1.0
-        if not self.is_resumed:
-            path.write_bytes(b"")
+        # Chunks mostly come in order, and are hashed while they are at hand.
+        self._digest, self._hashed = hashlib.sha256(), 0
+        path.touch()
+        if path.stat().st_size > blob.size_bytes:
+            os.truncate(path, blob.size_bytes)
 
     @property
     def is_complete(self) -> bool:
@@ -50,6 +66,8 @@ class Inbound:
         self._backoff = 1.0
 
     def is_intact(self) -> bool:
+        if self._hashed == chunk_count(self.blob):
+            return self._digest.hexdigest() == self.blob.sha256
         return holds(self.path, self.blob)
 
     def want(self, now_s: float, limit: int = MAX_WANTED_CHUNKS) -> Want | None:
@@ -79,9 +97,13 @@ class Inbound:
             or len(chunk.data) != min(CHUNK_BYTES, self.blob.size_bytes - offset)
         ):
             return
-        with self.path.open("r+b") as file:
-            file.seek(offset)
-            file.write(chunk.data)
+        with _opened(self.path, os.O_WRONLY) as descriptor:
+            written = 0
+            while written < len(chunk.data):  # after a short write, the next one says why
+                written += os.pwrite(descriptor, chunk.data[written:], offset + written)
+        if chunk.index == self._hashed:
+            self._digest.update(chunk.data)
+            self._hashed += 1
         self._awaited.remove(chunk.index)
         self._gap_s += (now_s - self._heard_s - self._gap_s) / 2
         self._heard_s, self._backoff = now_s, 1.0
@@ -91,10 +113,14 @@ class Inbound:
 
 
 class Outbound:
-    """Chunks that peers have asked for. They stay on disk until the link has room, and peers take turns."""
+    """Chunks that peers have asked for. They stay on disk until the link has room.
+
+    Peers take turns of a window each: a device that is woken for every chunk spends twice the CPU time.
+    """
 
     def __init__(self) -> None:
         self._owed: OrderedDict[str, dict[tuple[str, int], Path]] = OrderedDict()
+        self._in_turn = 0
 
     def __bool__(self) -> bool:
         return bool(self._owed)
@@ -108,11 +134,13 @@ class Outbound:
         self._owed.pop(peer, None)
 
     def pop(self) -> tuple[str, Chunk]:
-        peer, owed = self._owed.popitem(last=False)
+        peer, owed = next(iter(self._owed.items()))
         sha256, index = next(iter(owed))
         path = owed.pop((sha256, index))
-        if owed:
-            self._owed[peer] = owed
-        with path.open("rb") as file:
-            file.seek(index * CHUNK_BYTES)
-            return peer, Chunk(sha256, index, file.read(CHUNK_BYTES))
+        self._in_turn = (self._in_turn + 1) % MAX_WANTED_CHUNKS if owed else 0
+        if not owed:
+            del self._owed[peer]
+        elif not self._in_turn:
+            self._owed.move_to_end(peer)
+        with _opened(path, os.O_RDONLY) as descriptor:
+            return peer, Chunk(sha256, index, os.pread(descriptor, CHUNK_BYTES, index * CHUNK_BYTES))

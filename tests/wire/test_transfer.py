@@ -60,9 +60,9 @@ def test_chunks_that_were_not_asked_for_are_ignored(tmp_path):
 
 
 def test_peers_take_turns_and_repeats_are_sent_once(tmp_path):
-    _, inbound, outbound = endpoints(tmp_path, 2 * CHUNK_BYTES)
-    for peer in "aab":
-        outbound.add(peer, Want(inbound.blob.sha256, (0, 1, 99)), inbound.blob, tmp_path / "source")
-    sent = [outbound.pop() for _ in range(4)]
-    assert [(peer, chunk.index) for peer, chunk in sent] == [("a", 0), ("b", 0), ("a", 1), ("b", 1)]
+    _, inbound, outbound = endpoints(tmp_path, 17 * CHUNK_BYTES)
+    for peer, chunks in ("a", range(16)), ("a", (15, 16, 99)), ("b", (3, 3)):
+        outbound.add(peer, Want(inbound.blob.sha256, tuple(chunks)), inbound.blob, tmp_path / "source")
+    sent = [outbound.pop() for _ in range(18)]
+    assert [(peer, chunk.index) for peer, chunk in sent] == [*(("a", n) for n in range(16)), ("b", 3), ("a", 16)]
     assert not outbound

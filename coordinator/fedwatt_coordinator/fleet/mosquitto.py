@@ -22,7 +22,7 @@ max_packet_size 131072
 max_inflight_messages 64
 # What exceeds these is dropped in silence. Every device may answer the coordinator at once.
 max_queued_messages 50000
-max_queued_bytes 33554432
+max_queued_bytes 67108864
 persistence false
 retain_available false
 persistent_client_expiration 1h

@@ -60,6 +60,7 @@ class _Mosquitto:
             errors="replace",
             start_new_session=True,  # Ctrl-C is for us, so that last messages still get through
             preexec_fn=_in_child,
+            env={"MALLOC_TOP_PAD_": str(2**23)} | dict(os.environ),  # or glibc gets new pages for every chunk
         )
         self._lines, said = map(as_text, self.process.stdout or ()), []
         for line in self._lines:

@@ -23,9 +23,10 @@ from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import FedwattError, messages
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.link import BrokerUnreachableError, Link, Received
+from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.messages import NAME, Usage
 from fedwatt_wire.planning import Placed, Tally
@@ -150,12 +151,12 @@ class Coordinator:
 
     def _now_s(self) -> float:
         self._run.elapsed_s = time.monotonic() - self._clock_zero_s
-        self._run.server_cpu_s = time.process_time() - self._cpu_zero_s
         return self._run.elapsed_s
 
     def _flush(self) -> None:
         """Nothing is said to a device before it is on disk."""
         self._run.db.commit()
+        self._run.server_cpu_s = time.process_time() - self._cpu_zero_s
         now_s, self._beat_s = self._now_s(), time.monotonic()
         for device, message in (*self._outbox, *self._sessions.wants(now_s)):
             self._link.send(device, message)
@@ -247,7 +248,7 @@ class Coordinator:
             elif session.lease.only_scores:
                 self._deliver(session, offer)
             else:
-                self._sessions.begin_upload(session, offer, self._run.folder.spool(offer.session))
+                self._sessions.begin_upload(session, offer, self._run.folder.claim_spool(offer.session))
 
     def _on_chunk(self, session: Session, chunk: messages.Chunk) -> None:
         upload, offer = self._sessions.receive(session, chunk, self._now_s()), session.seen.offer
@@ -307,7 +308,7 @@ class Coordinator:
                 case events.End(lease, verdict, detail) as end:
                     self._run.db.settle(lease.session, verdict, detail)
                     self._release(lease, verdict, detail)
-                    self._run.folder.spool(lease.session).unlink(missing_ok=True)
+                    self._run.folder.free_spool(lease.session)
                     self._progress.end(end)
                 case events.Aggregate() as batch:
                     self._aggregate(batch)
@@ -316,14 +317,14 @@ class Coordinator:
                 case events.AddScores(updates):
                     self._run.add_scores(updates)
                 case events.Finish(reason):
-                    self._stop_reason = reason
+                    self._stop_reason, self._run.server_cpu_s = reason, time.process_time() - self._cpu_zero_s
                     self._run.finish(reason)
 
     def _aggregate(self, batch: events.Aggregate) -> None:
         self._flush()  # stragglers stop before the slow part begins
         self._run.aggregate(batch, self._run.read_spooled, self._engine.versions_in_use)
         for update in batch.updates:
-            self._run.folder.spool(update.session).unlink()
+            self._run.folder.free_spool(update.session)
         self._progress.version(self._run)
 
     def _start(self, lease: events.Lease) -> None:

@@ -1,11 +1,10 @@
 """A run on real devices. Each version is on disk before it counts, and the run can be taken up again."""
 
-import json
 import logging
 import secrets
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +36,11 @@ _MAY_CHANGE = (
 )
 
 
-def _changed_keys(old_task: str, new_task: str) -> list[str]:
-    old, new = json.loads(old_task), json.loads(new_task)
+def _changed_keys(old_task: Task, new_task: Task) -> list[str]:
+    old, new = asdict(old_task), asdict(new_task)
     changed = [name for key, name in (("seed", "seed"), ("auto_steps", "local.steps")) if old[key] != new[key]]
     for section in "local", "server", "compression", "stop", "carbon":
-        changed += [f"{section}.{key}" for key, value in new[section].items() if value != old[section].get(key)]
+        changed += [f"{section}.{key}" for key, value in new[section].items() if value != old[section][key]]
     return changed + [key for key in ("devices", "schedule", "eval_every") if old[key] != new[key]]
 
 
@@ -85,7 +84,7 @@ class ServedRun(Run):
             return
         self.bundle, self.latest = Bundle.open(self.folder.path / "bundle"), latest
         changed = ["the bundle"] if self.bundle.manifest_blob != source.manifest_blob else []
-        changed += _changed_keys(row["task"], to_json(self.task))
+        changed += _changed_keys(from_json(row["task"], Task), self.task)
         if fixed := [key for key in changed if not _may_change(key)]:
             raise FedwattError(
                 f"{self.folder.path}: this run was started with another task ({', '.join(fixed)} changed); "

@@ -11,7 +11,7 @@ from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device
 from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 
 # Mosquitto silently drops what exceeds 1,000 queued messages for one client.
-MAX_CHUNKS_IN_FLIGHT = 256
+MAX_CHUNKS_IN_FLIGHT = 768
 
 
 @dataclass

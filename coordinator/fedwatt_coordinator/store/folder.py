@@ -19,7 +19,7 @@ SCHEMA_FILE = "model.schema.toml"
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._used = path, list[Path]()
         self._checkpoints, self.scratch = path / "checkpoints", path / "spool"
         ours = (self._checkpoints, self.scratch, path / "bundle", path / MODEL_FILE)
         if path.is_file() or (not (path / DATABASE_FILE).exists() and any(entry.exists() for entry in ours)):
@@ -49,6 +49,16 @@ class RunFolder:
 
     def spool(self, session: str) -> Path:
         return self.scratch / session
+
+    def claim_spool(self, session: str) -> Path:
+        """A file for an upload. A used one is quicker to fill, as its pages are there."""
+        if self._used:
+            self._used.pop().rename(self.spool(session))
+        return self.spool(session)
+
+    def free_spool(self, session: str) -> None:
+        if self.spool(session).exists():
+            self._used.append(self.spool(session))
 
     def checkpoint(self, version: int, part: str = "weights") -> Path:
         return self._checkpoints / f"{version:06}.{part}"
