@@ -24,6 +24,7 @@ from common import ROOT, example_model, export_once, print_table, work_folder
 
 sys.path.insert(0, str(ROOT))
 
+from fedwatt_coordinator.fleet.supervisor import ENVIRONMENT
 from fedwatt_wire.bundle import Bundle
 from tests.support.brokers import Mosquitto, free_port
 from tests.support.fleet import Fleet, Process
@@ -141,7 +142,7 @@ def idle_shares(fleet: Fleet) -> list[float]:
 def new_fleet(folder: Path) -> Iterator[tuple[Fleet, Mosquitto]]:
     shutil.rmtree(ours := folder / "ours", ignore_errors=True)
     ours.mkdir()
-    broker = Mosquitto(ours)
+    broker = Mosquitto(ours, env=ENVIRONMENT)  # as fedwatt starts its own
     try:
         with closing(Fleet(ours, broker.url, folder / "bundle")) as fleet:
             fleet.data("a", np.zeros((4, 1, 28, 28), np.uint8), np.arange(4))

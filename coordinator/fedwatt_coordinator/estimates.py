@@ -1,7 +1,7 @@
 """What to assume of a session when its device never says."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from fedwatt_wire.messages import RADIO_TAIL_S, SNAPSHOT_EVERY_S, Device, Offer, Usage, radio_s
 
@@ -14,30 +14,31 @@ class Sighting:
 
     moved_s: float
     has_weights: bool = False
-    transfers: Usage = field(default_factory=Usage)
+    download_s: float = 0.0
+    upload_s: float = 0.0
+    download_bytes: int = 0
+    upload_bytes: int = 0
     offer: Offer | None = None
     offered_after_s: float = 0.0
     left_s: float | None = None
 
     def saw_download(self, size_bytes: int, now_s: float) -> None:
-        old = self.transfers
-        self.transfers = replace(
-            old, download_s=old.download_s + self._gap_s(now_s), download_bytes=old.download_bytes + size_bytes
-        )
+        self.download_s += self._gap_s(now_s)
+        self.download_bytes += size_bytes
 
     def saw_offer(self, offer: Offer, now_s: float) -> None:
         self.offer, self.offered_after_s, self.moved_s = offer, now_s - self.moved_s, now_s
 
     def saw_upload(self, size_bytes: int, now_s: float) -> None:
-        old = self.transfers
-        self.transfers = replace(
-            old, upload_s=old.upload_s + self._gap_s(now_s), upload_bytes=old.upload_bytes + size_bytes
-        )
+        self.upload_s += self._gap_s(now_s)
+        self.upload_bytes += size_bytes
 
     def impute(self, device: Device, usual: Usage | None, now_s: float) -> Usage:
         """Transfers are as seen. Compute runs from the last of the weights to the offer. Without an offer it runs
         until the device left or the lease ended, but no longer than in its `usual` session, the last complete one."""
-        usage = self.transfers
+        usage = Usage(
+            self.download_s, upload_s=self.upload_s, download_bytes=self.download_bytes, upload_bytes=self.upload_bytes
+        )
         if self.offer:
             compute_s = self.offered_after_s
             usage = replace(usage, examples=self.offer.examples, steps=self.offer.steps, loss=self.offer.loss)

@@ -137,6 +137,12 @@ class Agent:
     def _receive(self, event: Connected | Received) -> None:
         work = self._work
         match event:
+            case Received(message=Chunk() as chunk) if work and work.downloader:
+                work.download_bytes += len(chunk.data)
+                try:
+                    work.downloader.accept(chunk, time.monotonic())
+                except (FedwattError, OSError) as error:
+                    self._dispatch(self._fault(error))
             case Connected():
                 log.info("%s is connected to %s and waits for work", self.name, self._settings.broker)
                 self._dispatch(session.Online())
@@ -146,12 +152,6 @@ class Agent:
                 self._dispatch(message)
             case Received(message=Want() as want) if work and work.delta and want.sha256 == work.delta.sha256:
                 self._outbound.add(self.name, want, work.delta, self._worker.delta_path)
-            case Received(message=Chunk() as chunk) if work and work.downloader:
-                work.download_bytes += len(chunk.data)
-                try:
-                    work.downloader.accept(chunk, time.monotonic())
-                except (FedwattError, OSError) as error:
-                    self._dispatch(self._fault(error))
             case Received():
                 self._planner.receive(event)
 

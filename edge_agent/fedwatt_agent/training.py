@@ -88,8 +88,8 @@ def train(
 
 
 def delta(trainer: Trainer, weights: Iterable[Array]) -> Iterator[Array]:
-    """What training added to each tensor. It overwrites `weights`, which are those that training began with."""
+    """What training added to each tensor. `weights` are those that it began with; it overwrites the trainer's."""
     for new, old in zip(trainer.weights(), weights, strict=True):
         if not np.isfinite(new).all():
             raise DivergedError
-        yield np.subtract(new, old, out=old)
+        yield np.subtract(new, old, out=new)

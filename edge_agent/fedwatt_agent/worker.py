@@ -1,5 +1,6 @@
 """The thread that trains, so that the agent keeps answering the network meanwhile."""
 
+import hashlib
 import logging
 import threading
 import time
@@ -17,10 +18,10 @@ from fedwatt_agent.scoring import Evaluator, score
 from fedwatt_agent.session import Trained
 from fedwatt_agent.training import Progress, delta, train
 from fedwatt_wire.bundle import read_tensors
-from fedwatt_wire.compression import decode, encode, encode_with_feedback, encoded_bytes
-from fedwatt_wire.files import blob_at, blob_of
+from fedwatt_wire.compression import decode, encode, encode_with_feedback, encoded_bytes, view
+from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import EVAL_GRAPH, FROZEN_FILE, Array, Manifest, pack, step_kind
-from fedwatt_wire.messages import Assign
+from fedwatt_wire.messages import Assign, Blob
 
 log = logging.getLogger(__name__)
 
@@ -82,26 +83,32 @@ class Worker:
                     return None
         except GraphError as error:
             raise DataError(f"{self._data_path} does not fit the model: {error}") from None
-        self._write_delta(assign, manifest, delta(trainer, weights()))
-        return Trained(blob_at(self.delta_path), data.size, scored)
+        received = view(manifest, assign.compression.download, self._cache.path(assign.weights))
+        return Trained(self._write_delta(self._encoded(assign, manifest, delta(trainer, received))), data.size, scored)
 
-    def _write_delta(self, assign: Assign, manifest: Manifest, changes: Iterator[Array]) -> None:
+    def _write_delta(self, parts: Iterator[bytes | memoryview]) -> Blob:
+        # Written over in place: ext4 flushes a file that was emptied and filled again, which wears a phone's flash.
+        self.delta_path.touch()
+        digest = hashlib.sha256()
+        with self.delta_path.open("r+b") as file:
+            for data in parts:
+                file.write(data)
+                digest.update(data)
+            return Blob(digest.hexdigest(), file.truncate())
+
+    def _encoded(self, assign: Assign, manifest: Manifest, changes: Iterator[Array]) -> Iterator[bytes | memoryview]:
         encoding, earlier = assign.compression.upload, self._folder / f"residual-{assign.residual_of}.bin"
         for path in set(self._folder.glob("residual-*.bin")) - {earlier}:
             path.unlink()
-        # Written over in place: ext4 flushes a file that was emptied and filled again, which wears a phone's flash.
-        self.delta_path.touch()
-        with self.delta_path.open("r+b") as file:
-            file.truncate(encoded_bytes(manifest, encoding))
-            if not assign.compression.keeps_residual:
-                file.writelines(encode(manifest, encoding, changes))
-                return
-            is_whole = earlier.is_file() and earlier.stat().st_size == encoded_bytes(manifest, "none")
-            carried = read_tensors(manifest.weights, earlier) if is_whole else ()
-            with (self._folder / f"residual-{assign.session}.bin").open("wb") as residual:
-                for data, lost in encode_with_feedback(manifest, encoding, changes, carried):
-                    file.write(data)
-                    residual.write(pack([lost]))
+        if not assign.compression.keeps_residual:
+            yield from encode(manifest, encoding, changes)
+            return
+        is_whole = earlier.is_file() and earlier.stat().st_size == encoded_bytes(manifest, "none")
+        carried = read_tensors(manifest.weights, earlier) if is_whole else ()
+        with (self._folder / f"residual-{assign.session}.bin").open("wb") as residual:
+            for data, lost in encode_with_feedback(manifest, encoding, changes, carried):
+                residual.write(pack([lost]))
+                yield data
 
     def _load_evaluator(self, manifest: Manifest) -> Evaluator:
         """It lives only while it scores, so that it adds nothing to the memory of training."""

@@ -1,6 +1,7 @@
 """Weights and deltas as they travel. Only parameters are compressed: buffers are few, and must stay exact."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from fedwatt_wire.manifest import Array, Manifest, Tensor, bytes_of, pack
 from fedwatt_wire.messages import Encoding
 
 BLOCK = 256
+MIN_MAPPED_BYTES = 2**18
 _TYPES: dict[str, np.dtype[Any]] = {"fp16": np.dtype("<f2"), "int8": np.dtype("i1")}
 _FULL_SCALE = {"fp16": 1, "int8": 127}
 
@@ -68,6 +70,18 @@ def decode(manifest: Manifest, encoding: Encoding, file: IO[bytes]) -> Iterator[
             if file.readinto(data) != len(data):  # type: ignore[attr-defined]
                 raise FedwattError("a file of weights has been cut short")
             yield _expand(data, *entry)
+
+
+def view(manifest: Manifest, encoding: Encoding, path: Path) -> Iterator[Array]:
+    """As `decode`, but not writable: a large tensor is mapped, which spares a copy and its new pages."""
+    with path.open("rb") as file:
+        for entry in _layout(manifest, encoding):
+            start, size_bytes = file.tell(), _size_bytes(*entry)
+            if size_bytes < MIN_MAPPED_BYTES:
+                yield _expand(file.read(size_bytes), *entry)
+            else:
+                yield _expand(np.memmap(file, np.uint8, "r", start, size_bytes).data, *entry)
+                file.seek(start + size_bytes)
 
 
 def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes | memoryview]:

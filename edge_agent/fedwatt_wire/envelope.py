@@ -1,8 +1,9 @@
 """Any message as a topic's last part and a payload."""
 
 import struct
-import zlib
 from typing import get_args
+
+import numpy as np
 
 from fedwatt_wire.messages import CHUNK_BYTES, Chunk, TrainingMessage
 from fedwatt_wire.planning import PlanningMessage
@@ -15,10 +16,15 @@ _CHUNK_HEADER = struct.Struct("<32sII")
 MAX_PAYLOAD_BYTES = _CHUNK_HEADER.size + CHUNK_BYTES
 
 
+def _checksum(data: bytes) -> int:
+    """It only spares fetching a whole file again, which SHA-256 guards. CRC-32 took a tenth of a round's CPU time."""
+    return int(np.add.reduce(np.frombuffer(data + bytes(-len(data) % 4), "<u4"), dtype=np.uint32))
+
+
 def encode(message: Message) -> tuple[str, bytes]:
     """Return the message's kind, which ends its topic, and its payload."""
     if isinstance(message, Chunk):
-        header = _CHUNK_HEADER.pack(bytes.fromhex(message.sha256), message.index, zlib.crc32(message.data))
+        header = _CHUNK_HEADER.pack(bytes.fromhex(message.sha256), message.index, _checksum(message.data))
         return "chunk", header + message.data
     return type(message).__name__.lower(), to_json(message).encode()
 
@@ -33,8 +39,8 @@ def decode(kind: str, payload: bytes) -> Message:
         return from_json(payload, KINDS[kind])
     if len(payload) < _CHUNK_HEADER.size:
         raise SchemaError("shorter than a chunk's header")
-    digest, index, crc = _CHUNK_HEADER.unpack_from(payload)
+    digest, index, checksum = _CHUNK_HEADER.unpack_from(payload)
     data = payload[_CHUNK_HEADER.size :]
-    if zlib.crc32(data) != crc:
+    if _checksum(data) != checksum:
         raise SchemaError("wrong checksum")
     return Chunk(digest.hex(), index, data)

@@ -17,7 +17,7 @@ from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Received:
     device: str
     message: Message

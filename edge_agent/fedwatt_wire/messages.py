@@ -237,7 +237,7 @@ class Want:
     ]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class Chunk:
     sha256: str
     index: int

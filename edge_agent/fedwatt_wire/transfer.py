@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fedwatt_wire.files import holds
@@ -18,12 +17,20 @@ def chunk_count(blob: Blob) -> int:
     return -(-blob.size_bytes // CHUNK_BYTES)
 
 
-@contextmanager
-def _opened(path: Path, flags: int) -> Iterator[int]:
-    """A third of the system calls of `open`. A thousand transfers could not each keep a file open."""
-    descriptor = os.open(path, flags)
+# These take a third of the system calls of `open`. A thousand transfers could not each keep a file open.
+def _read_chunk(path: Path, index: int) -> bytes:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        yield descriptor
+        return os.pread(descriptor, CHUNK_BYTES, index * CHUNK_BYTES)
+    finally:
+        os.close(descriptor)
+
+
+def _write_chunk(path: Path, chunk: Chunk) -> None:
+    descriptor, written = os.open(path, os.O_WRONLY), 0
+    try:
+        while written < len(chunk.data):  # after a short write, the next one says why
+            written += os.pwrite(descriptor, chunk.data[written:], chunk.index * CHUNK_BYTES + written)
     finally:
         os.close(descriptor)
 
@@ -97,10 +104,7 @@ class Inbound:
             or len(chunk.data) != min(CHUNK_BYTES, self.blob.size_bytes - offset)
         ):
             return
-        with _opened(self.path, os.O_WRONLY) as descriptor:
-            written = 0
-            while written < len(chunk.data):  # after a short write, the next one says why
-                written += os.pwrite(descriptor, chunk.data[written:], offset + written)
+        _write_chunk(self.path, chunk)
         if chunk.index == self._hashed:
             self._digest.update(chunk.data)
             self._hashed += 1
@@ -142,5 +146,4 @@ class Outbound:
             del self._owed[peer]
         elif not self._in_turn:
             self._owed.move_to_end(peer)
-        with _opened(path, os.O_RDONLY) as descriptor:
-            return peer, Chunk(sha256, index, os.pread(descriptor, CHUNK_BYTES, index * CHUNK_BYTES))
+        return peer, Chunk(sha256, index, _read_chunk(path, index))

@@ -15,7 +15,8 @@ def free_port():
 class Mosquitto:
     """A real broker on a free loopback port, with packets limited to 128 KiB."""
 
-    def __init__(self, folder, settings="allow_anonymous true"):
+    def __init__(self, folder, settings="allow_anonymous true", env=None):
+        self._env = env
         self.port = free_port()
         self.url = f"mqtt://127.0.0.1:{self.port}"
         self._config = folder / f"mosquitto-{self.port}.conf"
@@ -30,7 +31,7 @@ class Mosquitto:
         return shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
 
     def start(self):
-        self.process = subprocess.Popen([self.program(), "-c", self._config], stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen([self.program(), "-c", self._config], stderr=subprocess.DEVNULL, env=self._env)
         until(self._listens, 10)
 
     def kill(self):

@@ -4,7 +4,6 @@ import hashlib
 import json
 import queue
 import struct
-import zlib
 
 import paho.mqtt.client as mqtt
 
@@ -81,7 +80,8 @@ class Puppet:
 
     @staticmethod
     def _header(sha256, index, data):
-        return bytes.fromhex(sha256) + struct.pack("<II", index, zlib.crc32(data))
+        words = (int.from_bytes(data[at : at + 4], "little") for at in range(0, len(data), 4))
+        return bytes.fromhex(sha256) + struct.pack("<II", index, sum(words) % 2**32)
 
     def _on_message(self, message):
         kind = message.topic.rpartition("/")[2]

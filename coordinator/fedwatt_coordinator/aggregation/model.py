@@ -7,7 +7,8 @@ import numpy as np
 
 from fedwatt_coordinator.aggregation import optimizers, robust, shares
 from fedwatt_coordinator.aggregation.balance import Balance
-from fedwatt_coordinator.aggregation.checks import part_of, squared_norm
+from fedwatt_coordinator.aggregation.checks import BLOCK, part_of, squared_norm
+from fedwatt_coordinator.aggregation.robust import Term
 from fedwatt_coordinator.engine.events import Update
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire.manifest import Array, Manifest
@@ -66,22 +67,24 @@ class GlobalModel:
         negative, self._negative = self._negative, set()
         return [u.noting("a negative variance counted as 0") if u.session in negative else u for u in updates]
 
-    def _sum(self, terms: Iterable[Iterable[Array]]) -> list[Array]:
+    def _sum(self, terms: Iterable[Iterable[Term]]) -> list[Array]:
         # Changes are small beside the weights, so float32 sums them to well within the weights' own rounding.
         sums = [
             np.zeros(a.shape, np.float64 if part else np.float32)
             for a, part in zip(self.weights, self._parts, strict=True)
         ]
-        for arrays in terms:
-            for running, term in zip(sums, arrays, strict=True):
-                running += term
+        for own in terms:
+            for running, (array, factor) in zip(sums, own, strict=True):
+                flat, values = running.reshape(-1), array.reshape(-1)
+                for at in range(0, flat.size, BLOCK):  # a block's product stays in the processor's cache
+                    flat[at : at + BLOCK] += np.multiply(values[at : at + BLOCK], factor, dtype=flat.dtype)
         return sums
 
-    def _terms(self, update: Update, changes: Iterable[Array], step_share: float, data_share: float) -> Iterator[Array]:
+    def _terms(self, update: Update, changes: Iterable[Array], step_share: float, data_share: float) -> Iterator[Term]:
         """What one update adds to each tensor."""
         for at, (change, part) in enumerate(zip(changes, self._parts, strict=True)):
             if part == 0:
-                yield np.multiply(change, step_share * update.scales[0], dtype=np.float32)
+                yield change, step_share * update.scales[0]
                 continue
             received = self._buffers[self.version - update.staleness][at - self._count]
             term = np.multiply(change, update.scales[part], dtype=np.float64)
@@ -91,4 +94,4 @@ class GlobalModel:
             # Statistics are averaged as values. Stale changes would pile up, and make a variance negative.
             if update.staleness and part == 1:
                 term = term + np.subtract(received, self.weights[at], dtype=np.float64)
-            yield np.asarray(data_share * term)
+            yield np.asarray(term), data_share

@@ -12,6 +12,7 @@ from fedwatt_wire.manifest import Array
 
 IN_MEMORY_BYTES = 2**24
 DEFAULT_TRIM = 0.1
+Term = tuple[Array, float]  # a change, and its factor
 
 
 def _dropped(server: Server, count: int) -> int:
@@ -21,14 +22,14 @@ def _dropped(server: Server, count: int) -> int:
 
 
 def middle(
-    server: Server, updates: Iterable[Iterable[Array]], like: Sequence[Array], scratch: Path | None
+    server: Server, updates: Iterable[Iterable[Term]], like: Sequence[Array], scratch: Path | None
 ) -> Iterator[Array]:
     size, count = sum(array.size for array in like), 0
     result = np.empty(size, np.float32)
     with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(scratch) if scratch else None) as file:
-        for count, arrays in enumerate(updates, start=1):  # noqa: B007
-            for array in arrays:
-                file.write(array.astype(np.float32, copy=False).tobytes())
+        for count, terms in enumerate(updates, start=1):  # noqa: B007
+            for array, factor in terms:
+                file.write(np.multiply(array, factor, dtype=np.float32).tobytes())
         width, dropped = max(IN_MEMORY_BYTES // (4 * count), 1), _dropped(server, count)
         for start in range(0, size, width):
             block = np.empty((min(width, size - start), count), np.float32)

@@ -11,7 +11,7 @@ from fedwatt_coordinator.cli import epos, fleet, planning, results, tables, trai
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
         *(fleet.init, fleet.enroll, fleet.revoke, fleet.broker),
-        *(results.report, results.status, tables.schema, tables.score),
+        *(results.report, results.status, results.dashboard, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),
     ],
 )

@@ -1,25 +1,37 @@
 """Commands that read a run."""
 
+import threading
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from fedwatt_agent import console
 from fedwatt_coordinator.cli.fleet import fleet_dir_option, open_folder, show_fleet
 from fedwatt_coordinator.extras import require
 from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_power.model import Method
 
+DASHBOARD_DEFAULT = "127.0.0.1:8470, or a free port"
 
-def show_report(run: Path, as_json: bool, sessions: Path | None = None, **carbon: Any) -> None:
+
+def show_report(
+    run: Path, as_json: bool, sessions: Path | None = None, html: Path | None = None, **carbon: Any
+) -> None:
     from fedwatt_coordinator.report import summarise
     from fedwatt_coordinator.report.text import print_report
 
-    (print_json if as_json else print_report)(summarise(run, sessions, **carbon))
+    summary = summarise(run, sessions, **carbon)
+    if html:
+        from fedwatt_coordinator.dashboard.page import write_page
+
+        write_page(run, html, summary)
+    (print_json if as_json else print_report)(summary)
 
 
 @click.command()
 @click.argument("run", type=PATH)
+@click.option("--html", type=PATH, metavar="FILE", help="Also write the dashboard, as one file.")
 @click.option("--sessions", type=PATH, help="Also write the session log, as .csv, .jsonl or .parquet.")
 @click.option("--method", type=click.Choice(get_args(Method)))
 @click.option("--intensity", multiple=True, metavar="[COUNTRY=]FILE", help="A time series in g CO2e/kWh.")
@@ -28,10 +40,12 @@ def show_report(run: Path, as_json: bool, sessions: Path | None = None, **carbon
 @click.option("--server-pue", type=float)
 @click.option("--server-country")
 @json_option
-def report(run: Path, sessions: Path | None, as_json: bool, **carbon: Any) -> None:
+def report(run: Path, html: Path | None, sessions: Path | None, as_json: bool, **carbon: Any) -> None:
     """Show what a finished, live or killed run achieved and cost. Options named after [carbon] keys price it anew."""
     require("coordinator")
-    show_report(run, as_json, sessions, **{key: value for key, value in carbon.items() if value not in (None, ())})
+    show_report(
+        run, as_json, sessions, html, **{key: value for key, value in carbon.items() if value not in (None, ())}
+    )
 
 
 @click.command()
@@ -48,3 +62,19 @@ def status(run: Path | None, fleet_dir: Path | None, as_json: bool) -> None:
     from fedwatt_coordinator.report.plans import print_status
 
     (print_json if as_json else print_status)(projection.status(run))
+
+
+@click.command()
+@click.argument("run", type=PATH)
+@click.option("--listen", metavar="HOST:PORT", help=f"[default: {DASHBOARD_DEFAULT}]")
+def dashboard(run: Path, listen: str | None) -> None:
+    """Serve the dashboard of any run until stopped. `serve` shows its own."""
+    require("coordinator")
+    from fedwatt_coordinator.dashboard.server import serving
+    from fedwatt_coordinator.store.database import reading
+
+    stopped = threading.Event()
+    with reading(run):  # a mistyped folder is refused at once
+        pass
+    with console.stopping_on_signals(stopped.set), serving(run, listen):
+        stopped.wait()

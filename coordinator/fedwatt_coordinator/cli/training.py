@@ -4,7 +4,7 @@ import logging
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import get_args
 
@@ -13,7 +13,7 @@ import click
 from fedwatt_agent import console, logs
 from fedwatt_agent.access import Access, access_options, allow_plain_option
 from fedwatt_coordinator.cli.fleet import coordinating, fleet_dir_option
-from fedwatt_coordinator.cli.results import show_report
+from fedwatt_coordinator.cli.results import DASHBOARD_DEFAULT, show_report
 from fedwatt_coordinator.extras import require
 from fedwatt_power.console import PATH, json_option, print_json
 from fedwatt_wire import FedwattError
@@ -99,18 +99,30 @@ def export(
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder, new or to resume.")
 @fleet_dir_option
 @access_options
+@click.option(
+    "--dashboard", metavar="HOST:PORT|off", help=f"Also for /metrics and /healthz. [default: {DASHBOARD_DEFAULT}]"
+)
 @logs.format_option
 @json_option
-def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, as_json: bool) -> None:
+def serve(
+    task: Path,
+    out: Path,
+    fleet_dir: Path | None,
+    access: Access,
+    dashboard: str | None,
+    as_json: bool,
+) -> None:
     """Coordinate a task until a stop rule is met. The same command again resumes."""
     require("coordinator")
+    from fedwatt_coordinator.dashboard.server import serving
     from fedwatt_coordinator.service import Coordinator
     from fedwatt_coordinator.task import load_task
 
     settings = load_task(task)
     with coordinating(access, fleet_dir) as (broker, topics, fleet):
         coordinator = Coordinator(settings, out, broker, topics, lambda: fleet.register().revoked if fleet else ())
-        with console.stopping_on_signals(coordinator.stop):
+        page = nullcontext() if str(dashboard).lower() == "off" else serving(out, dashboard, coordinator.vitals)
+        with console.stopping_on_signals(coordinator.stop), page:
             reason = coordinator.serve()
     if reason is None:
         log.info("interrupted; the same command resumes")

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from fedwatt_agent.console import stopping_on_signals
+from fedwatt_coordinator.dashboard.server import serving
 from fedwatt_coordinator.demo.children import Children
 from fedwatt_coordinator.service import Coordinator
 from fedwatt_coordinator.task import load_task
@@ -117,6 +118,6 @@ def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool)
         if failure := children.failure():
             raise failure
         coordinator = Coordinator(load_task(folder / "task.toml"), out, broker, topics)
-        with stopping_on_signals(coordinator.stop):
+        with stopping_on_signals(coordinator.stop), serving(out, vitals=coordinator.vitals):
             if coordinator.serve() is None:
                 raise KeyboardInterrupt

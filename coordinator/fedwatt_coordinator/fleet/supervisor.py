@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 POLL_S, RETRY_S, PATIENCE_S = 0.1, 2.0, 30.0
 MAX_OPEN_FILES = 100_000
 APPLIED_FILE = "applied"
+ENVIRONMENT = {"MALLOC_TOP_PAD_": str(2**23)}  # or glibc gets new pages for every chunk
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
@@ -60,7 +61,7 @@ class _Mosquitto:
             errors="replace",
             start_new_session=True,  # Ctrl-C is for us, so that last messages still get through
             preexec_fn=_in_child,
-            env={"MALLOC_TOP_PAD_": str(2**23)} | dict(os.environ),  # or glibc gets new pages for every chunk
+            env=ENVIRONMENT | dict(os.environ),
         )
         self._lines, said = map(as_text, self.process.stdout or ()), []
         for line in self._lines:

@@ -78,8 +78,12 @@ def status(run_folder: str | os.PathLike[str]) -> dict[str, Any]:
     summary = summarise(run_folder)
     with reading(Path(run_folder)) as db:
         task = from_json(db.execute("SELECT task FROM run").fetchone()["task"], Task)
+    return status_of(Path(run_folder), task, summary)
+
+
+def status_of(run: Path, task: Task, summary: dict[str, Any]) -> dict[str, Any]:
     return {
-        "state": "finished" if summary["stop_reason"] else "running" if is_locked(Path(run_folder)) else "interrupted",
+        "state": "finished" if summary["stop_reason"] else "running" if is_locked(run) else "interrupted",
         **{key: summary[key] for key in ("simulated", "versions", "duration_s", "metrics", "energy_j")},
         "co2e_g": summary["co2e_g"]["total"],
         **_projections(task, summary),

@@ -95,7 +95,7 @@ def _tables(summary: Summary) -> Iterator[Table]:
     yield table("Energy and carbon", ["part"], ["energy J", "CO2e g", "share"], rows)
 
 
-def _notes(summary: Summary) -> Iterator[str]:
+def notes(summary: Summary) -> Iterator[str]:
     carbon = summary["assumptions"]
     if summary["simulated"]:
         yield "The training is real; times, joules and grams are simulated."
@@ -126,4 +126,4 @@ def print_report(summary: Summary) -> None:
     for each in _tables(summary):
         console.print(each)
         console.print()
-    console.print(" ".join(_notes(summary)), style="dim")
+    console.print(" ".join(notes(summary)), style="dim")

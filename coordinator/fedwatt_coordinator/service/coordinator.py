@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -20,6 +20,7 @@ from fedwatt_coordinator.service import claim, roster
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
+from fedwatt_coordinator.service.vitals import Vitals
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import FedwattError, messages
 from fedwatt_wire.broker import Broker
@@ -37,13 +38,6 @@ log = logging.getLogger(__name__)
 POLL_S = 0.2
 SAVE_EVERY_S = 3.0
 LAST_LOGS_S = 5.0
-
-
-@dataclass(frozen=True)
-class Vitals:
-    is_connected: bool
-    silent_s: float  # since its loop last went round
-    dropped_messages: int
 
 
 class Coordinator:
@@ -194,6 +188,8 @@ class Coordinator:
             return
         device, session = event.device, self._sessions.get(event.device)
         match event.message:
+            case messages.Chunk() as chunk if session:
+                self._on_chunk(session, chunk)
             case messages.Claim() as other if device == COORDINATORS:
                 claim.answer(self._link, self._instance, self._fleet, other)
             case _ if not NAME.holds(device):
@@ -206,8 +202,6 @@ class Coordinator:
                 self._sessions.serve(session, want)
             case messages.Offer() as offer:
                 self._on_offer(device, offer)
-            case messages.Chunk() as chunk if session:
-                self._on_chunk(session, chunk)
             case messages.Log() as record if record.run == self._run.id:
                 self._on_log(device, record)
             case Placed() | Tally() as planned if self._scheduler:

@@ -17,7 +17,7 @@ from fedwatt_coordinator.run import Run
 from fedwatt_coordinator.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
-from fedwatt_wire.compression import decode, encode
+from fedwatt_wire.compression import encode, view
 from fedwatt_wire.files import blob_of, holds, write_atomically
 from fedwatt_wire.manifest import WEIGHTS_FILE, Array, pack
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
@@ -64,7 +64,7 @@ class ServedRun(Run):
         self.db.record(session, device, usage, ending)
 
     def read_spooled(self, session: str) -> Iterator[Array]:
-        return decode(self.bundle.manifest, self.task.compression.upload, self.folder.spool(session).open("rb"))
+        return view(self.bundle.manifest, self.task.compression.upload, self.folder.spool(session))
 
     def _open(self, source: Bundle) -> None:
         if self.db.run() is None:

@@ -52,7 +52,7 @@ class Sessions:
 
     def serve(self, session: Session, want: Want) -> None:
         limit_bytes = most_bytes(sum(blob.size_bytes for blob, _ in session.files.values()))
-        if want.sha256 in session.files and session.seen.transfers.download_bytes < limit_bytes:
+        if want.sha256 in session.files and session.seen.download_bytes < limit_bytes:
             self._outbound.add(session.lease.device, want, *session.files[want.sha256])
 
     @property

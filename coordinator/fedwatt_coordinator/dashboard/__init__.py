@@ -1,0 +1,1 @@
+"""A run as one page, live or in a file, and as figures for Prometheus."""

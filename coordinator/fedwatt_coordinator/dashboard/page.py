@@ -1,0 +1,67 @@
+"""The page. Jinja escapes every value, as devices choose their own model names and messages."""
+
+import functools
+import time
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from fedwatt_coordinator.dashboard import charts
+from fedwatt_coordinator.dashboard.view import Row, View, view_of
+from fedwatt_coordinator.report.formatting import duration, figure
+from fedwatt_coordinator.report.text import notes
+from fedwatt_wire.files import write_atomically
+
+MAX_ROWS = 50
+
+
+def asset(name: str) -> str:
+    return files(__package__).joinpath(name).read_text("utf-8")
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "figure": figure,
+        "duration": duration,
+        "tick": lambda value: f"{value:,.6g}",
+        "utc": lambda unix_s, form: time.strftime(form, time.gmtime(unix_s)),
+    }
+    return environment.get_template("page.html")
+
+
+def _budgets(view: View) -> list[tuple[str, float, float, float | None]]:
+    """Each limit's name, what is spent, the limit, and what is forecast."""
+    stop, now, end = view.task.stop, view.status, view.status["projected"] or {}
+    limits = [("versions", "versions", 1, stop.max_versions), ("hours", "duration_s", 3600, stop.max_hours)]
+    limits += [("g CO2e", "co2e_g", 1, stop.max_co2e_g)] if stop.max_co2e_g else []
+    return [(name, now[key] / unit, limit, end[key] / unit if end else None) for name, key, unit, limit in limits]
+
+
+def render(view: View, *, is_live: bool) -> str:
+    metric, curves = charts.learning_curves(view)
+    return _template().render(
+        view=view,
+        summary=view.summary,
+        status=view.status,
+        is_live=is_live,
+        metric=metric,
+        curves=curves,
+        timeline=charts.Timeline.of(view),
+        budgets=_budgets(view),
+        notes=" ".join(notes(view.summary)),
+        max_rows=MAX_ROWS,
+    )
+
+
+def write_page(run: Path, path: Path, summary: Row | None = None) -> None:
+    """One file that loads nothing else."""
+    write_atomically(path, render(view_of(run, summary), is_live=False).encode(errors="replace"))
