@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/has-demo
 	$(BIN)/fedwatt demo
 
+# Many tests mostly wait for other processes, so three at once suit even two cores.
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -27,7 +27,7 @@ from fedwatt_wire.occasional import Occasional
 
 log = logging.getLogger(__name__)
 
-CONNECT_TIMEOUT_S = 5.0
+CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S = 5.0, 10.0
 MAX_RECONNECT_S = 30.0
 MAX_QUEUED_MESSAGES = 50_000
 MAX_UNACKNOWLEDGED = 100
@@ -99,7 +99,7 @@ class Connection:
             cause = "it does not answer in MQTT"
             try:
                 self._dial()
-                self._move_until(lambda: self.is_online or self._refusal, CONNECT_TIMEOUT_S)
+                self._move_until(lambda: self.is_online or self._refusal, ANSWER_TIMEOUT_S)
             except (OSError, UnicodeError) as error:
                 if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError | ssl.SSLSyscallError):
                     raise self._no_tls(error) from None
@@ -273,9 +273,10 @@ class Connection:
         else:
             client.subscribe([(topic_filter, 1) for topic_filter in (*self._filters, *self._optional)])
 
-    def _on_subscribe(self, _client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
+    def _on_subscribe(self, client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
         if any(reason.is_failure for reason in reasons[: len(self._filters)]):
             self._refused("a subscription")
+            client.disconnect()  # and try again, as the rules may be mended
         else:
             self.is_online, self._failures = True, 0
             self._inbox.put_connected()

@@ -89,3 +89,11 @@ def test_automatic_steps_are_evened_out_only_as_far_as_updates_grow_with_them(fa
 def test_effective_steps_follow_momentum_and_the_proximal_pull():
     assert effective_steps(3, 0.5, 0) == pytest.approx(1 + 1.5 + 1.75)
     assert effective_steps(3, 0, 0.1) == pytest.approx(1 + 0.9 + 0.81)
+
+
+def test_a_lying_device_cannot_make_a_variance_negative():
+    assert step(model_of(), ([0, -5, 0], {}), ([0, 0.5, 0], {}))[1] == pytest.approx((0 + 1.5) / 2)
+
+
+def test_scales_apply_to_their_parts():
+    assert step(model_of(), ([8, 8, 8], {"scales": (0.5, 0.25, 0.125)})) == [5, 3, 1]

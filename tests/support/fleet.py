@@ -66,6 +66,7 @@ class Fleet:
     def __init__(self, folder, url, bundle):
         self.folder, self.url, self.bundle = folder, url, bundle
         self.run = folder / "run"
+        self.wrapper = []  # a command that runs the next processes
         self._processes, self._puppets = [], []
 
     def close(self):
@@ -120,5 +121,7 @@ class Fleet:
 
     def _start(self, *arguments):
         log = self.folder / f"process-{len(self._processes)}.log"
-        self._processes.append(Process([*arguments, *["--broker", self.url] * bool(self.url)], log, cwd=self.folder))
+        self._processes.append(
+            Process([*self.wrapper, *arguments, *["--broker", self.url] * bool(self.url)], log, cwd=self.folder)
+        )
         return self._processes[-1]

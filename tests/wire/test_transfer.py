@@ -66,3 +66,15 @@ def test_peers_take_turns_and_repeats_are_sent_once(tmp_path):
     sent = [outbound.pop() for _ in range(18)]
     assert [(peer, chunk.index) for peer, chunk in sent] == [*(("a", n) for n in range(16)), ("b", 3), ("a", 16)]
     assert not outbound
+
+
+def test_a_transfer_resumes_with_only_what_is_missing(tmp_path):
+    data, first, outbound = endpoints(tmp_path, 5 * CHUNK_BYTES + 1)
+    outbound.add("peer", first.want(0), first.blob, tmp_path / "source")
+    for chunk in [outbound.pop()[1] for _ in range(4)][::2]:
+        first.accept(chunk, 0)
+    second = Inbound(first.blob, first.path, resumes=True)
+    assert second.want(0).chunks == (1, 3, 4, 5)
+    for index in 1, 3, 4, 5:
+        second.accept(Chunk(first.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), 0)
+    assert second.is_intact()

@@ -101,7 +101,10 @@ class Bounds:
         )
 
     def _bound_norms(self, updates: list[Update], limit: float, may_hold: bool) -> list[Update]:
-        """An update far longer than the median, and than any earlier median, is scaled to the median."""
+        """An update far longer than the median, is scaled to that.
+
+        Late in a run most devices have little to learn, so the median counts as at least half of its peak.
+        """
         witnesses, peaks = self.memory.witnesses.values(), self.memory.peaks
         voices = [each for each in witnesses if self._is_plausible(each.norms[0], each.claims["steps"], limit)]
         if not voices and may_hold:
@@ -119,7 +122,7 @@ class Bounds:
             more_work = max(update.steps / usual_steps, 1)
             ratio = self._task.server.max_norm_ratio * max(more_work**0.5, more_work / 10)
             scales = [
-                median / norm if median and norm > max(ratio * median, peak) else 1.0
+                median / norm if median and norm > ratio * max(median, peak / 2) else 1.0
                 for norm, median, peak in zip(update.norms, medians, peaks, strict=True)
             ]
             if (part := next((part for part, scale in enumerate(scales) if scale < 1), None)) is None:
