@@ -2,16 +2,17 @@
 
 Usage: python benchmarks/load.py
 
-The devices are threads of two processes. They run the agent's session logic and transfers, and send a constant in place
+The devices live in one process. They run the agent's session logic and transfers, and send a constant in place
 of training. They share the machine with the server, so the ceiling is given for each CPU second of the coordinator.
 """
 
 import hashlib
+import logging
 import multiprocessing
 import resource
+import selectors
 import shutil
 import sys
-import threading
 import time
 from collections import deque
 from contextlib import closing
@@ -39,7 +40,7 @@ from tests.support.waiting import until
 
 # Devices, the inputs of a layer with 100 outputs, rounds
 CASES = (1000, 249, 20), (48, 16_499, 10)
-GENERATORS, IDLE_S = 2, 30
+IDLE_S = 30
 
 
 def change_of(number: int) -> float:
@@ -55,33 +56,32 @@ class Device:
         self._blob = Blob(hashlib.sha256(data).hexdigest(), size_bytes)
         self._logic, self._inbound, self._outbound = session.SessionLogic(DEVICE, (), Random()), None, Outbound()
 
-    def run(self, go: Path) -> None:
-        self._link.keep_trying()
-        is_idle = True
-        self._handle(session.Availability("not yet"))
-        while True:
-            wait_s = min(self._logic.wake_s - time.monotonic(), 1 if self._inbound or is_idle else 60)
-            for event in self._link.poll(wait_s):
+    def connect(self) -> int:
+        self._link.open()
+        self.handle(session.Availability("not yet"))
+        return self._link.fileno()
+
+    def step(self) -> None:
+        while events := list(self._link.poll(0)):
+            for event in events:
                 message = event.message if isinstance(event, Received) else session.Online()
                 if isinstance(message, Chunk) and self._inbound:
                     self._inbound.accept(message, time.monotonic())
                 elif isinstance(message, Want):
                     self._outbound.add(self._name, message, self._blob, self._delta)
                 else:
-                    self._handle(message)
-            if is_idle and not (is_idle := not go.exists()):
-                self._handle(session.Availability())
-            if self._inbound and self._inbound.is_complete:
-                assert self._inbound.is_intact()
-                self._inbound = None
-                self._handle(session.Downloaded())
-            elif self._inbound and (want := self._inbound.want(time.monotonic())):
-                self._link.send(self._name, want)
-            while self._outbound and self._link.has_room():
-                self._link.send(*self._outbound.pop())
-            self._handle(session.Tick())
+                    self.handle(message)
+        if self._inbound and self._inbound.is_complete:
+            assert self._inbound.is_intact()
+            self._inbound = None
+            self.handle(session.Downloaded())
+        elif self._inbound and (want := self._inbound.want(time.monotonic())):
+            self._link.send(self._name, want)
+        while self._outbound:
+            self._link.send(*self._outbound.pop())
+        self.handle(session.Tick())
 
-    def _handle(self, event: object) -> None:
+    def handle(self, event: object) -> None:
         actions = deque(self._logic.handle(event, time.monotonic()))
         while actions:
             match actions.popleft():
@@ -90,14 +90,25 @@ class Device:
                 case session.Download(assign):
                     self._inbound = Inbound(assign.weights, self._weights)
                 case session.Train():
-                    self._handle(session.Metered(Usage(examples=1, steps=1)))
-                    self._handle(session.Trained(self._blob, 1))
+                    self.handle(session.Metered(Usage(examples=1, steps=1)))
+                    self.handle(session.Trained(self._blob, 1))
 
 
-def generate(folder: Path, numbers: range, size_bytes: int) -> None:
+def generate(folder: Path, count: int, size_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    for number in numbers:
-        threading.Thread(target=Device(folder, number, size_bytes).run, args=[folder / "go"]).start()
+    logging.disable()  # each would announce the end of the broker
+    devices, selector, all_s = [Device(folder, n, size_bytes) for n in range(count)], selectors.DefaultSelector(), 0.0
+    for device in devices:
+        selector.register(device.connect(), selectors.EVENT_READ, device)
+    while True:
+        for key, _ in selector.select(0.5):
+            key.data.step()
+        if time.monotonic() >= all_s:
+            idle = "" if (folder / "go").exists() else "not yet"
+            for device in devices:
+                device.handle(session.Availability(idle))
+                device.step()
+            all_s = time.monotonic() + 1
 
 
 def layer(inputs: int) -> tuple:
@@ -119,9 +130,8 @@ def measure(fleet: Fleet, bundle: Bundle, devices: int, rounds: int) -> dict[str
     served.says("version 0")
     coordinator = psutil.Process(served.pid)
     [broker] = coordinator.children()
-    for first in range(GENERATORS):
-        arguments = fleet.folder, range(first, devices, GENERATORS), size_bytes
-        multiprocessing.get_context("spawn").Process(target=generate, args=arguments, daemon=True).start()
+    arguments = fleet.folder, devices, size_bytes
+    multiprocessing.get_context("spawn").Process(target=generate, args=arguments, daemon=True).start()
     until(lambda: len(fleet.rows("SELECT * FROM devices")) == devices, 300)
     connections = sum(each.status == psutil.CONN_ESTABLISHED for each in broker.net_connections())
     idle_cpu_s, idle_broker_mb = cpu_s(coordinator), broker.memory_info().rss / 1e6
@@ -129,7 +139,7 @@ def measure(fleet: Fleet, bundle: Bundle, devices: int, rounds: int) -> dict[str
     idle_share = (cpu_s(coordinator) - idle_cpu_s) / IDLE_S
     (fleet.folder / "go").touch()
     samples = []
-    for version in range(1, rounds + 1):
+    for version in range(1, rounds):  # after the last, it makes its report and ends
         until(lambda: f"version {version}:" in served.output, 600)  # noqa: B023
         samples.append(
             [
@@ -146,14 +156,14 @@ def measure(fleet: Fleet, bundle: Bundle, devices: int, rounds: int) -> dict[str
     moved = load_file(fleet.run / "model.safetensors")["bias"] - bundle.initial_weights()[1]
     np.testing.assert_allclose(moved, rounds * np.mean(list(map(change_of, range(devices)))), rtol=2e-5)
     samples = np.array(samples)
-    updates, (wall_s, own_s, broker_s) = devices * (rounds - 2), samples[-1, :3] - samples[1, :3]
+    updates, (wall_s, own_s, broker_s) = devices * (rounds - 3), samples[-1, :3] - samples[1, :3]
     moved_mb = 2 * updates * size_bytes / 1e6
     return {
         "Connections, the coordinator's too": f"{connections:,}",
         "Updates in the model, of those started": f"{sessions['by_outcome']['accepted']:,} of {sessions['total']:,}",
         "Sessions without their log": str(sessions["imputed"]),
-        "A round, s": f"{wall_s / (rounds - 2):.1f}",
-        "Coordinator's MB after rounds 2, half and last": ", ".join(
+        "A round, s": f"{wall_s / (rounds - 3):.1f}",
+        "Coordinator's MB after round 2, halfway, and before the last": ", ".join(
             f"{mb:.0f}" for mb in samples[[1, rounds // 2 - 1, -1], 3]
         ),
         "Broker's MB when idle, and at most": f"{idle_broker_mb:.0f}, {samples[:, 4].max():.0f}",

@@ -19,7 +19,7 @@ fi
 PATH=$PATH:/usr/sbin mosquitto -c ../mosquitto.conf 2>data/mosquitto.log &
 for file in data/device-*.{npz,csv}; do
     name=$(basename "${file%.*}")
-    fedwatt-agent run --id "$name" --data "$file" --state "data/state-$name" --threads 1 2>"data/$name.log" &
+    fedwatt-agent run --id "$name" --data "$file" --state "data/state-$name" --threads 1 --require none 2>"data/$name.log" &
 done
 fedwatt serve task.toml --out "$run"
 if [ -f data/test.csv ]; then

@@ -32,7 +32,6 @@ MAX_RECONNECT_S = 30.0
 MAX_QUEUED_MESSAGES = 50_000
 MAX_UNACKNOWLEDGED = 100
 MAX_READ_AT_ONCE = 64
-STAND_IN_S = 1.0
 
 
 class BrokerUnreachableError(FedwattError):
@@ -57,6 +56,7 @@ class Connection:
         will: tuple[str, bytes] | None = None,
     ) -> None:
         self._broker, self._inbox, self._filters, self._optional = broker, inbox, filters, optional
+        self._pause_s = broker.keepalive_s / 10  # the longest that the socket is left alone
         self._warn, self._rng = Occasional(log).warn, random.Random()
         # With a socket, the client and the inbox are under this lock. Without one, the client is the keeper's.
         self._lock = threading.RLock()
@@ -130,6 +130,10 @@ class Connection:
         self._bell.close()
         self._bell_pull.close()
 
+    def fileno(self) -> int:
+        """For a caller that waits on many connections at once. It changes when the connection is made again."""
+        return int(self._socket.fileno()) if self._socket else -1
+
     def publish(self, topic: str, payload: bytes, qos: int) -> None:
         """Offline it is lost."""
         with self._lock:
@@ -166,7 +170,7 @@ class Connection:
         if stream:
             waiting.register(stream, select.POLLIN | select.POLLOUT * self._client.want_write())
             is_decrypted = hasattr(stream, "pending") and stream.pending()
-            timeout_s = 0 if is_decrypted else min(timeout_s, self._broker.keepalive_s / 10)
+            timeout_s = 0 if is_decrypted else min(timeout_s, self._pause_s)
         ready = dict(waiting.poll(1000 * min(max(timeout_s, 0), 3600)))
         if stream:
             for _ in range(MAX_READ_AT_ONCE):
@@ -213,7 +217,7 @@ class Connection:
             self._keeper_due.clear()
             if self._socket is None:
                 self._reconnect()
-            elif time.monotonic() - self._moved_s >= STAND_IN_S and self._lock.acquire(blocking=False):
+            elif time.monotonic() - self._moved_s >= self._pause_s and self._lock.acquire(blocking=False):
                 try:
                     # Each pass reads a little, and the broker's answer to a ping may lie behind much.
                     heard = -1
@@ -224,7 +228,7 @@ class Connection:
                 finally:
                     self._lock.release()
             else:
-                self._keeper_due.wait(STAND_IN_S)
+                self._keeper_due.wait(self._pause_s)
         with self._lock:
             self._hang_up()
 

@@ -36,7 +36,7 @@ from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
 log = logging.getLogger(__name__)
 
 POLL_S = 0.2
-SAVE_EVERY_S = 3.0
+SAVE_EVERY_S, MAX_SAVING_SHARE = 3.0, 0.05
 LAST_LOGS_S = 5.0
 
 
@@ -57,7 +57,7 @@ class Coordinator:
         self._scheduler: Scheduler | None = None
         self._stopping = False
         self._stop_reason: str | None = None
-        self._saved_s = 0.0
+        self._save_s = 0.0
 
     def stop(self) -> None:
         """Make `serve` return with a run that can be resumed. Safe from any thread and from a signal handler."""
@@ -160,13 +160,13 @@ class Coordinator:
 
     def _save_estimates(self) -> None:
         """Keeps a live report, the CO2e budget and what a kill leaves behind up to date."""
-        if self._now_s() - self._saved_s >= SAVE_EVERY_S and not self._engine.is_finished:
-            self._saved_s = self._now_s()
+        if (now_s := self._now_s()) >= self._save_s and not self._engine.is_finished:
             for session in self._sessions:
                 self._impute(session)
-            for device in self._roster.silent(self._saved_s):
+            for device in self._roster.silent(now_s):
                 self._leave(device)
             self._run.save_clocks()
+            self._save_s = now_s + max(SAVE_EVERY_S, (self._now_s() - now_s) / MAX_SAVING_SHARE)
 
     def _leave(self, device: str, state: str = roster.OFFLINE) -> None:
         if (session := self._sessions.get(device)) and session.seen.left_s is None:

@@ -42,7 +42,7 @@ class Progress:
         elif self._short_since_s is None:
             self._short_since_s = now_s
         elif now_s - self._short_since_s >= QUIET_S and self._said != online:
-            self._said = online
+            self._said, self._short_since_s = online, now_s
             if connected and not online:
                 log.info("%d devices are connected, but none can train now; the dashboard says why", connected)
             elif online:
