@@ -35,7 +35,7 @@ parse_arguments() {
 
 # Catches a mistyped option while an earlier installation still runs.
 check_options() {
-    "$venv/bin/fedwatt-agent" run "${options[@]}" --help >/dev/null
+    "$venv/bin/fedwatt-agent" run --data unread "${options[@]}" --only-check
 }
 
 # copy_private FROM TO [OPTION OF install]... never shows half a file, and FROM may be TO.

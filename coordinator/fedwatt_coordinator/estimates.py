@@ -61,7 +61,7 @@ def is_impossible(usage: Usage, lease_s: float, files_bytes: int) -> bool:
     return (
         busy_s > 2 * lease_s + 60
         or usage.cpu_s > MAX_CORES * (usage.compute_s + 1)
-        or measured_j > MAX_WATTS * (busy_s + usage.waiting_s + 1)
+        or measured_j > MAX_WATTS * (busy_s + 1)
         or max(usage.download_bytes, usage.upload_bytes) > 2 * most_bytes(files_bytes)
     )
 

@@ -40,7 +40,6 @@ class Run(ABC):
         if task.stop.target is not None and not has[task.stop.metric]:
             raise FedwattError(f'{source.folder}: this model has no {task.stop.metric}; set stop.metric = "loss"')
         self.prices, self.bounds = Prices(task.carbon), Bounds(task)
-        self._suspects: tuple[str, ...] = ()
         self._warned_of: set[str] = set()
         # Beside held-out data of the coordinator's own, the devices' scores get names of their own.
         self._device_prefix = "device_" if task.eval_data else ""
@@ -72,7 +71,7 @@ class Run(ABC):
     def committed(self) -> Committed:
         """The latest version, with the scores that became known when it was made."""
         awaits_scores = bool(self.task.local.holdout) and f"{self._device_prefix}loss" not in self.latest.metrics
-        return Committed(self.latest.version, self.db.metrics(self._scored_version()), awaits_scores, self._suspects)
+        return Committed(self.latest.version, self.db.metrics(self._scored_version()), awaits_scores)
 
     def headline(self) -> str:
         latest = self.latest
@@ -85,14 +84,24 @@ class Run(ABC):
         server_j = self.prices.server_j(self.server_cpu_s)
         self.db.update_run(elapsed_s=self.elapsed_s, server_cpu_s=self.server_cpu_s, server_j=server_j)
 
-    def aggregate(self, batch: Aggregate, read: Callable[[str], Iterable[Array]], in_use: Collection[int]) -> None:
-        """Make the next version. `read` gives a session's delta. Devices still train from the versions `in_use`."""
-        updates = self.bounds.apply(batch.updates, batch.others, self.model.version, self.model.norm)
+    def aggregate(self, batch: Aggregate, read: Callable[[str], Iterable[Array]], in_use: Collection[int]) -> Committed:
+        """Make the next version, unless every update is left out. Return the engine's answer.
+
+        `read` gives a session's delta. Devices still train from the versions `in_use`.
+        """
+        judged = self.bounds.apply(batch.updates, batch.others, self.model.norm)
+        updates, left_out = ([u for u in judged if u.is_left_out == is_out] for is_out in (False, True))
+        suspects = tuple(dict.fromkeys(update.device for update in left_out))
+        self._note(left_out)
+        for update in left_out:
+            self.db.settle(update.session, "rejected", "beyond the bounds")
+        if not updates:
+            return replace(self.committed(), metrics={}, suspects=suspects)
         self._add_device_metrics(updates)
-        updates = self.model.step(updates, lambda update: read(update.session), in_use)
-        self._suspects = tuple(update.device for update in updates if update.scales[0] < 1)
+        updates = self.model.step(updates, lambda update: read(update.session), in_use, len(left_out))
         self._note(updates)
         self._commit(updates, in_use)
+        return replace(self.committed(), suspects=suspects)
 
     def intervene(self, session: str, device: str, what: str) -> None:
         self.db.add_intervention(session, what)
@@ -103,7 +112,7 @@ class Run(ABC):
 
     def add_scores(self, updates: Sequence[Update]) -> None:
         """From sessions that only scored the latest version."""
-        updates = self.bounds.apply(updates, (), self.model.version, self.model.norm)
+        updates = self.bounds.apply(updates, (), self.model.norm)
         self._note(updates)
         self._add_device_metrics(updates)
         for update in updates:

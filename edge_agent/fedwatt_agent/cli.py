@@ -16,6 +16,7 @@ from fedwatt_agent.bench import bench as time_step
 from fedwatt_agent.data.drafting import draft
 from fedwatt_agent.doctor import examine
 from fedwatt_agent.options import Options, agent_options, compute_options
+from fedwatt_agent.planning.habits import parse_hours
 from fedwatt_agent.planning.own_plans import PlanAgent
 from fedwatt_agent.service import Agent, AgentSettings
 from fedwatt_power.console import PATH, json_option, print_json
@@ -46,11 +47,17 @@ def main() -> None:
 @agent_options
 @logs.format_option
 @click.option("--stop-with-parent", is_flag=True, hidden=True)
-def run(data: Path, stop_with_parent: bool, **given: Any) -> None:
+@click.option("--only-check", is_flag=True, hidden=True)
+def run(data: Path, stop_with_parent: bool, only_check: bool, **given: Any) -> None:
     """Connect to the broker and train whenever asked and able, until stopped."""
     _give_back_large_blocks()
     options = Options(data, **given)
     broker, topics, name = options.route()
+    if only_check:  # for an installer, before it stops the agent that works
+        options.describe()
+        for hours in options.available:
+            parse_hours(hours)
+        return
     agent = Agent(
         AgentSettings(
             data=data,

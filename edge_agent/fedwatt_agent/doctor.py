@@ -124,7 +124,7 @@ def _broker(options: Options) -> Iterator[Check]:
         yield Check("identity", "note", f"others can read {options.identity}; move it to a private folder")
     name = name or f"doctor-{secrets.token_hex(4)}"
     with closing(Link(broker, topics, f"{topics.fleet}.{name}", name)) as link:
-        link.open()
+        link.open(reconnects=False)  # or it would take turns with a running agent at evicting the other
         yield Check("broker", "ok", f"{broker} admits {name}" + ", without encryption" * (broker.scheme == "mqtt"))
         link.send(name, Hello(_NOBODY))  # naming no run, it is answered but not enlisted
         deadline_s = time.monotonic() + ANSWER_WITHIN_S
@@ -132,7 +132,12 @@ def _broker(options: Options) -> Iterator[Check]:
             if any(isinstance(event, Received) and isinstance(event.message, Call) for event in link.poll(left_s)):
                 yield Check("coordinator", "ok", f"one is serving the fleet {topics.fleet!r}")
                 return
-    yield Check("coordinator", "note", "none answers; start `fedwatt serve`, or check --fleet and the access rules")
+    doubt = (
+        "with `fedwatt status` that this device is not revoked"
+        if broker.is_enrolled
+        else "--fleet and the access rules"
+    )
+    yield Check("coordinator", "note", f"none answers; start `fedwatt serve`, or check {doubt}")
 
 
 _PARTS: dict[str, Callable[[Options], Iterator[Check]]] = {

@@ -21,7 +21,7 @@ from fedwatt_power.model import Link
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.topics import Topics
 
-_DEGREES = click.FloatRange(10, 150)
+_DEGREES = click.IntRange(10, 150)
 
 compute_options = with_options(
     click.option(

@@ -92,8 +92,8 @@ class Connection:
         client.on_subscribe = self._on_subscribe
         client.on_message = self._on_message
 
-    def open(self) -> None:
-        """Connect, or raise. From then on it reconnects by itself."""
+    def open(self, *, reconnects: bool = True) -> None:
+        """Connect, or raise. From then on it `reconnects` by itself."""
         deadline_s, self._refusal = time.monotonic() + CONNECT_TIMEOUT_S, None
         while not self.is_online:
             cause = "it does not answer in MQTT"
@@ -114,7 +114,8 @@ class Connection:
                         f"cannot reach the broker {self._broker} ({cause}); start it, or check the URL in --broker"
                     )
                 time.sleep(0.25)
-        self.keep_trying()
+        if reconnects:
+            self.keep_trying()
 
     def keep_trying(self) -> None:
         """Go on connecting in the background, also after `open` has failed."""

@@ -1,13 +1,17 @@
 """Files that survive a crash, and folders that have one owner."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
+import time
 from pathlib import Path
 from typing import BinaryIO
 
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.messages import Blob
+
+LOCK_TRIES = 10
 
 
 def blob_of(data: bytes) -> Blob:
@@ -59,9 +63,10 @@ def is_locked(folder: Path) -> bool:
 def lock_folder(folder: Path, if_taken: str) -> BinaryIO:
     """Own `folder` until the returned file is closed or the process dies."""
     file = os.fdopen(os.open(folder / "lock", os.O_RDONLY | os.O_CREAT, 0o644), "rb")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise FedwattError(f"{folder}: {if_taken}") from None
-    return file
+    for _ in range(LOCK_TRIES):  # `is_locked` holds it for a moment
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        time.sleep(0.02)
+    file.close()
+    raise FedwattError(f"{folder}: {if_taken}")

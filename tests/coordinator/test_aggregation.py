@@ -95,5 +95,5 @@ def test_a_lying_device_cannot_make_a_variance_negative():
     assert step(model_of(), ([0, -5, 0], {}), ([0, 0.5, 0], {}))[1] == pytest.approx((0 + 1.5) / 2)
 
 
-def test_scales_apply_to_their_parts():
-    assert step(model_of(), ([8, 8, 8], {"scales": (0.5, 0.25, 0.125)})) == [5, 3, 1]
+def test_buffers_can_be_left_out_by_themselves():
+    assert step(model_of(), ([8, 8, 8], {"has_buffers": False})) == [9, 1, 0]

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from random import Random
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from fedwatt_coordinator.aggregation.bounds import Bounds
 from fedwatt_coordinator.engine.events import Update
 from fedwatt_coordinator.settings import Server, Task
 from fedwatt_coordinator.simulation.training import Training
-from fedwatt_wire.messages import Score
+from fedwatt_wire.messages import Recipe, Score
 
 WAITING = tuple("pqrstuvw")
 
@@ -23,7 +22,7 @@ def update(device, norm=0.1, examples=100, **more):
 def bounded(*versions, others=(), **server):
     """The last version's updates, as they count."""
     bounds = Bounds(Task("bundle", server=Server(**server)))
-    return [bounds.apply(updates, others, at, lambda: 5.0) for at, updates in enumerate(versions)][-1]
+    return [bounds.apply(updates, others, lambda: 5.0) for updates in versions][-1]
 
 
 @given(st.lists(st.tuples(st.floats(0.05, 0.45), st.integers(1, 90)), min_size=1, max_size=12))
@@ -38,19 +37,19 @@ def test_more_steps_allow_a_longer_update():
 
 
 @pytest.mark.parametrize("honest", [1, 2, 9])
-def test_a_long_update_is_scaled_to_the_median_and_a_vast_claim_counts_as_the_largest(honest):
+def test_a_long_update_is_left_out_and_a_vast_claim_counts_as_the_largest(honest):
     updates = [update(f"d{n}", examples=100 + n) for n in range(honest)]
     *rest, liar = bounded([*updates, update("liar", 100.0, 10**9, steps=10**9, score=Score(10, 10))])
     assert rest == updates
-    assert (liar.examples, liar.steps, liar.scales[0], liar.score) == (99 + honest, 4, pytest.approx(1e-3), None)
+    assert (liar.examples, liar.steps, liar.is_left_out, liar.score) == (99 + honest, 4, True, None)
     assert "1,000 times" in liar.intervention
 
 
 def test_quick_liars_get_no_majority_by_delivering_first_or_often():
     first = [update(name, 100.0) for name in "xyxyx"]
-    assert {each.scales for each in bounded(first, others=WAITING, mode="async")} == {(0, 0, 0)}
+    assert all(each.is_left_out for each in bounded(first, others=WAITING, mode="async"))
     second = bounded(first, [*first[:4], update("a")], others=WAITING, mode="async")
-    assert [each.scales[0] for each in second] == pytest.approx([1e-3] * 4 + [1])
+    assert [each.is_left_out for each in second] == [True] * 4 + [False]
 
 
 def test_long_updates_count_once_enough_devices_agree_or_nobody_else_comes():
@@ -69,6 +68,17 @@ def test_a_device_that_sends_nothing_cannot_shrink_the_others():
 def test_an_update_of_a_size_that_was_once_usual_passes():
     late = [update("a", 1e-4), update("b", 1e-4), update("hard", 0.4)]
     assert bounded([update(name) for name in ("a", "b", "hard")], late) == late
+    assert bounded([update("a"), update("b"), update("hard", 100.0)], late)[-1].is_left_out, "but not from a suspect"
+
+
+def test_fednova_allows_less_for_a_session_that_it_will_magnify():
+    updates = [update("a", steps=100), update("b", steps=100), update("short", 0.5, steps=2)]
+    assert [bounded(updates, fednova=fednova)[-1].is_left_out for fednova in (False, True)] == [False, True]
+
+
+def test_steep_but_small_updates_need_no_second_opinion():
+    steep = [update("a", 2.0)]
+    assert Bounds(Task("bundle", local=Recipe(lr=1e-5))).apply(steep, WAITING, lambda: 5.0) == steep
 
 
 def test_statistics_and_scores_are_bounded_by_themselves():
@@ -76,7 +86,7 @@ def test_statistics_and_scores_are_bounded_by_themselves():
     *_, wild, boastful = bounded(
         [*updates, update("d", norms=(0.1, 1e3, 4)), replace(updates[0], device="e", score=Score(10**9, 10**9))]
     )
-    assert (wild.scales, boastful.score, boastful.scales) == ((1, 1e-3, 1), None, (1, 1, 1))
+    assert (wild.has_buffers, wild.is_left_out, boastful.score, boastful.is_left_out) == (False, False, None, False)
 
 
 def test_the_bounds_can_be_lifted():
@@ -124,26 +134,36 @@ def test_honest_runs_give_the_same_bytes_without_the_bounds(lab, keys):
     assert report["curve"] == lab.simulate(stop={"max_versions": 40}, **lifted)["curve"]
 
 
+@pytest.mark.parametrize("is_quick", [False, True])
 @pytest.mark.parametrize(
-    "server", [{}, {"mode": "async"}, {"aggregator": "median"}, {"aggregator": "trimmed_mean", "trim": 0.3}]
+    ("server", "factor"),
+    [
+        ({}, -1000),
+        ({"aggregation_goal": 1}, 1000),
+        ({"mode": "async"}, -1000),
+        ({"mode": "async"}, 1000),
+        ({"aggregator": "median", "max_norm_ratio": 0}, -1000),
+        ({"aggregator": "trimmed_mean", "trim": 0.3, "mode": "async"}, -3),
+    ],
 )
-def test_one_device_in_ten_cannot_wreck_the_model(lab, monkeypatch, server):
-    robust_alone = server | ({"max_norm_ratio": 0} if "aggregator" in server else {})
-    keys = {"stop": {"max_versions": 60}, "simulation": {"devices": 20, "alpha": 1.0}}
-    clean, session = lab.simulate(server=robust_alone, **keys)["metrics"]["accuracy"], Training.session
-    liars = {f"device-{n:02}" for n in Random(0).sample(range(1, 21), 2)}
+def test_one_device_in_ten_cannot_wreck_the_model(lab, monkeypatch, server, factor, is_quick):
+    simulation = {"devices": 10, "speed_spread": 1, "step_overhead_s": [0.1 if is_quick else 30] + [30] * 9}
+    keys = {"stop": {"max_versions": 60}, "simulation": simulation, "server": server}
+    clean, session = lab.simulate(**keys)["metrics"]["accuracy"], Training.session
 
     def lying(training, lease, *arguments):
         result = session(training, lease, *arguments)
-        if lease.device in liars:
-            result.delta, result.norms = [-1000 * change for change in result.delta], (1000 * result.norms[0], 0, 0)
+        if lease.device == "device-1":
+            result.delta = [factor * change for change in result.delta]
+            result.norms = abs(factor) * result.norms[0], 0, 0
         return result
 
     monkeypatch.setattr(Training, "session", lying)
-    report = lab.simulate(server=robust_alone, **keys)
-    assert report["metrics"]["accuracy"] > clean - 0.02 > 0.9
-    assert {row["device"] for row in report["interventions"]} == (set() if "aggregator" in server else liars)
-    unguarded = lab.simulate(
-        server={"mode": server.get("mode", "sync"), "max_norm_ratio": 0}, **keys | {"stop": {"max_versions": 3}}
-    )
-    assert (unguarded["metrics"]["accuracy"] or 0) < 0.7
+    report = lab.simulate(**keys)
+    assert report["metrics"]["accuracy"] >= clean - 0.02 > 0.9
+    assert {row["device"] for row in report["interventions"]} == (set() if "aggregator" in server else {"device-1"})
+    if not server:
+        assert (
+            lab.simulate(**keys | {"server": {"max_norm_ratio": 0}, "stop": {"max_versions": 3}})["metrics"]["accuracy"]
+            < 0.7
+        )

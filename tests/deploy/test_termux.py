@@ -12,7 +12,7 @@ from tests.support.waiting import is_gone, until
 
 # Its first life floods the log and fails. Later ones stay up.
 AGENT = """
-[[ $1 == run && $* != *--help ]] || exit 0
+[[ $1 == run && $* != *--only-check ]] || exit 0
 if mkdir "$HOME/crashed" 2>/dev/null; then
     yes "$(printf %0999d 0)" | head -n 3500
     exit 3

@@ -24,14 +24,13 @@ def test_liars_are_rejected_or_bounded_and_recorded(fleet):
     report = fleet.report()
     assert report["metrics"]["accuracy"] > 0.95
     assert {row["device"]: row["sessions"] for row in report["interventions"]} == {"claim": 15, "reversed": 15}
-    assert {(row["device"], row["outcome"]) for row in report["problems"]} == {
-        ("nan", "rejected"),
-        ("size", "rejected"),
-    }
+    assert {row["device"] for row in report["problems"] if row["outcome"] == "rejected"} == {"nan", "size", "reversed"}
     assert "1,000,000,000 examples counted as 200" in fleet.sessions("claim")[0]["intervention"]
 
 
-@pytest.mark.parametrize("usage", [{"compute_s": 1e9, "cpu_s": 1e9}, {"upload_bytes": 2**50}])
+@pytest.mark.parametrize(
+    "usage", [{"compute_s": 1e9, "cpu_s": 1e9}, {"upload_bytes": 2**50}, {"waiting_s": 1e6, "measured_compute_j": 1e9}]
+)
 def test_an_impossible_log_cannot_spend_the_budget(fleet, usage):
     fleet.task(server={"concurrency": 1}, stop={"max_versions": 2, "max_co2e_g": 1})
     puppet = fleet.puppet("a")

@@ -121,7 +121,8 @@ def test_the_file_shows_the_same_and_loads_nothing(lab, browser):
     assert float(text_of(browser, "#co2e").split()[0]) == pytest.approx(report["co2e_g"]["total"], rel=0.01)
     assert "simulated" in text_of(browser, "#state")
     assert count_of(browser, "#schedule rect") == 48 * len(report["schedule"]) > 0
-    assert count_of(browser, "#timeline rect.wasted") > 0
+    assert count_of(browser, "#timeline rect.upload") > 0
+    assert "it dropped out" in text_of(browser, "#problems")
     assert "of 50" in text_of(browser, "#budget")
     assert count_of(browser, "script, [src], link:not([href^='data:'])") == 0
     assert browser.get_log("browser") == []

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import socket
 import ssl
 import stat
 from contextlib import closing, suppress
@@ -220,6 +221,19 @@ def test_init_again_keeps_the_authority_and_the_devices(tmp_path):
         FleetFolder(tmp_path / "twin").init("default", ["localhost"], port, None)
         assert_one_message(run("broker", "--fleet-dir", "twin"), "in use", "--port")
     assert not await_broker(folder)
+
+
+def test_a_change_that_the_broker_cannot_take_is_undone(tmp_path):
+    folder = FleetFolder(tmp_path / "fleet")
+    before = folder.init("default", ["localhost"], free_port(), None)
+    (folder.broker_folder / "conf.d/quiet.conf").write_text("log_type error\n")
+    with Supervisor(folder).running(), socket.create_server(("127.0.0.1", 0)) as taken:
+        changed = command("fedwatt", "init", "--port", taken.getsockname()[1], cwd=tmp_path)
+        assert_one_message(changed, "in use", "Nothing was changed")
+        assert folder.register() == before
+        assert await_broker(folder)
+    folder.register_file.unlink()
+    assert_one_message(command("fedwatt", "init", cwd=tmp_path), "restore it")
 
 
 @pytest.mark.parametrize("change", [lambda text: text[:-80], lambda text: text[5:], lambda text: "", str.lower])

@@ -14,16 +14,16 @@ from fedwatt_coordinator.settings import Task
 
 MIN_MAJORITY, MAX_QUORUM, MIN_REMEMBERED = 3, 25, 30
 # Until a quorum has spoken, a majority may be liars. Updates that are implausible on their face then have no voice.
-MAX_CLAIM, MAX_MODEL_NORMS, MAX_MEAN_GRADIENT = 10**7, 3.0, 50.0
-MAX_HELD_VERSIONS = 5
+MAX_CLAIM, MAX_MODEL_NORMS, STEEP_MODEL_NORMS, STEEP_GRADIENT = 10**7, 3.0, 0.5, 50.0
+MAX_HOLDS = 4  # the others may never deliver
 _ALWAYS_CREDIBLE = {"examples": 1000, "rows": 1000, "steps": 100, "scored": 1000}
-_PARTS = ("its update", "the change of its statistics", "the change of its counters")
 
 
 @dataclass(frozen=True)
 class Witness:
     claims: dict[str, int]
     norms: Norms
+    strikes: int = 0  # its updates that were left out
 
 
 @dataclass
@@ -46,14 +46,12 @@ class Bounds:
         self._task, self.memory = task, Memory()
         self._quorum = max(MIN_MAJORITY, min(task.server.slots // 3 + 1, MAX_QUORUM))
 
-    def apply(
-        self, updates: Sequence[Update], others: Iterable[str], version: int, model_norm: Callable[[], float]
-    ) -> list[Update]:
+    def apply(self, updates: Sequence[Update], others: Iterable[str], model_norm: Callable[[], float]) -> list[Update]:
         """The updates as they may count. `others` are devices that could still deliver."""
         witnesses = self.memory.witnesses
         for update in updates:
-            witnesses.pop(update.device, None)
-            witnesses[update.device] = _witness(update)
+            earlier = witnesses.pop(update.device, None)
+            witnesses[update.device] = replace(_witness(update), strikes=earlier.strikes if earlier else 0)
         for device in list(witnesses)[: -max(MIN_REMEMBERED, self._task.server.slots, len(updates))]:
             del witnesses[device]
         is_waiting = len(witnesses) < self._quorum and any(device not in witnesses for device in others)
@@ -63,8 +61,9 @@ class Bounds:
             for name in _ALWAYS_CREDIBLE:
                 bounded = self._bound_claims(bounded, name, has_quorum)
         if self._task.server.max_norm_ratio and any(any(update.norms) for update in updates):
-            limit = math.inf if has_quorum else MAX_MODEL_NORMS * max(model_norm(), 1)
-            bounded = self._bound_norms(bounded, limit, is_waiting and version < MAX_HELD_VERSIONS)
+            bounded = self._bound_norms(bounded, math.inf if has_quorum else max(model_norm(), 1), is_waiting)
+        for device in {update.device for update in bounded if update.is_left_out}:
+            witnesses[device] = replace(witnesses[device], strikes=witnesses[device].strikes + 1)
         return bounded
 
     def _counts(self, name: str, update: Update) -> bool:
@@ -94,40 +93,54 @@ class Bounds:
 
         return list(map(bound, updates))
 
-    def _is_plausible(self, norm: float, steps: int, limit: float) -> bool:
+    def _is_plausible(self, norm: float, steps: int, model_norm: float) -> bool:
         local = self._task.local
-        return limit == math.inf or norm <= min(
-            limit, MAX_MEAN_GRADIENT * local.lr * effective_steps(steps, local.momentum, 0.0)
-        )
+        if norm <= STEEP_MODEL_NORMS * model_norm:
+            return True
+        is_steep = norm > STEEP_GRADIENT * local.lr * effective_steps(steps, local.momentum, 0.0)
+        return not is_steep and norm <= MAX_MODEL_NORMS * model_norm
 
-    def _bound_norms(self, updates: list[Update], limit: float, may_hold: bool) -> list[Update]:
-        """An update far longer than the median, is scaled to that.
+    def _ratios(self, steps: int, usual_steps: int) -> tuple[float, float]:
+        """How many medians are allowed, of the parameters and of the buffers."""
+        server, momentum, more_work = self._task.server, self._task.local.momentum, max(steps / usual_steps, 1)
+        ratio = server.max_norm_ratio * max(more_work**0.5, more_work / 5)
+        # FedNova magnifies a short session's update. An honest one is somewhat longer for each step.
+        stretch = effective_steps(usual_steps, momentum, 0.0) / effective_steps(steps, momentum, 0.0)
+        return ratio * (min(3 / stretch, 1) if server.fednova else 1), ratio
 
-        Late in a run most devices have little to learn, so the median counts as at least half of its peak.
-        """
-        witnesses, peaks = self.memory.witnesses.values(), self.memory.peaks
-        voices = [each for each in witnesses if self._is_plausible(each.norms[0], each.claims["steps"], limit)]
-        if not voices and may_hold:
-            note = "its update was implausibly large, and no other device had confirmed that, so it was left out"
-            return [replace(update, scales=(0.0, 0.0, 0.0), score=None).noting(note) for update in updates]
-        voices, has_majority = voices or list(witnesses), len(witnesses) >= MIN_MAJORITY
+    def _bound_norms(self, updates: list[Update], model_norm: float, is_waiting: bool) -> list[Update]:
+        """An update far longer than the median is left out: shortened, a quick device's would still add up."""
+        witnesses, peaks = self.memory.witnesses, self.memory.peaks
+        voices = [
+            each for each in witnesses.values() if self._is_plausible(each.norms[0], each.claims["steps"], model_norm)
+        ]
+        if not voices and is_waiting and all(witnesses[update.device].strikes < MAX_HOLDS for update in updates):
+            return [_left_out(update, "implausibly long, and no other device had confirmed that") for update in updates]
+        voices = voices or list(witnesses.values())
         medians = [median_low([each.norms[part] for each in voices if each.norms[part]] or [0.0]) for part in range(3)]
         usual_steps = max(median_low(each.claims["steps"] for each in voices), 1)
-        if limit == math.inf:
+        if model_norm == math.inf:
             peaks[:] = map(max, peaks, medians)
 
         def bound(update: Update) -> Update:
-            if not has_majority and self._is_plausible(update.norms[0], update.steps, limit):
+            if len(witnesses) < MIN_MAJORITY and self._is_plausible(update.norms[0], update.steps, model_norm):
                 return update
-            more_work = max(update.steps / usual_steps, 1)
-            ratio = self._task.server.max_norm_ratio * max(more_work**0.5, more_work / 10)
-            scales = [
-                median / norm if median and norm > ratio * max(median, peak / 2) else 1.0
+            # Late in a run most devices have little to learn, and one that meets a hard example stands out.
+            share_of_peak = 0 if witnesses[update.device].strikes else 0.5
+            own, *buffers = (
+                norm / max(median, share_of_peak * peak) if median else 0.0
                 for norm, median, peak in zip(update.norms, medians, peaks, strict=True)
-            ]
-            if (part := next((part for part, scale in enumerate(scales) if scale < 1), None)) is None:
-                return update
-            update = replace(update, scales=(scales[0], min(scales[:2]), min(scales[::2])), score=None)
-            return update.noting(f"{_PARTS[part]} was {1 / scales[part]:,.0f} times the median, and was scaled to that")
+            )
+            own_ratio, buffer_ratio = self._ratios(update.steps, usual_steps)
+            if own > own_ratio:
+                return _left_out(update, f"{update.norms[0] / medians[0]:,.0f} times as long as the median")
+            if max(buffers) > buffer_ratio:
+                note = f"its buffers changed {max(buffers):,.0f} times as much as usual, and were left out"
+                return replace(update, has_buffers=False).noting(note)
+            return update
 
         return list(map(bound, updates))
+
+
+def _left_out(update: Update, why: str) -> Update:
+    return replace(update, is_left_out=True, score=None).noting(f"its update was left out: it was {why}")

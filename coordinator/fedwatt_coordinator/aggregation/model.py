@@ -37,15 +37,21 @@ class GlobalModel:
         return float(sum(map(squared_norm, self.weights[: self._count])) ** 0.5)
 
     def step(
-        self, updates: Sequence[Update], read: Callable[[Update], Iterable[Array]], in_use: Container[int]
+        self,
+        updates: Sequence[Update],
+        read: Callable[[Update], Iterable[Array]],
+        in_use: Container[int],
+        left_out: int = 0,
     ) -> list[Update]:
         """Make the next version, and return the updates as they counted. More may come from the versions `in_use`."""
         count, server = self._count, self._task.server
         step_shares, data_shares = shares.step_shares(self._task, updates), shares.data_shares(self._task, updates)
         if self._balance:
-            step_shares *= self._balance.stretches(updates, [u.norms[0] * u.scales[0] for u in updates])
+            step_shares *= self._balance.stretches(updates, [u.norms[0] for u in updates])
         if server.aggregator != "mean":
             step_shares, data_shares = step_shares / data_shares, np.ones(len(updates))
+        elif server.mode == "async":  # what is left of a buffer does not count for more
+            step_shares *= len(updates) / (len(updates) + left_out)
         terms = (
             self._terms(u, read(u), *factors) for u, *factors in zip(updates, step_shares, data_shares, strict=True)
         )
@@ -84,10 +90,10 @@ class GlobalModel:
         """What one update adds to each tensor."""
         for at, (change, part) in enumerate(zip(changes, self._parts, strict=True)):
             if part == 0:
-                yield change, step_share * update.scales[0]
+                yield change, step_share
                 continue
             received = self._buffers[self.version - update.staleness][at - self._count]
-            term = np.multiply(change, update.scales[part], dtype=np.float64)
+            term = np.multiply(change, update.has_buffers, dtype=np.float64)
             if at in self._variances and (term < -np.maximum(received, 0)).any():  # one would make every output NaN
                 self._negative.add(update.session)
                 term = np.maximum(term, -received)

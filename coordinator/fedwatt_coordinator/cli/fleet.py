@@ -14,6 +14,7 @@ from fedwatt_agent import console, logs
 from fedwatt_agent.access import Access
 from fedwatt_coordinator.extras import require
 from fedwatt_power.console import PATH, json_option, print_json
+from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.files import is_locked, lock_folder
 from fedwatt_wire.topics import DEFAULT_FLEET, Topics
@@ -35,7 +36,9 @@ fleet_dir_option = click.option(
     show_envvar=True,
     help=f"The folder from `fedwatt init`. [default: ./{DEFAULT_FOLDER}]",
 )
-names_argument = click.argument("names", metavar="NAME...", nargs=-1, required=True)
+names_argument = click.argument(
+    "names", metavar="NAME...", nargs=-1, required=True, callback=lambda _, __, names: tuple(dict.fromkeys(names))
+)
 
 
 def open_folder(path: Path | None) -> "FleetFolder":
@@ -110,7 +113,12 @@ def init(
         port or (old.port if old else DEFAULT_PORT),
         old.wss_port if old and wss_port is None else wss_port or None,
     )
-    _take_effect(folder)
+    try:
+        _take_effect(folder)
+    except FedwattError as error:
+        if old:  # a running broker must not stay down
+            folder.init(old.name, old.hosts, old.port, old.wss_port)
+        raise FedwattError(f"{error}. Nothing was changed.") from None
     show_fleet(register, as_json, folder=str(folder.path))
     if old and old.enrolled and (old.hosts[0] not in register.hosts or old.port != register.port):
         log.warning("enrolled devices still look for %s; give their agents --broker %s", old.url(), register.url())

@@ -54,8 +54,8 @@ def report(run: Path, html: Path | None, sessions: Path | None, as_json: bool, *
 @json_option
 def status(run: Path | None, fleet_dir: Path | None, as_json: bool) -> None:
     """Show where RUN stands, and project its total time and CO2e. Without RUN, list the fleet's devices."""
-    if run is None:
-        show_fleet(open_folder(fleet_dir).register(), as_json)
+    if run is None or (run / "fleet.json").exists():
+        show_fleet(open_folder(run or fleet_dir).register(), as_json)
         return
     require("coordinator")
     from fedwatt_coordinator.report import projection

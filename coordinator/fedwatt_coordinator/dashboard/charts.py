@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeGuard
 
 from fedwatt_coordinator.dashboard.view import Row, View
@@ -72,8 +73,10 @@ def learning_curves(view: View) -> tuple[str, list[Curve]]:
     mass, unit_g = ("mg", 1e-3) if scored[-1][0]["co2e_g"] < 1 else ("g", 1)
     curves = []
     for title, key, scale in (unit, "elapsed_s", unit_s), (f"{mass} CO2e", "co2e_g", unit_g):
-        points = [(row["version"], row[key] / scale, value) for row, value in scored]
-        curves.append(Curve(title, Axis.around([0, *(x for _, x, _ in points)], 52, 500), y, points, target))
+        # A version's CO2e holds estimates that logs may have lowered since, and the curve must not run backwards.
+        xs = [*accumulate((row[key] / scale for row, _ in reversed(scored)), min)][::-1]
+        points = [(row["version"], x, value) for x, (row, value) in zip(xs, scored, strict=True)]
+        curves.append(Curve(title, Axis.around([0, *xs], 52, 500), y, points, target))
     return metric, curves
 
 
@@ -88,7 +91,7 @@ class Timeline:
     def of(cls, view: View) -> "Timeline":
         sessions, now_s = [row for lane in view.lanes.values() for row in lane], view.summary["duration_s"]
         ends_s = [at_s for row in sessions for at_s in (row["started_s"], row["ended_s"] or row["started_s"])]
-        ends_s += [now_s] * (view.status["state"] == "running" or not ends_s)
+        ends_s += [now_s] * (not ends_s or any(row["outcome"] == "running" for row in sessions))
         unit, unit_s = time_unit(max(ends_s) - min(ends_s))
         return cls(unit, unit_s, Axis.around([at_s / unit_s for at_s in ends_s], 130, 1050), now_s)
 

@@ -13,7 +13,7 @@ from fedwatt_coordinator.report.formatting import duration, figure
 from fedwatt_coordinator.report.text import notes
 from fedwatt_wire.files import write_atomically
 
-MAX_ROWS = 50
+MAX_ROWS = 30
 
 
 def asset(name: str) -> str:
@@ -32,7 +32,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "figure": figure,
         "duration": duration,
-        "tick": lambda value: f"{value:,.6g}",
+        "tick": lambda value: f"{value:,.9g}",
         "utc": lambda unix_s, form: time.strftime(form, time.gmtime(unix_s)),
     }
     return environment.get_template("page.html")

@@ -1,17 +1,21 @@
 """What the page shows besides the report's figures."""
 
+import math
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedwatt_coordinator.report import projection, summarise
 from fedwatt_coordinator.settings import Task
 from fedwatt_coordinator.store.database import reading
+from fedwatt_epos.files import numeric_order
 from fedwatt_wire.schema import from_json
 
-MAX_SESSIONS, MAX_LANES = 400, 24
+MAX_SESSIONS, MAX_LANES, SESSIONS_ACROSS = 400, 24, 40
+_STATE_ORDER = {"training": 1, "ready": 2, "offline": 3, "revoked": 3}
 Row = dict[str, Any]
 
 
@@ -32,16 +36,25 @@ class View:
 
 
 def _lanes(db: sqlite3.Connection) -> dict[str, list[Row]]:
+    """No further back than leaves a session wide enough to see."""
     columns = "device, version, outcome, detail, started_s, ended_s, download_s, compute_s, upload_s"
+    rows = [dict(row) for row in db.execute(f"SELECT {columns} FROM sessions ORDER BY rowid DESC LIMIT {MAX_SESSIONS}")]
+    lengths_s = [row["ended_s"] - row["started_s"] for row in rows if row["ended_s"]]
+    span_s = SESSIONS_ACROSS * fmean(lengths_s) if lengths_s else math.inf
     lanes: dict[str, list[Row]] = {}
-    for row in db.execute(f"SELECT {columns} FROM sessions ORDER BY rowid DESC LIMIT {MAX_SESSIONS}"):
-        if row["device"] in lanes or len(lanes) < MAX_LANES:
-            lanes.setdefault(row["device"], []).append(dict(row))
-    return dict(sorted(lanes.items()))
+    for row in rows:
+        is_recent = row["outcome"] == "running" or (row["ended_s"] or row["started_s"]) >= rows[0]["started_s"] - span_s
+        if is_recent and (row["device"] in lanes or len(lanes) < MAX_LANES):
+            lanes.setdefault(row["device"], []).append(row)
+    return {name: lanes[name] for name in sorted(lanes, key=_natural)}
+
+
+def _natural(name: str) -> tuple[object, str]:
+    return numeric_order(name), name
 
 
 def _devices(db: sqlite3.Connection, summary: Row, is_running: bool) -> list[Row]:
-    """Those that need a look come first."""
+    """Those that are there and cannot train come first."""
     devices: dict[str, Row] = {}
     for row in (*summary["devices"], *map(dict, db.execute("SELECT * FROM devices"))):
         known = devices.get(row["device"], {"sessions": 0, "energy_j": 0.0, "co2e_g": 0.0, "state": "simulated"})
@@ -52,7 +65,7 @@ def _devices(db: sqlite3.Connection, summary: Row, is_running: bool) -> list[Row
     for (name,) in open_sessions if is_running else ():
         if devices[name]["state"] == "ready":
             devices[name]["state"] = "training"
-    return sorted(devices.values(), key=lambda row: (row["state"] in ("ready", "training"), row["device"]))
+    return sorted(devices.values(), key=lambda row: (_STATE_ORDER.get(row["state"], 0), _natural(row["device"])))
 
 
 def view_of(run: Path, summary: Row | None = None) -> View:

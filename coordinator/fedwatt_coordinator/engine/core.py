@@ -56,6 +56,7 @@ class Engine:
         self._closing: str | None = None  # the stop reason, while devices score the last version
         self._sessions = self._empty_rounds = 0
         self._failures: Counter[str] = Counter()
+        self._strikes: Counter[str] = Counter()
         self._gathered_s, self._retry_s = 0.0, NEVER
         # The latest delivery of each device for this version and the last. An older rounding error is of no use.
         self._recent: dict[str, str] = {}
@@ -104,9 +105,8 @@ class Engine:
                 return [self._end(session, verdict, now_s, detail)]
             case events.Committed(version, metrics, awaits_scores, suspects):
                 self._version = version
-                # A device that only pretends to train is quick, and would fill every buffer.
-                for device in suspects if self._task.server.mode == "async" else ():
-                    self.pool.rest(device, now_s + self._task.server.session_timeout_s / 4)
+                for device in suspects:
+                    self._rest_suspect(device, now_s)
                 self._goal.add(metrics)
                 self._turns.wants_only_newcomers = self._goal.is_met
                 if reason := self._goal.reason(version, self._turns.has_been_round):
@@ -121,6 +121,13 @@ class Engine:
             case events.Interrupted(reason):
                 return self._finish(reason)
         return []
+
+    def _rest_suspect(self, device: str, now_s: float) -> None:
+        """One that only pretends to train is quick, and would take the places of the others."""
+        server = self._task.server
+        self._strikes[device] += 1
+        if server.mode == "async" or self.pool.awake > (server.aggregation_goal or 1):  # a round must not wait for it
+            self.pool.rest(device, now_s + server.session_timeout_s * 2.0 ** min(self._strikes[device] - 4, 2))
 
     def _current(self, now_s: float) -> Round | Buffer:
         server = self._task.server

@@ -35,7 +35,8 @@ class Update:
     score: Score | None = None
     norms: Norms = (0.0, 0.0, 0.0)
     staleness: int = 0  # the engine fills it in
-    scales: Norms = (1.0, 1.0, 1.0)  # and the bounds these two
+    is_left_out: bool = False  # and the bounds these three
+    has_buffers: bool = True
     intervention: str = ""
 
     def noting(self, intervention: str) -> "Update":
@@ -71,7 +72,7 @@ class Committed:
     """A version is stored. The first event of a run, and the answer to `Aggregate`.
 
     `metrics` are the scores that became known with it. If it `awaits_scores`, devices have yet to score it.
-    The updates of the `suspects` had to be scaled down.
+    The updates of the `suspects` were left out. If all were, the version is the same as before.
     """
 
     version: int

@@ -1,7 +1,7 @@
 """The asynchronous policy, FedBuff: devices are kept busy, and every few updates make a version."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Set
 from dataclasses import dataclass, field
 
 from fedwatt_coordinator.engine.events import Lease, Update
@@ -35,11 +35,13 @@ class Buffer:
     def vacancies(self, working: int, now_s: float) -> int:
         return max(self.server.slots - working, 0)
 
-    def excluded(self, busy: Container[str]) -> Container[str]:
-        return busy
+    def excluded(self, busy: Set[str]) -> Container[str]:
+        """A median is no defence if one device can be most of the buffer."""
+        return busy if self.server.aggregator == "mean" else busy | {lease.device for lease, _ in self.delivered}
 
     def has_reached_goal(self) -> bool:
         return len(self.delivered) == buffer_size(self.server)
 
     def is_spent(self, leases: int) -> bool:
-        return False
+        """With one update from each device, there may be too few devices to fill it."""
+        return self.server.aggregator != "mean" and leases == 0 and bool(self.delivered)

@@ -29,6 +29,10 @@ class Pool:
         return device in self._heard_s
 
     @property
+    def awake(self) -> int:
+        return len(self) - sum(device in self for device in self._resting_until_s)
+
+    @property
     def rested_s(self) -> float:
         """When the next rest ends."""
         return self._rests[0][0] if self._rests else float("inf")

@@ -17,7 +17,7 @@ class Turns:
     @property
     def has_been_round(self) -> bool:
         """Whether every device has trained, or has had a day in which to."""
-        return self._days != 1 or len(self._used) >= self._devices
+        return self._days > 1 or len(self._used) >= self._devices
 
     def plan(self, devices: int, versions_left: int, is_new_day: bool) -> None:
         if is_new_day:

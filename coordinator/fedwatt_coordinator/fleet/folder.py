@@ -16,7 +16,7 @@ from fedwatt_coordinator.fleet.authority import PEM, Authority, Credential
 from fedwatt_coordinator.fleet.register import FLEET_FORMAT, HOST, LOOPBACK, Member, Register
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import is_address
-from fedwatt_wire.files import write_atomically
+from fedwatt_wire.files import is_locked, write_atomically
 from fedwatt_wire.identity import SUFFIX, Header, Identity
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 from fedwatt_wire.topics import check_name
@@ -26,13 +26,26 @@ REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE = "fleet.json", "authority.pem",
 
 def _checked_host(typed: str) -> str:
     host = typed.strip().lower().strip("[]").removesuffix(".")
-    if not HOST.holds(host) or (":" in host and not is_address(host)) or host in ("0.0.0.0", "::"):
+    is_numeric = ":" in host or host.rpartition(".")[2].isdigit()
+    if not HOST.holds(host) or (is_numeric and not is_address(host)) or host in ("0.0.0.0", "::"):
         raise FedwattError(f"--host {typed!r} cannot be used: it must be {HOST.meaning}, at which devices reach us")
     return host
 
 
+def _bare(name: str) -> str:
+    """A shell completes a name to its file's."""
+    return name.removesuffix(SUFFIX)
+
+
 def _encoded(authority: Authority) -> str:
     return base64.b64encode(authority.certificate.public_bytes(Encoding.DER)).decode()
+
+
+def _write_secret(path: Path, data: bytes, home: Path) -> None:
+    """It belongs to the owner of the folder `home`, so that sudo locks nobody out of their own files."""
+    write_atomically(path, data, mode=0o600)
+    if os.geteuid() == 0:
+        os.chown(path, home.stat().st_uid, home.stat().st_gid, follow_symlinks=False)
 
 
 class FleetFolder:
@@ -73,15 +86,19 @@ class FleetFolder:
                 if old.name != name:
                     raise FedwattError(f"{self.path}: its devices know this fleet as {old.name!r}; keep that --fleet")
                 register = replace(register, members=old.members)
+                if old.port != port and is_locked(self.path):
+                    raise FedwattError(f"a coordinator is using port {old.port}; stop it before you change that")
+            elif (self.broker_folder / mosquitto.RULES_FILE).exists():
+                raise FedwattError(f"{self.register_file}: it is gone, with the revocations; restore it from a copy")
             elif not (self.path / AUTHORITY_FILE).exists():
-                self._write(self.path / AUTHORITY_FILE, Authority.create(f"fedwatt {secrets.token_hex(8)}").pem())
+                self.write(self.path / AUTHORITY_FILE, Authority.create(f"fedwatt {secrets.token_hex(8)}").pem())
             authority = self._authority()
             for folder in self.broker_folder, self.broker_folder / mosquitto.OWN_FOLDER:
                 folder.mkdir(mode=0o700, exist_ok=True)
             names = [*dict.fromkeys([*register.hosts, "localhost", LOOPBACK])]
-            self._write(self.broker_folder / mosquitto.BROKER_FILE, authority.issue("fedwatt broker", names).pem())
+            self.write(self.broker_folder / mosquitto.BROKER_FILE, authority.issue("fedwatt broker", names).pem())
             header = Header("coordinator", name, register.url(host=LOOPBACK), _encoded(authority))
-            self._write(self.path / COORDINATOR_FILE, header.line() + authority.issue(mosquitto.COORDINATOR_USER).pem())
+            self.write(self.path / COORDINATOR_FILE, header.line() + authority.issue(mosquitto.COORDINATOR_USER).pem())
             self._save(register)
         return register
 
@@ -91,7 +108,7 @@ class FleetFolder:
             register, authority = self.register(), self._authority()
             if over_websockets and not register.wss_port:
                 raise FedwattError("this fleet has no WebSocket port; run `fedwatt init --wss-port 443` first")
-            paths = {check_name("the device name", name): out / f"{name}{SUFFIX}" for name in names}
+            paths = {check_name("the device name", name): out / f"{name}{SUFFIX}" for name in map(_bare, names)}
             if taken := paths.keys() & register.enrolled.keys():
                 raise FedwattError(
                     f"{min(taken)} is enrolled already; to replace its identity, `fedwatt revoke` it first"
@@ -107,14 +124,14 @@ class FleetFolder:
             for name, path in paths.items():
                 user = f"{name[:47]}-{secrets.token_hex(8)}"  # a certificate's name has at most 64 characters
                 issued: Credential = authority.issue(user)
-                write_atomically(path, headers[name].line() + issued.pem(), mode=0o600)
+                _write_secret(path, headers[name].line() + issued.pem(), out)
                 members.append(Member(name, user, f"{issued.certificate.serial_number:x}"))
             self._save(replace(register, members=(*register.members, *members)))
         return paths
 
     def revoke(self, names: Sequence[str]) -> None:
         with self._editing():
-            register = self.register()
+            register, names = self.register(), list(map(_bare, names))
             if unknown := set(names) - {member.name for member in register.members}:
                 raise FedwattError(f"no device {min(unknown)!r} was enrolled; `fedwatt status` lists them")
             members = (replace(each, is_revoked=True) if each.name in names else each for each in register.members)
@@ -125,6 +142,9 @@ class FleetFolder:
         with self._editing():
             self._configure(register := self.register())
         return register
+
+    def write(self, path: Path, data: bytes) -> None:
+        _write_secret(path, data, self.path)
 
     def _is_outdated(self, path: Path, header: Header) -> bool:
         """Whether it is an earlier identity of the same device, which is of no use any more."""
@@ -144,7 +164,7 @@ class FleetFolder:
             raise FedwattError(f"{path}: damaged; restore it from a copy") from None
 
     def _save(self, register: Register) -> None:
-        self._write(self.register_file, to_json(register, indent=1).encode())
+        self.write(self.register_file, to_json(register, indent=1).encode())
         self._configure(register)
 
     def _configure(self, register: Register) -> None:
@@ -155,13 +175,7 @@ class FleetFolder:
             mosquitto.RULES_FILE: mosquitto.access_rules(register).encode(),
             mosquitto.CONFIG_FILE: mosquitto.configuration(register, self.broker_folder).encode(),
         }.items():
-            self._write(self.broker_folder / name, data)
-
-    def _write(self, path: Path, data: bytes) -> None:
-        write_atomically(path, data, mode=0o600)
-        if os.geteuid() == 0:  # sudo must not lock a service out of its own folder
-            owner = self.path.stat()
-            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            self.write(self.broker_folder / name, data)
 
     @contextmanager
     def _editing(self) -> Iterator[None]:

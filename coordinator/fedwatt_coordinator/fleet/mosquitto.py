@@ -28,6 +28,8 @@ retain_available false
 persistent_client_expiration 1h
 connection_messages false
 log_dest stderr
+log_type error
+log_type information
 log_timestamp false
 include_dir {own}
 """

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import re
 import resource
 import shutil
 import signal
@@ -16,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from fedwatt_coordinator.fleet.folder import FleetFolder
-from fedwatt_coordinator.fleet.mosquitto import CONFIG_FILE
+from fedwatt_coordinator.fleet.mosquitto import CONFIG_FILE, OWN_FOLDER
 from fedwatt_coordinator.fleet.register import Register
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_at, is_locked, lock_folder
@@ -25,7 +26,7 @@ from fedwatt_wire.schema import as_text
 
 log = logging.getLogger(__name__)
 
-POLL_S, RETRY_S, PATIENCE_S = 0.1, 2.0, 30.0
+POLL_S, RETRY_S, START_WITHIN_S, PATIENCE_S = 0.1, 2.0, 20.0, 30.0
 MAX_OPEN_FILES = 100_000
 APPLIED_FILE = "applied"
 ENVIRONMENT = {"MALLOC_TOP_PAD_": str(2**23)}  # or glibc gets new pages for every chunk
@@ -64,17 +65,23 @@ class _Mosquitto:
             env=ENVIRONMENT | dict(os.environ),
         )
         self._lines, said = map(as_text, self.process.stdout or ()), []
+        deadline = threading.Timer(START_WITHIN_S, self.process.kill)
+        deadline.start()
         for line in self._lines:
             if line.endswith(" running"):
+                deadline.cancel()
                 threading.Thread(target=self._relay, daemon=True).start()
                 return
             said.append(line)
+        deadline.cancel()
         self.process.wait()
-        cause = " ".join([line for line in said if "error" in line.lower()][:2] or said[-1:])
-        raise FedwattError(
-            f"Mosquitto did not start from {folder.broker_folder / CONFIG_FILE} ({cause}); if a port is taken or "
-            "needs root, choose another with `fedwatt init --port` or `--wss-port`"
+        cause = " ".join([line for line in said if "error" in line.lower()][:2]) or "it never logged that it runs"
+        fix = (
+            "if a port is taken or needs root, choose another with `fedwatt init --port` or `--wss-port`"
+            if re.search("in use|denied|listen", cause)
+            else f"check the files in {folder.broker_folder / OWN_FOLDER}"
         )
+        raise FedwattError(f"Mosquitto did not start ({cause}); {fix}")
 
     def _relay(self) -> None:
         occasional = Occasional(log)
@@ -137,6 +144,10 @@ class Supervisor:
         if self._child and (status := self._child.process.poll()) is not None:
             log.warning("Mosquitto ended with status %d; starting it again", status)
             self._child = None
+        if not self._folder.register_file.exists():
+            raise FedwattError(
+                f"{self._folder.path}: the fleet is no longer here; put it back, or start the broker anew"
+            )
         stat = self._folder.register_file.stat()
         if self._stamp == (stamp := (stat.st_ino, stat.st_mtime_ns)):
             self._child = self._child or _Mosquitto(self._folder)
@@ -149,17 +160,24 @@ class Supervisor:
         if self._child:
             self._child.process.send_signal(signal.SIGHUP)
         else:
-            self._child = _Mosquitto(self._folder)
+            try:
+                self._child = _Mosquitto(self._folder)
+            except FedwattError as error:
+                self._folder.write(self._folder.broker_folder / APPLIED_FILE, f"{sha256}{error}".encode())
+                raise
             log.info("Mosquitto serves %s, for %d enrolled devices", new.url(), len(new.enrolled))
         self._register, self._stamp = new, stamp
-        (self._folder.broker_folder / APPLIED_FILE).write_text(sha256)
+        self._folder.write(self._folder.broker_folder / APPLIED_FILE, sha256.encode())
 
 
 def await_broker(folder: FleetFolder) -> bool:
     """Wait until a supervised broker has taken in the register. Return whether there is one."""
     deadline_s, applied = time.monotonic() + PATIENCE_S, folder.broker_folder / APPLIED_FILE
     while is_locked(folder.broker_folder):
-        if applied.exists() and applied.read_text() == blob_at(folder.register_file).sha256:
+        sha256 = blob_at(folder.register_file).sha256
+        if applied.exists() and (answer := applied.read_text("utf-8")).startswith(sha256):
+            if error := answer.removeprefix(sha256):
+                raise FedwattError(error)
             return True
         if time.monotonic() > deadline_s:
             raise FedwattError("the change is saved, but the running broker has not taken it in; restart it")

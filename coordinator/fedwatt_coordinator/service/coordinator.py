@@ -90,6 +90,8 @@ class Coordinator:
             self._engine = Engine(self._task, rng, self._instance, run.history())
             self._clock_zero_s = time.monotonic() - run.elapsed_s
             self._cpu_zero_s = cpu_s - run.server_cpu_s
+            if self._task.schedule and run.latest.version and not run.had_finished:
+                self._dispatch(events.Planned(1, is_new_day=False))  # a met target was waiting for devices' turns
             self._dispatch(run.committed())
             self._dispatch(events.Tick(run.co2e_g))
             if not self._engine.is_finished:
@@ -125,7 +127,8 @@ class Coordinator:
                 self._receive(event)
             self._follow_schedule()
             self._dispatch(events.Interrupted() if self._stopping else events.Tick(self._run.co2e_g))
-            self._progress.waiting(self._engine, len(self._devices), self._now_s())
+            if self._link.is_online:
+                self._progress.waiting(self._engine, len(self._devices), self._now_s())
             self._save_estimates()
         if unseen := self._task.devices.keys() - self._run.db.devices():
             log.warning("[devices.%s] had no effect: no device of that name trained", min(unseen))
@@ -184,6 +187,7 @@ class Coordinator:
         if isinstance(event, Connected):
             for device in self._revoked():
                 self._leave(device, roster.REVOKED)
+                self._run.db.mark_devices(roster.REVOKED, device)
             self._outbox.append((EVERYONE, messages.Call(self._run.id)))
             return
         device, session = event.device, self._sessions.get(event.device)
@@ -305,8 +309,7 @@ class Coordinator:
                     self._run.folder.free_spool(lease.session)
                     self._progress.end(end)
                 case events.Aggregate() as batch:
-                    self._aggregate(batch)
-                    actions += self._engine.handle(self._run.committed(), self._now_s())
+                    actions += self._engine.handle(self._aggregate(batch), self._now_s())
                     self._link.wake()
                 case events.AddScores(updates):
                     self._run.add_scores(updates)
@@ -314,12 +317,13 @@ class Coordinator:
                     self._stop_reason, self._run.server_cpu_s = reason, time.process_time() - self._cpu_zero_s
                     self._run.finish(reason)
 
-    def _aggregate(self, batch: events.Aggregate) -> None:
+    def _aggregate(self, batch: events.Aggregate) -> events.Committed:
         self._flush()  # stragglers stop before the slow part begins
-        self._run.aggregate(batch, self._run.read_spooled, self._engine.versions_in_use)
+        committed = self._run.aggregate(batch, self._run.read_spooled, self._engine.versions_in_use)
         for update in batch.updates:
             self._run.folder.free_spool(update.session)
         self._progress.version(self._run)
+        return committed
 
     def _start(self, lease: events.Lease) -> None:
         run, bundle = self._run, self._run.bundle

@@ -18,9 +18,12 @@ class Progress:
         self._goal = server.aggregation_goal or 1 if server.mode == "sync" else 1
         self._short_since_s: float | None = None
         self._said: object = None
+        self._version: int | None = None
 
     def version(self, run: Run) -> None:
-        latest = run.latest
+        if (latest := run.latest).version == self._version:  # every update was left out
+            return
+        self._version = latest.version
         figures = {"updates": latest.updates, "co2e_g": latest.co2e_g, "metrics": latest.metrics}
         log.info("%s", run.headline(), extra=event("version", version=latest.version, **figures))
 

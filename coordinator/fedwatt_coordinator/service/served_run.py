@@ -53,6 +53,7 @@ class ServedRun(Run):
     """Creates the run in `out`, or takes it up at its last committed version."""
 
     id: str
+    had_finished: bool
     download: tuple[Blob, Path]  # the latest weights, as devices get them
 
     def __init__(self, task: Task, out: Path) -> None:
@@ -76,6 +77,7 @@ class ServedRun(Run):
             self.db.price_again()
         latest = self.db.latest_version()
         self.id, self.elapsed_s, self.server_cpu_s = row["id"], row["elapsed_s"], row["server_cpu_s"]
+        self.had_finished = bool(row["stop_reason"])
         self.db.settle_abandoned()
         self.db.update_run(task=to_json(self.task), stop_reason=None)
         # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.

@@ -173,8 +173,8 @@ class Simulator:
                 case events.End() as end:
                     self._end(end)
                 case events.Aggregate() as batch:
-                    self._aggregate(batch)
-                    actions += self._engine.handle(run.committed(), self.now_s)
+                    committed = self._aggregate(batch)
+                    actions += self._engine.handle(committed, self.now_s)
                 case events.AddScores(updates):
                     run.add_scores(updates)
                 case events.Finish(reason):
@@ -245,19 +245,21 @@ class Simulator:
             return self._price(device, usage, 0.0)
         return self._figures(device, usage, self._run.start_unix_s + lease.started_s)
 
-    def _aggregate(self, batch: events.Aggregate) -> None:
-        run = self._run
+    def _aggregate(self, batch: events.Aggregate) -> events.Committed:
+        run, before = self._run, self._run.latest.version
         if self._control:
             self._control.catch_up(sum(self._batched.values()))
         run.elapsed_s, run.open_co2e_g = self.now_s, self._flights.co2e_g(self.now_s)
-        run.aggregate(batch, self._deltas.read, self._engine.versions_in_use)
+        committed = run.aggregate(batch, self._deltas.read, self._engine.versions_in_use)
         run.open_co2e_g = 0.0
         self._batched.clear()
         self._deltas.keep_only(())
         if self._task.compression.keeps_residual:
             self._residuals.keep_only(self._engine.residuals_in_use)
         self.now_s += self._world.server.version_s
-        self._show()
+        if committed.version > before:
+            self._show()
+        return committed
 
     def _show(self) -> None:
         run = self._run

@@ -163,8 +163,8 @@ class Database:
             "REPLACE INTO devices VALUES (?, ?, ?, ?, ?)", (name, device.model, device.country, state, unix_s)
         )
 
-    def mark_devices(self, state: str) -> None:
-        self._db.execute("UPDATE devices SET state = ?", (state,))
+    def mark_devices(self, state: str, only: str | None = None) -> None:
+        self._db.execute("UPDATE devices SET state = ? WHERE device = coalesce(?, device)", (state, only))
 
     def settle_abandoned(self) -> None:
         self._db.execute(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedwatt_agent.guest import termux
 
-BUSY_SHARE, LOAD_WINDOW_S = 0.5, 4.0
+BUSY_SHARE, LOAD_WINDOW_S, FIRST_WINDOW_S = 0.5, 4.0, 0.5
 # Other zones may be no temperatures at all: a Jetson's PMIC reports a constant.
 _CHIP_ZONES = re.compile("cpu|gpu|soc|pkg|tj", re.IGNORECASE)
 _MOBILE_INTERFACES = re.compile("ww|rmnet|ccmni|ppp")
@@ -106,12 +106,17 @@ class Load:
         self._is_busy: bool | None = None
 
     def is_busy(self) -> bool | None:
+        if self._last is None and (first := self._sample()):
+            self._last = first
+            time.sleep(FIRST_WINDOW_S)
+        now, last = self._sample(), self._last
+        if now and last and (self._is_busy is None or now[0] - last[0] >= LOAD_WINDOW_S):
+            self._is_busy, self._last = now[2] - last[2] > BUSY_SHARE * (now[1] - last[1]) > 0, now
+        return self._is_busy
+
+    def _sample(self) -> tuple[float, float, float] | None:
+        """The time, the seconds of all cores, and those that other programs took."""
         if len(words := _text(self._path).split()) < 9:
             return None
         spent_s = [int(ticks) / os.sysconf("SC_CLK_TCK") for ticks in words[1:8]]
-        now = time.monotonic(), sum(spent_s), sum(spent_s) - sum(spent_s[3:5]) - time.process_time()
-        if self._last is None:
-            self._last, self._is_busy = now, False
-        elif now[0] - self._last[0] >= LOAD_WINDOW_S:
-            self._is_busy, self._last = now[2] - self._last[2] > BUSY_SHARE * (now[1] - self._last[1]) > 0, now
-        return self._is_busy
+        return time.monotonic(), sum(spent_s), sum(spent_s) - sum(spent_s[3:5]) - time.process_time()
