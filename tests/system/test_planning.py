@@ -93,14 +93,18 @@ def test_fifteen_agents_pick_as_the_solver_does_and_outlive_an_inner_node_and_th
     plan_among(range(14), "--iterations", 150, victim=12)
 
 
-def test_real_agents_train_only_in_their_windows(fleet):
+def schedule_keys(fleet):
+    """France's clean hours are now, and India's in five hours."""
     slot = int(time.time() // 1800)
     for country, clean in ("FR", range(4)), ("IN", range(10, 14)):
         times = (datetime.fromtimestamp((slot + at) * 1800, timezone.utc).isoformat() for at in range(60))
         rows = (f"{when},{10 if at in clean else 900}" for at, when in enumerate(times))
         (fleet.folder / f"{country}.csv").write_text("\n".join(["time,carbon_intensity", *rows]))
-    keys = {"carbon": {"intensity": ["FR=FR.csv", "IN=IN.csv"]}, "schedule": {"min_devices": 1}}
-    fleet.task(stop={"max_versions": 10**6}, server={"concurrency": 3}, **keys)
+    return {"carbon": {"intensity": ["FR=FR.csv", "IN=IN.csv"]}, "schedule": {"min_devices": 1}}
+
+
+def test_real_agents_train_only_in_their_windows(fleet):
+    fleet.task(stop={"max_versions": 10**6}, server={"concurrency": 3}, **schedule_keys(fleet))
     for name in "now", "later", "late":
         fleet.data(name, *blobs(50, 0))
     later, _ = fleet.agent("later", "--country", "IN"), fleet.agent("now", "--country", "FR")
@@ -121,6 +125,21 @@ def test_real_agents_train_only_in_their_windows(fleet):
     assert not fleet.sessions("later")
     [day] = fleet.report()["schedule"]
     assert (sum(day["devices"]), day["devices"][10:14].count(1) >= 3) == (12, True)
+
+
+def test_a_met_target_still_waits_for_every_turn_after_a_crash(fleet):
+    for seed, name in enumerate(["test", "now", "later"]):
+        fleet.data(name, *blobs(200, seed))
+    fleet.task(local={"steps": 200}, stop={"target": 0.9}, **schedule_keys(fleet))
+    for name, country in ("now", "FR"), ("later", "IN"):
+        fleet.agent(name, "--country", country).says("waits for work")
+    coordinator = fleet.serve()
+    coordinator.says("version 1")
+    coordinator.kill()
+    coordinator.wait()
+    assert fleet.report()["metrics"]["accuracy"] > 0.9
+    fleet.serve().says("2 devices have planned")
+    assert fleet.rows("SELECT stop_reason FROM run") == [{"stop_reason": None}]
 
 
 def test_an_agent_keeps_to_its_owners_hours(fleet):

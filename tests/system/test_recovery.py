@@ -99,7 +99,7 @@ def test_a_full_disk_gives_one_message_and_a_run_that_resumes(small_disk, fleet)
     fleet.agent("a")
     fleet.run, bundle_bytes = small_disk / "run", sum(path.stat().st_size for path in fleet.bundle.iterdir())
     # It runs out before the database, in the bundle's copy, in training, and on resuming.
-    for leaving_bytes in 0, bundle_bytes // 2, 3_000_000, 0:
+    for leaving_bytes in 0, bundle_bytes // 2, 1_500_000, 0:
         fill(leaving_bytes)
         fails(fleet.serve())
     assert 0 < fleet.report()["versions"] < 60

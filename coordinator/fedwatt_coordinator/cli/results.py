@@ -76,5 +76,6 @@ def dashboard(run: Path, listen: str | None) -> None:
     stopped = threading.Event()
     with reading(run):  # a mistyped folder is refused at once
         pass
-    with console.stopping_on_signals(stopped.set), serving(run, listen):
+    with console.stopping_on_signals(stopped.set), serving(run, listen) as announce:
+        announce()
         stopped.wait()

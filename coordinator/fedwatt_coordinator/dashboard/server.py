@@ -94,8 +94,10 @@ def _listen(address: str | None) -> socket.socket:
 
 
 @contextlib.contextmanager
-def serving(run: Path, address: str | None = None, vitals: Callable[[], Vitals] | None = None) -> Iterator[str]:
-    """Serve in the background on HOST:PORT, by default on loopback, and give the URL."""
+def serving(
+    run: Path, address: str | None = None, vitals: Callable[[], Vitals] | None = None
+) -> Iterator[Callable[[], None]]:
+    """Serve in the background on HOST:PORT, by default on loopback. Give a function that logs where."""
     with _listen(address) as listener:
         host, port = listener.getsockname()[:2]
         app, url = _Site(run, vitals, is_loopback(host)).app, f"{Broker('http', host, port)}/"
@@ -112,9 +114,8 @@ def serving(run: Path, address: str | None = None, vitals: Callable[[], Vitals] 
         thread = threading.Thread(target=server.run, args=[[listener]], name="dashboard", daemon=True)
         thread.start()
         open_to = "" if is_loopback(host) else ", open to anyone who can reach that"
-        log.info("the dashboard is at %s%s", url, open_to, extra=event("dashboard", url=url))
         try:
-            yield url
+            yield lambda: log.info("the dashboard is at %s%s", url, open_to, extra=event("dashboard", url=url))
         finally:
             server.should_exit = True
             thread.join(5)

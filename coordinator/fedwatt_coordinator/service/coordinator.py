@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from random import Random
 
-from fedwatt_coordinator import aggregation
 from fedwatt_coordinator.engine import Engine, events
-from fedwatt_coordinator.estimates import Sighting, is_impossible
+from fedwatt_coordinator.estimates import Sighting
 from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.service import claim, roster
+from fedwatt_coordinator.service.intake import Intake
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
@@ -29,7 +29,7 @@ from fedwatt_wire.envelope import Message
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import MANIFEST_FILE
-from fedwatt_wire.messages import NAME, Usage
+from fedwatt_wire.messages import NAME
 from fedwatt_wire.planning import Placed, Tally
 from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
 
@@ -52,7 +52,6 @@ class Coordinator:
         self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
         self._sessions = Sessions()
         self._progress = Progress(task.server)
-        self._usual: dict[str, Usage] = {}
         self._outbox: list[tuple[str, Message]] = []
         self._scheduler: Scheduler | None = None
         self._stopping = False
@@ -68,10 +67,10 @@ class Coordinator:
         """Safe from any thread."""
         return Vitals(self._link.is_online, time.monotonic() - self._beat_s, self._link.dropped)
 
-    def serve(self) -> str | None:
-        """Return the stop rule that was met, or None if `stop` came first."""
+    def serve(self, on_start: Callable[[], None] | None = None) -> str | None:
+        """Return the stop rule that was met, or None if `stop` came first. A failed start never calls `on_start`."""
         try:
-            return self._serve()
+            return self._serve(on_start)
         except (OSError, sqlite3.OperationalError) as error:
             is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             if not (is_full or (isinstance(error, sqlite3.OperationalError) and "disk" in str(error))):
@@ -81,9 +80,10 @@ class Coordinator:
                 "free some space, and the same command resumes the run"
             ) from None
 
-    def _serve(self) -> str | None:
+    def _serve(self, on_start: Callable[[], None] | None) -> str | None:
         cpu_s = time.process_time()
         self._run = run = ServedRun(self._task, self._out)
+        self._intake = Intake(run, self._sessions, self._now_s)
         with closing(run):
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
@@ -98,6 +98,8 @@ class Coordinator:
                 self._connect()
                 with closing(self._link):
                     claim.claim_fleet(self._link, self._instance, self._fleet)
+                    if on_start:
+                        on_start()
                     self._serve_fleet()
         return self._stop_reason
 
@@ -165,7 +167,7 @@ class Coordinator:
         """Keeps a live report, the CO2e budget and what a kill leaves behind up to date."""
         if (now_s := self._now_s()) >= self._save_s and not self._engine.is_finished:
             for session in self._sessions:
-                self._impute(session)
+                self._intake.impute(session)
             for device in self._roster.silent(now_s):
                 self._leave(device)
             self._run.save_clocks()
@@ -179,10 +181,6 @@ class Coordinator:
         if session and state == roster.REVOKED:
             self._dispatch(events.Failed(session.lease.session, "dropped", "it was revoked"))
 
-    def _impute(self, session: Session) -> None:
-        usage = session.seen.impute(session.device, self._usual.get(session.lease.device), self._now_s())
-        self._run.record(session.lease.session, session.device, usage)
-
     def _receive(self, event: Connected | Received) -> None:
         if isinstance(event, Connected):
             for device in self._revoked():
@@ -193,7 +191,7 @@ class Coordinator:
         device, session = event.device, self._sessions.get(event.device)
         match event.message:
             case messages.Chunk() as chunk if session:
-                self._on_chunk(session, chunk)
+                self._dispatch(self._intake.chunk(session, chunk))
             case messages.Claim() as other if device == COORDINATORS:
                 claim.answer(self._link, self._instance, self._fleet, other)
             case _ if not NAME.holds(device):
@@ -204,10 +202,13 @@ class Coordinator:
                 self._leave(device)
             case messages.Want() as want if session:
                 self._sessions.serve(session, want)
+            case messages.Offer() as offer if session and offer.session == session.lease.session:
+                self._dispatch(self._intake.offer(session, offer))
             case messages.Offer() as offer:
-                self._on_offer(device, offer)
+                self._repeat_release(device, offer.session)
             case messages.Log() as record if record.run == self._run.id:
-                self._on_log(device, record)
+                self._dispatch(self._intake.log(device, record))
+                self._outbox.append((device, messages.Receipt(record.session)))
             case Placed() | Tally() as planned if self._scheduler:
                 self._outbox += self._scheduler.handle(device, planned)
 
@@ -235,68 +236,8 @@ class Coordinator:
         verdict = "received" if outcome in ("running", "accepted", "scored") else outcome
         self._outbox.append((device, messages.Release(name, verdict, row["detail"] if row else "")))
 
-    def _on_offer(self, device: str, offer: messages.Offer) -> None:
-        session = self._sessions.get(device, offer.session)
-        if session is None:
-            self._repeat_release(device, offer.session)
-        elif session.seen.offer is None:
-            session.seen.saw_offer(offer, self._now_s())
-            if flaw := aggregation.find_false_claim(self._run.bundle.manifest, session.assign, offer):
-                self._reject(session, flaw)
-            elif session.lease.only_scores:
-                self._deliver(session, offer)
-            else:
-                self._sessions.begin_upload(session, offer, self._run.folder.claim_spool(offer.session))
-
-    def _on_chunk(self, session: Session, chunk: messages.Chunk) -> None:
-        upload, offer = self._sessions.receive(session, chunk, self._now_s()), session.seen.offer
-        if upload is None or offer is None:
-            return
-        if not upload.is_intact():
-            self._reject(session, "the delta does not match its hash")
-            return
-        try:
-            norms = aggregation.measure(self._run.bundle.manifest, self._run.read_spooled(offer.session))
-        except aggregation.FlawError as flaw:
-            self._reject(session, str(flaw))
-        else:
-            self._deliver(session, offer, norms)
-
-    def _deliver(self, session: Session, offer: messages.Offer, norms: events.Norms = (0.0, 0.0, 0.0)) -> None:
-        lease, steps = session.lease, min(offer.steps, session.lease.recipe.steps or offer.steps)
-        update = events.Update(
-            lease.session,
-            lease.device,
-            offer.examples,
-            offer.loss,
-            steps,
-            offer.rows,
-            offer.stepping_s,
-            offer.score,
-            norms,
-        )
-        self._dispatch(events.Delivered(update))
-
-    def _reject(self, session: Session, flaw: str) -> None:
-        self._dispatch(events.Failed(session.lease.session, "rejected", flaw))
-
-    def _on_log(self, device: str, record: messages.Log) -> None:
-        if self._run.db.session(record.session, device):
-            if session := self._sessions.get(device, record.session):
-                self._impute(session)
-            files_bytes = sum(blob.size_bytes for blob in self._run.bundle.manifest.files.values())
-            if is_impossible(record.usage, self._task.server.session_timeout_s, files_bytes):
-                self._run.intervene(record.session, device, "its log was impossible, so the estimate stands")
-            else:
-                self._run.record(record.session, record.device, record.usage, record.outcome)
-                if record.outcome == "completed":
-                    self._usual[device] = record.usage
-            verdicts: dict[str, events.Verdict] = {"timed_out": "timed_out", "failed": "failed"}
-            self._dispatch(events.Failed(record.session, verdicts.get(record.outcome, "dropped"), record.detail))
-        self._outbox.append((device, messages.Receipt(record.session)))
-
-    def _dispatch(self, event: events.Event) -> None:
-        actions = deque(self._engine.handle(event, self._now_s()))
+    def _dispatch(self, event: events.Event | None) -> None:
+        actions = deque(self._engine.handle(event, self._now_s()) if event else ())
         while actions:
             match actions.popleft():
                 case events.Start(lease):
@@ -352,11 +293,11 @@ class Coordinator:
         )
         self._sessions.add(session)
         run.db.add_session(lease, time.time())
-        self._impute(session)
+        self._intake.impute(session)
         self._outbox.append((lease.device, assign))
 
     def _release(self, lease: events.Lease, verdict: str, detail: str) -> None:
         if session := self._sessions.remove(lease):
-            self._impute(session)
+            self._intake.impute(session)
             self._run.db.end_session(lease.session, self._run.elapsed_s)
             self._outbox.append((lease.device, messages.Release(lease.session, verdict, detail)))

@@ -44,6 +44,8 @@ def connect(folder: Path, mode: str) -> tuple[sqlite3.Connection, int]:
     try:
         connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
         (found,) = connection.execute("PRAGMA user_version").fetchone()
+    except sqlite3.OperationalError as error:  # even to read a killed run, SQLite may have to write beside it
+        raise FedwattError(f"{path}: {error}; check that you may write to its folder, and that it has room") from None
     except sqlite3.DatabaseError as error:
         raise FedwattError(f"{path}: {error}; give a folder that `fedwatt serve` or `simulate` wrote") from None
     if found > RUN_FORMAT:
