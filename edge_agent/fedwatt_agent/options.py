@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import get_args
 
 import click
-import platformdirs
 
 from fedwatt_agent.access import Access, access_options, identity_option
 from fedwatt_agent.console import F, with_options
@@ -112,7 +111,9 @@ class Options:
 
     def state_folder(self, fleet: str, name: str | None) -> Path:
         own = name or f"data-{hashlib.sha256(os.fsencode((self.data or Path()).resolve())).hexdigest()[:8]}"
-        return self.state or platformdirs.user_state_path("fedwatt") / fleet / own
+        return self.state or Path(
+            os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "fedwatt", fleet, own
+        )
 
     def describe(self) -> Description:
         return describe_device(
