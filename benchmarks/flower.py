@@ -29,7 +29,7 @@ from fedwatt_wire.bundle import Bundle
 from tests.support.brokers import Mosquitto, free_port
 from tests.support.fleet import Fleet, Process
 
-PAIRS, ROUNDS, WARM_UP, IDLE_S = 3, 9, 2, 120
+PAIRS, ROUNDS, WARM_UP, IDLE_S = 5, 9, 2, 120
 FLOWER = "flwr==1.42.0"
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -161,6 +161,7 @@ def main(devices: int) -> None:
         times = [f"{figure:.2f}" for figure in (our_s, their_s, our_s / their_s)]
         rows.append([*times, f"{our_mb:.0f}", f"{their_mb:.0f}", f"{our_mb / their_mb:.3f}"])
         print(*rows[-1], flush=True)
+    rows.append([f"median {statistics.median(map(float, column)):g}" for column in zip(*rows, strict=True)])
     print_table(["Round, s", "Flower's", "Ratio", "Coordinator and broker, MB", "Flower's server", "Ratio"], rows)
     with new_fleet(folder) as (fleet, _):
         print("An idle agent: {:.3%} of a core, and {:.3%} with all conditions".format(*idle_shares(fleet)))

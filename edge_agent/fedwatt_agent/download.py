@@ -18,7 +18,7 @@ from fedwatt_wire.manifest import (
     step_kind,
 )
 from fedwatt_wire.messages import Assign, Blob, Chunk, Want
-from fedwatt_wire.transfer import Inbound
+from fedwatt_wire.transfer import Inbound, blank
 
 DEFAULT_MAX_DISK_MB = 4096
 MIN_FREE_BYTES = 100 * 10**6  # left for the device's owner
@@ -30,9 +30,21 @@ class Cache:
         folder.mkdir(exist_ok=True)
         self._folder = folder
         self._parsed: tuple[Blob, Manifest] | None = None
+        self._weights: Blob | None = None
 
     def path(self, blob: Blob) -> Path:
         return self._folder / blob.sha256
+
+    def partial_path(self, blob: Blob) -> Path:
+        return self.path(blob).with_suffix(".part")
+
+    def replace_weights(self, new: Blob) -> None:
+        """The file of the last ones is quicker to fill than a new one, as its pages are there."""
+        old, self._weights = self._weights, new
+        is_begun = self.path(new).exists() or self.partial_path(new).exists()
+        if old and old.size_bytes == new.size_bytes and not is_begun and self.path(old).exists():
+            blank(self.path(old))
+            self.path(old).rename(self.partial_path(new))
 
     def manifest(self, assign: Assign) -> Manifest:
         parsed = self._parsed
@@ -47,14 +59,15 @@ class Cache:
             raise UnusableError(f"the model needs {total_bytes / 1e6:,.0f} MB of disk; raise --max-disk-mb")
         has_room = sum(blob.size_bytes for blob in {*needed, *useful}) + working_bytes <= self._max_disk_mb * 10**6
         self.keep_only([*needed, *useful * has_room])
-        kept_bytes = sum(path.stat().st_size for path in map(self.path, set(needed)) if path.exists())
+        paths = {path for blob in needed for path in (self.path(blob), self.partial_path(blob))}
+        kept_bytes = sum(path.stat().st_size for path in paths if path.exists())
         if shutil.disk_usage(self._folder).free < total_bytes - kept_bytes + MIN_FREE_BYTES:
             raise UnusableError("the disk is nearly full; free some space, or choose another --state")
 
     def keep_only(self, blobs: list[Blob]) -> None:
         names = {blob.sha256 for blob in blobs}
         for path in self._folder.iterdir():
-            if len(path.name) == 64 and path.name not in names:
+            if len(path.stem) == 64 and path.stem not in names:
                 path.unlink()
 
 
@@ -84,6 +97,7 @@ class Downloader:
         self._inbound.accept(chunk, now_s)
         if self._inbound.is_complete:
             if self._inbound.is_intact():
+                self._inbound.path.rename(self._cache.path(self._inbound.blob))
                 self._advance()
             elif self._inbound.is_resumed:  # a power cut can tear a chunk
                 self._inbound = self._afresh(self._inbound.blob)
@@ -92,8 +106,8 @@ class Downloader:
                 raise FedwattError("a downloaded file does not match its hash")
 
     def _afresh(self, blob: Blob) -> Inbound:
-        self._cache.path(blob).unlink()
-        return Inbound(blob, self._cache.path(blob))
+        self._cache.partial_path(blob).unlink()
+        return Inbound(blob, self._cache.partial_path(blob))
 
     def _list_needs(self, assign: Assign) -> Iterator[Blob]:
         if assign.manifest.size_bytes > MAX_MANIFEST_BYTES:
@@ -105,6 +119,7 @@ class Downloader:
             raise FedwattError("the weights do not have the size that the manifest gives")
         needed = [*(files[name] for name in session_files(runtime, recipe, assign.only_scores)), assign.weights]
         residuals_bytes = 2 * files[WEIGHTS_FILE].size_bytes * assign.compression.keeps_residual
+        self._cache.replace_weights(assign.weights)
         self._cache.make_room(
             [assign.manifest, *needed],
             [blob for name, blob in files.items() if name != WEIGHTS_FILE],
@@ -114,10 +129,13 @@ class Downloader:
 
     def _advance(self) -> None:
         for blob in self._needed:
-            if not holds(self._cache.path(blob), blob):
-                self._inbound = Inbound(blob, self._cache.path(blob), resumes=True)
-                if self._inbound.is_complete:  # every chunk is there, yet the hash is wrong
-                    self._inbound = self._afresh(blob)
-                if not self._inbound.is_complete:  # an empty file needs no transfer
-                    return
+            if holds(path := self._cache.path(blob), blob):
+                continue
+            path.unlink(missing_ok=True)
+            inbound = Inbound(blob, self._cache.partial_path(blob), resumes=True)
+            if inbound.is_complete and inbound.is_intact():  # as an empty file is
+                inbound.path.rename(path)
+            else:
+                self._inbound = self._afresh(blob) if inbound.is_complete else inbound
+                return
         self._inbound = None

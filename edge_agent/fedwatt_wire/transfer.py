@@ -1,9 +1,11 @@
 """Chunked transfer. The receiver pulls, so it alone decides how much is in flight and what to ask again."""
 
 import hashlib
+import heapq
 import os
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 
 from fedwatt_wire.files import holds
@@ -11,6 +13,7 @@ from fedwatt_wire.messages import CHUNK_BYTES, MAX_WANTED_CHUNKS, Blob, Chunk, W
 
 MIN_PATIENCE_S = 2.0
 MAX_PATIENCE_S = 30.0
+_BLANK = bytes(512)
 
 
 def chunk_count(blob: Blob) -> int:
@@ -36,12 +39,21 @@ def _write_chunk(path: Path, chunk: Chunk) -> None:
 
 
 def _missing(blob: Blob, path: Path) -> Iterator[int]:
-    """A chunk that was never written reads as zeros. One that really is all zeros is only fetched again."""
+    """A chunk that was never written starts with zeros. One that really does so is only fetched again."""
+    size_bytes = path.stat().st_size
     with path.open("rb") as file:
-        for index in range(chunk_count(blob)):
-            data = file.read(CHUNK_BYTES)
-            if len(data) < min(CHUNK_BYTES, blob.size_bytes - index * CHUNK_BYTES) or data == bytes(len(data)):
+        for index, start in enumerate(range(0, blob.size_bytes, CHUNK_BYTES)):
+            is_cut = size_bytes < min(start + CHUNK_BYTES, blob.size_bytes)
+            if is_cut or _BLANK.startswith(os.pread(file.fileno(), len(_BLANK), start)):
                 yield index
+
+
+def blank(path: Path) -> None:
+    """Mark every chunk of a used file as missing."""
+    size_bytes = path.stat().st_size
+    with path.open("r+b") as file:
+        for start in range(0, size_bytes, CHUNK_BYTES):
+            os.pwrite(file.fileno(), _BLANK[: size_bytes - start], start)
 
 
 class Inbound:
@@ -119,12 +131,14 @@ class Inbound:
 class Outbound:
     """Chunks that peers have asked for. They stay on disk until the link has room.
 
-    Peers take turns of a window each: a device that is woken for every chunk spends twice the CPU time.
+    The peer that first asked goes first. So it trains while others download, and few radios are on at once.
     """
 
     def __init__(self) -> None:
-        self._owed: OrderedDict[str, dict[tuple[str, int], Path]] = OrderedDict()
-        self._in_turn = 0
+        self._owed: dict[str, dict[tuple[str, int], Path]] = {}
+        self._ranks: dict[str, int] = {}
+        self._next_rank = count()
+        self._queue: list[tuple[int, str]] = []
 
     def __bool__(self) -> bool:
         return bool(self._owed)
@@ -132,18 +146,20 @@ class Outbound:
     def add(self, peer: str, want: Want, blob: Blob, path: Path) -> None:
         for index in want.chunks:
             if index < chunk_count(blob) and len(self._owed.get(peer, ())) < 2 * MAX_WANTED_CHUNKS:
+                if peer not in self._owed:
+                    heapq.heappush(self._queue, (self._ranks.setdefault(peer, next(self._next_rank)), peer))
                 self._owed.setdefault(peer, {})[blob.sha256, index] = path
 
     def forget(self, peer: str) -> None:
-        self._owed.pop(peer, None)
+        rank = self._ranks.pop(peer, 0)
+        if self._owed.pop(peer, None):
+            self._queue.remove((rank, peer))
+            heapq.heapify(self._queue)
 
     def pop(self) -> tuple[str, Chunk]:
-        peer, owed = next(iter(self._owed.items()))
+        owed = self._owed[peer := self._queue[0][1]]
         sha256, index = next(iter(owed))
         path = owed.pop((sha256, index))
-        self._in_turn = (self._in_turn + 1) % MAX_WANTED_CHUNKS if owed else 0
         if not owed:
-            del self._owed[peer]
-        elif not self._in_turn:
-            self._owed.move_to_end(peer)
+            del self._owed[heapq.heappop(self._queue)[1]]
         return peer, Chunk(sha256, index, _read_chunk(path, index))

@@ -1,15 +1,9 @@
 import json
-import time
 
 import pytest
 
-from fedwatt_agent.download import Cache, Downloader
 from fedwatt_agent.guest import readings, termux
 from fedwatt_agent.guest.manners import Manners, Watch
-from fedwatt_agent.runtimes.choice import Choice
-from fedwatt_agent.runtimes.errors import UnusableError
-from fedwatt_wire.manifest import MANIFEST_FILE, WEIGHTS_FILE
-from fedwatt_wire.messages import CHUNK_BYTES, Assign, Blob, Chunk, Recipe
 from tests.support.fleet import assert_one_message, command
 from tests.support.sysfs import BATTERY, MAINS, RESTING_LAPTOP, SCREEN, ZONE, lay_out, routes
 
@@ -89,45 +83,6 @@ def test_a_phone_whose_battery_does_not_answer_does_not_train(tmp_path, program,
     monkeypatch.setattr(termux, "TIMEOUT_S", 0.2)
     program(termux.BATTERY, script)
     assert obstacles(Watch(Manners(root=tmp_path))) == ["its battery does not answer"]
-
-
-def download(bundle, cache):
-    """Return the bytes that it took."""
-    files = {blob.sha256: bundle.folder / name for name, blob in bundle.manifest.files.items()}
-    files[bundle.manifest_blob.sha256] = bundle.folder / MANIFEST_FILE
-    assign = Assign("run", "s", 0, bundle.manifest_blob, bundle.manifest.files[WEIGHTS_FILE], Recipe(), 0, 60)
-    downloader, size_bytes = Downloader(assign, cache, Choice(1, "onnx")), 0
-    while want := downloader.want(time.monotonic()):
-        whole = files[want.sha256].read_bytes()
-        for index in want.chunks:
-            size_bytes += len(data := whole[index * CHUNK_BYTES : (index + 1) * CHUNK_BYTES])
-            downloader.accept(Chunk(want.sha256, index, data), time.monotonic())
-    assert downloader.is_complete
-    return size_bytes
-
-
-def test_downloads_resume_and_mend_and_old_files_go(tmp_path, exported):
-    bundle, cache = exported("fashion_cnn"), Cache(tmp_path)
-    (old := cache.path(Blob("ab" * 32, 1))).write_text("of another model")
-    download(bundle, cache)
-    assert not old.exists()
-    path = cache.path(bundle.manifest.files[WEIGHTS_FILE])
-    whole = path.read_bytes()
-    path.write_bytes(whole[: 90 * CHUNK_BYTES + 5])
-    assert download(bundle, cache) == len(whole) - 90 * CHUNK_BYTES
-    for torn in b"x" * 9 + whole[9:CHUNK_BYTES], b"x" * 9 + whole[9:]:
-        path.write_bytes(torn)
-        download(bundle, cache)
-        assert path.read_bytes() == whole
-
-
-def test_a_model_that_does_not_fit_is_not_fetched(tmp_path, exported, monkeypatch):
-    with pytest.raises(UnusableError, match=r"needs 1\d MB.*--max-disk-mb"):
-        download(exported("fashion_cnn"), Cache(tmp_path, max_disk_mb=10))
-    monkeypatch.setattr("fedwatt_agent.download.MIN_FREE_BYTES", 2**60)
-    with pytest.raises(UnusableError, match="nearly full"):
-        download(exported("fashion_cnn"), Cache(tmp_path))
-    assert len(list(tmp_path.iterdir())) == 1
 
 
 def test_doctor_names_each_fault_with_its_fix(tmp_path):

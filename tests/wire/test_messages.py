@@ -69,7 +69,7 @@ def test_a_damaged_chunk_is_never_taken_for_the_original(data, position):
         ("call", b'{"run": "a\\n"}'),
         ("release", b'{"session": "a", "verdict": "b", "detail": "\\u001b[2J"}'),
         ("release", b'{"session": "a", "verdict": "b", "detail": "\\ud800"}'),
-        ("want", json.dumps({"sha256": BLOB.sha256, "chunks": [0] * 17}).encode()),
+        ("want", json.dumps({"sha256": BLOB.sha256, "chunks": [0] * 33}).encode()),
         ("want", json.dumps({"sha256": BLOB.sha256, "chunks": [1.5]}).encode()),
         ("chunk", b"short"),
         ("other", b"{}"),

@@ -59,12 +59,23 @@ def test_chunks_that_were_not_asked_for_are_ignored(tmp_path):
     assert inbound.path.stat().st_size == 0
 
 
-def test_peers_take_turns_and_repeats_are_sent_once(tmp_path):
-    _, inbound, outbound = endpoints(tmp_path, 17 * CHUNK_BYTES)
-    for peer, chunks in ("a", range(16)), ("a", (15, 16, 99)), ("b", (3, 3)):
-        outbound.add(peer, Want(inbound.blob.sha256, tuple(chunks)), inbound.blob, tmp_path / "source")
-    sent = [outbound.pop() for _ in range(18)]
-    assert [(peer, chunk.index) for peer, chunk in sent] == [*(("a", n) for n in range(16)), ("b", 3), ("a", 16)]
+def test_the_first_to_ask_goes_first_and_repeats_are_sent_once(tmp_path):
+    _, inbound, outbound = endpoints(tmp_path, 4 * CHUNK_BYTES)
+
+    def ask(**wants):
+        for peer, chunks in wants.items():
+            outbound.add(peer, Want(inbound.blob.sha256, chunks), inbound.blob, tmp_path / "source")
+
+    def sent(count):
+        return [f"{peer}{chunk.index}" for peer, chunk in (outbound.pop() for _ in range(count))]
+
+    ask(c=(0, 0, 99), b=(0, 1, 2), a=(0,))
+    assert sent(2) == ["c0", "b0"]
+    ask(c=(1, 2), b=(1,))
+    assert sent(1) == ["c1"]
+    outbound.forget("c")
+    ask(c=(3,))
+    assert sent(4) == ["b1", "b2", "a0", "c3"]
     assert not outbound
 
 
