@@ -12,7 +12,7 @@ from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
 
-MAX_WAITING_BYTES, MAX_SENDERS_BYTES, MIN_LETTER_BYTES = 2**26, 2**22, 2**10
+MAX_WAITING_BYTES, MAX_SENDERS_BYTES, MIN_LETTER_BYTES = 2**26, 2**23, 2**10
 MAX_TOPIC_BYTES = 256
 # What a device may send in a second. Each kind is charged about what it costs to handle.
 CREDIT = 10_000

@@ -16,12 +16,12 @@ from fedwatt_wire.schema import (
     matching,
 )
 
-CHUNK_BYTES = 64 * 1024
+CHUNK_BYTES = 120 * 1024  # each costs CPU time, but some brokers take no packet over 128 kB
 MAX_WANTED_CHUNKS = 32
 MAX_BLOB_BYTES = 2**32
 HELLO_EVERY_S = 20.0
 SNAPSHOT_EVERY_S = 3.0
-MAX_TRANSFER_GAP_S = 10.0
+MAX_TRANSFER_GAP_S = 20.0  # a chunk at 50 kbit/s
 RADIO_TAIL_S = 0.5
 
 NAME = matching(

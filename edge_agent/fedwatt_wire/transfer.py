@@ -65,7 +65,7 @@ class Inbound:
         self._unasked = deque(_missing(blob, path) if self.is_resumed else range(chunk_count(blob)))
         self._awaited: set[int] = set()
         self._heard_s = self._nudged_s = 0.0
-        self._gap_s = 0.5
+        self._gap_s = 1.0
         self._backoff = 1.0
         # Chunks mostly come in order, and are hashed while they are at hand.
         self._digest, self._hashed = hashlib.sha256(), 0
@@ -110,11 +110,10 @@ class Inbound:
     def accept(self, chunk: Chunk, now_s: float) -> None:
         """Store a chunk that was asked for; ignore any other."""
         offset = chunk.index * CHUNK_BYTES
-        if (
-            chunk.sha256 != self.blob.sha256
-            or chunk.index not in self._awaited
-            or len(chunk.data) != min(CHUNK_BYTES, self.blob.size_bytes - offset)
-        ):
+        if chunk.sha256 != self.blob.sha256 or len(chunk.data) != min(CHUNK_BYTES, self.blob.size_bytes - offset):
+            return
+        if chunk.index not in self._awaited:
+            self._nudged_s = now_s  # what we wait for is behind this repeat, so asking again would only add more
             return
         _write_chunk(self.path, chunk)
         if chunk.index == self._hashed:

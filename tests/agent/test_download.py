@@ -35,7 +35,7 @@ def test_downloads_resume_and_mend_and_old_files_go(tmp_path, exported):
     whole = cache.path(blob).read_bytes()
     for kept, cost_bytes in (
         (whole, 0),
-        (whole[: 90 * CHUNK_BYTES + 5], len(whole) - 90 * CHUNK_BYTES),
+        (whole[: 40 * CHUNK_BYTES + 5], len(whole) - 40 * CHUNK_BYTES),
         (b"x" * 9 + whole[9:], len(whole)),
         (b"x" * 9 + whole[9:CHUNK_BYTES], 2 * len(whole) - CHUNK_BYTES),
     ):
@@ -50,7 +50,7 @@ def test_new_weights_take_the_file_of_the_old_and_still_resume_after_a_restart(t
     download(bundle, cache)
     old = cache.path(bundle.manifest.files[WEIGHTS_FILE]).stat()
     weights = Random(0).randbytes(old.st_size)
-    begun_bytes = download(bundle, cache, weights, lambda index: index < 50 and index != 7)
+    begun_bytes = download(bundle, cache, weights, lambda index: index < 30 and index != 7)
     assert 0 < begun_bytes == len(weights) - download(bundle, Cache(tmp_path), weights)
     assert cache.path(blob_of(weights)).stat().st_ino == old.st_ino
     assert len(list(tmp_path.iterdir())) == 4  # manifest, graph, frozen, weights

@@ -7,7 +7,7 @@ import struct
 
 import paho.mqtt.client as mqtt
 
-CHUNK = 65536
+CHUNK = 122_880
 DEVICE = {
     "model": "Puppet [bold]",
     "country": "FR",

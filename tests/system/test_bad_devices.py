@@ -53,7 +53,7 @@ def test_a_flood_is_dropped_and_the_others_train_on(fleet):
     flooder.hello = lambda: None
     for _ in range(100):
         flooder.send("hello", {"device": DEVICE, "padding": "x" * 60_000, "idle": "busy"})
-    flooder.send("chunk", np.zeros(100_000, np.uint8).tobytes())
+    flooder.send("chunk", np.zeros(125_000, np.uint8).tobytes())
     coordinator.says("dropping messages from 'flooder': it sends too many")
     coordinator.says("they are too large")
     before = len(fleet.sessions("a"))

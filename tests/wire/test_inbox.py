@@ -23,7 +23,7 @@ def test_a_device_has_a_rate_of_its_own(monkeypatch):
 def test_neither_one_device_nor_many_can_fill_the_memory():
     box = inbox.Inbox(limits_senders=True)
     put(box, "loud", "chunk", 500, 2**16)
-    assert len(box.take()) == 65
+    assert len(box.take()) == 129
     for number in range(2000):
         put(box, f"d{number}", "chunk", 1, 2**16)
     assert len(box.take()) == 1024

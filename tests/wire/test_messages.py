@@ -64,7 +64,7 @@ def test_a_damaged_chunk_is_never_taken_for_the_original(data, position):
     ("kind", "payload"),
     [
         ("call", b"[" * 60_000),
-        ("call", b'{"run": "a"}' + b" " * 70_000),
+        ("call", b'{"run": "a"}' + b" " * 130_000),
         ("call", b'{"run": "../../x"}'),
         ("call", b'{"run": "a\\n"}'),
         ("release", b'{"session": "a", "verdict": "b", "detail": "\\u001b[2J"}'),

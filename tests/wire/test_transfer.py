@@ -33,13 +33,14 @@ def test_a_blob_arrives_whole_despite_loss_duplicates_and_reordering(tmp_path, s
     assert inbound.path.read_bytes() == data
 
 
-def test_a_slow_link_is_not_flooded_with_repeats(tmp_path):
+@pytest.mark.parametrize("chunk_s", [2, 5, 10, 20])  # down to 50 kbit/s
+def test_a_slow_link_is_not_flooded_with_repeats(tmp_path, chunk_s):
     data, inbound, _ = endpoints(tmp_path, 30 * CHUNK_BYTES)
     asked, sent = [], 0
     for now_s in range(1, 1000):
         asked += want.chunks if (want := inbound.want(now_s)) else ()
         assert len(asked) - sent <= 12
-        if now_s % 5 == 0 and sent < len(asked):  # 100 kbit/s
+        if now_s % chunk_s == 0 and sent < len(asked):
             index, sent = asked[sent], sent + 1
             inbound.accept(Chunk(inbound.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), now_s)
     assert inbound.is_intact()
@@ -80,12 +81,17 @@ def test_the_first_to_ask_goes_first_and_repeats_are_sent_once(tmp_path):
 
 
 def test_a_transfer_resumes_with_only_what_is_missing(tmp_path):
-    data, first, outbound = endpoints(tmp_path, 5 * CHUNK_BYTES + 1)
-    outbound.add("peer", first.want(0), first.blob, tmp_path / "source")
-    for chunk in [outbound.pop()[1] for _ in range(4)][::2]:
-        first.accept(chunk, 0)
+    data, first, _ = endpoints(tmp_path, 5 * CHUNK_BYTES + 1)
+
+    def pull(inbound, lost=()):
+        asked = []
+        while want := inbound.want(0):
+            asked += want.chunks
+            for index in set(want.chunks) - set(lost):
+                inbound.accept(Chunk(inbound.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), 0)
+        return asked
+
+    pull(first, lost=(1, 3, 4, 5))
     second = Inbound(first.blob, first.path, resumes=True)
-    assert second.want(0).chunks == (1, 3, 4, 5)
-    for index in 1, 3, 4, 5:
-        second.accept(Chunk(first.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), 0)
+    assert pull(second) == [1, 3, 4, 5]
     assert second.is_intact()

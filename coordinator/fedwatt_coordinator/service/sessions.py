@@ -10,8 +10,8 @@ from fedwatt_coordinator.estimates import Sighting, most_bytes
 from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
 from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 
-# Mosquitto silently drops what exceeds 1,000 queued messages for one client.
-MAX_CHUNKS_IN_FLIGHT = 768
+# Within our inbox, and the 1,000 messages that Mosquitto queues for one client before it drops them in silence.
+MAX_CHUNKS_IN_FLIGHT = 512
 
 
 @dataclass
