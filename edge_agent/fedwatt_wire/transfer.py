@@ -5,7 +5,8 @@ import heapq
 import os
 from collections import deque
 from collections.abc import Iterator
-from itertools import count
+from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 
 from fedwatt_wire.files import holds
@@ -63,7 +64,8 @@ class Inbound:
         self.blob, self.path = blob, path
         self.is_resumed = resumes and path.exists() and 0 < path.stat().st_size <= blob.size_bytes
         self._unasked = deque(_missing(blob, path) if self.is_resumed else range(chunk_count(blob)))
-        self._awaited: set[int] = set()
+        self._awaited: dict[int, None] = {}  # in the order of asking, which is that of sending
+        self._overtaken: set[int] = set()
         self._heard_s = self._nudged_s = 0.0
         self._gap_s = 1.0
         self._backoff = 1.0
@@ -94,7 +96,10 @@ class Inbound:
         if self._awaited and now_s - max(self._heard_s, self._nudged_s) >= self._patience_s():
             self._nudged_s = now_s
             self._backoff = min(self._backoff * 2, MAX_PATIENCE_S)
-            return Want(self.blob.sha256, tuple(sorted(self._awaited)))
+            # The link may only be slow. If the others are lost, this one overtakes them.
+            return self._ask([next(reversed(self._awaited))])
+        if self._overtaken:
+            return self._ask(sorted(self._overtaken))
         # About two seconds of data: more would hold up the keepalive on a slow link.
         window = min(limit, max(2, int(2 / max(self._gap_s, 0.01))))
         if len(self._awaited) > window // 2:
@@ -104,8 +109,7 @@ class Inbound:
             return None
         if not self._awaited:
             self._heard_s = now_s
-        self._awaited.update(fresh)
-        return Want(self.blob.sha256, tuple(fresh))
+        return self._ask(fresh)
 
     def accept(self, chunk: Chunk, now_s: float) -> None:
         """Store a chunk that was asked for; ignore any other."""
@@ -119,12 +123,28 @@ class Inbound:
         if chunk.index == self._hashed:
             self._digest.update(chunk.data)
             self._hashed += 1
-        self._awaited.remove(chunk.index)
+        self._overtaken.update(takewhile(lambda index: index != chunk.index, self._awaited))
+        self._overtaken.discard(chunk.index)
+        del self._awaited[chunk.index]
         self._gap_s += (now_s - self._heard_s - self._gap_s) / 2
         self._heard_s, self._backoff = now_s, 1.0
 
+    def _ask(self, indices: list[int]) -> Want:
+        for index in indices:
+            self._awaited[index] = self._awaited.pop(index, None)
+        self._overtaken.difference_update(indices)
+        return Want(self.blob.sha256, tuple(indices))
+
     def _patience_s(self) -> float:
         return min(max(MIN_PATIENCE_S, 4 * self._gap_s) * self._backoff, MAX_PATIENCE_S)
+
+
+@dataclass
+class _Peer:
+    rank: int
+    owed: dict[tuple[str, int], Path] = field(default_factory=dict)
+    blobs: set[Blob] = field(default_factory=set)
+    credit: int = MAX_WANTED_CHUNKS  # chunks that it may have at this rank: its files once, and some repeats
 
 
 class Outbound:
@@ -134,31 +154,36 @@ class Outbound:
     """
 
     def __init__(self) -> None:
-        self._owed: dict[str, dict[tuple[str, int], Path]] = {}
-        self._ranks: dict[str, int] = {}
-        self._next_rank = count()
+        self._peers: dict[str, _Peer] = {}
+        self._ranks = count()
         self._queue: list[tuple[int, str]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._owed)
+        return bool(self._queue)
 
-    def add(self, peer: str, want: Want, blob: Blob, path: Path) -> None:
+    def add(self, name: str, want: Want, blob: Blob, path: Path) -> None:
+        peer = self._peers.setdefault(name, _Peer(next(self._ranks)))
+        if blob not in peer.blobs:
+            peer.blobs.add(blob)
+            peer.credit += chunk_count(blob)
         for index in want.chunks:
-            if index < chunk_count(blob) and len(self._owed.get(peer, ())) < 2 * MAX_WANTED_CHUNKS:
-                if peer not in self._owed:
-                    heapq.heappush(self._queue, (self._ranks.setdefault(peer, next(self._next_rank)), peer))
-                self._owed.setdefault(peer, {})[blob.sha256, index] = path
+            if index < chunk_count(blob) and len(peer.owed) < 2 * MAX_WANTED_CHUNKS:
+                if not peer.owed:
+                    heapq.heappush(self._queue, (peer.rank, name))
+                peer.owed[blob.sha256, index] = path
 
-    def forget(self, peer: str) -> None:
-        rank = self._ranks.pop(peer, 0)
-        if self._owed.pop(peer, None):
-            self._queue.remove((rank, peer))
+    def forget(self, name: str) -> None:
+        if (peer := self._peers.pop(name, None)) and peer.owed:
+            self._queue.remove((peer.rank, name))
             heapq.heapify(self._queue)
 
     def pop(self) -> tuple[str, Chunk]:
-        owed = self._owed[peer := self._queue[0][1]]
-        sha256, index = next(iter(owed))
-        path = owed.pop((sha256, index))
-        if not owed:
-            del self._owed[heapq.heappop(self._queue)[1]]
-        return peer, Chunk(sha256, index, _read_chunk(path, index))
+        peer = self._peers[name := heapq.heappop(self._queue)[1]]
+        sha256, index = next(iter(peer.owed))
+        path = peer.owed.pop((sha256, index))
+        peer.credit -= 1
+        if not peer.credit:
+            peer.rank, peer.credit = next(self._ranks), MAX_WANTED_CHUNKS
+        if peer.owed:
+            heapq.heappush(self._queue, (peer.rank, name))
+        return name, Chunk(sha256, index, _read_chunk(path, index))

@@ -47,6 +47,31 @@ def test_a_slow_link_is_not_flooded_with_repeats(tmp_path, chunk_s):
     assert len(asked) <= 38
 
 
+def test_a_pause_costs_one_chunk_a_try_and_a_lost_window_is_asked_for_at_once(tmp_path):
+    data, inbound, _ = endpoints(tmp_path, 100 * CHUNK_BYTES)
+    asked = []
+
+    def arrives(index, now_s):
+        inbound.accept(Chunk(inbound.blob.sha256, index, data[index * CHUNK_BYTES :][:CHUNK_BYTES]), now_s)
+
+    for _ in range(20):
+        asked += want.chunks if (want := inbound.want(0)) else ()
+        arrives(asked.pop(0), 0)
+    assert len(asked) > 10
+    assert [inbound.want(now_s).chunks for now_s in (5, 15)] == [(asked[-1],)] * 2
+    arrives(asked.pop(), 15)
+    assert inbound.want(15).chunks == tuple(asked)
+
+
+def test_a_peer_that_asks_again_and_again_does_not_starve_the_next(tmp_path):
+    _, inbound, outbound = endpoints(tmp_path, 4 * CHUNK_BYTES)
+    served = []
+    for peer in "greedy", "honest", *["greedy"] * 50:
+        outbound.add(peer, Want(inbound.blob.sha256, (0, 1, 2, 3)), inbound.blob, tmp_path / "source")
+        served.append(outbound.pop()[0])
+    assert served.index("honest") == 4 + MAX_WANTED_CHUNKS
+
+
 def test_chunks_that_were_not_asked_for_are_ignored(tmp_path):
     _, inbound, _ = endpoints(tmp_path, 10)
     inbound.want(0)

@@ -1,6 +1,7 @@
 """Drives the engine: turns messages into its events, and its actions into messages and stored state."""
 
 import errno
+import functools
 import logging
 import secrets
 import sqlite3
@@ -68,9 +69,12 @@ class Coordinator:
         return Vitals(self._link.is_online, time.monotonic() - self._beat_s, self._link.dropped)
 
     def serve(self, on_start: Callable[[], None] | None = None) -> str | None:
-        """Return the stop rule that was met, or None if `stop` came first. A failed start never calls `on_start`."""
+        """Return the stop rule that was met, or None if `stop` came first.
+
+        `on_start` is called once, when the run is served or waits for its broker.
+        """
         try:
-            return self._serve(on_start)
+            return self._serve(functools.cache(on_start or (lambda: None)))
         except (OSError, sqlite3.OperationalError) as error:
             is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             if not (is_full or (isinstance(error, sqlite3.OperationalError) and "disk" in str(error))):
@@ -80,7 +84,7 @@ class Coordinator:
                 "free some space, and the same command resumes the run"
             ) from None
 
-    def _serve(self, on_start: Callable[[], None] | None) -> str | None:
+    def _serve(self, announce: Callable[[], None]) -> str | None:
         cpu_s = time.process_time()
         self._run = run = ServedRun(self._task, self._out)
         self._intake = Intake(run, self._sessions, self._now_s)
@@ -95,15 +99,14 @@ class Coordinator:
             self._dispatch(run.committed())
             self._dispatch(events.Tick(run.co2e_g))
             if not self._engine.is_finished:
-                self._connect()
+                self._connect(announce)
                 with closing(self._link):
                     claim.claim_fleet(self._link, self._instance, self._fleet)
-                    if on_start:
-                        on_start()
+                    announce()
                     self._serve_fleet()
         return self._stop_reason
 
-    def _connect(self) -> None:
+    def _connect(self, announce: Callable[[], None]) -> None:
         """For a new run, a broker that does not answer is a typing error. After a power cut it may be late."""
         is_waiting = False
         while not self._stopping:
@@ -114,6 +117,7 @@ class Coordinator:
                 if not self._run.db.devices():
                     raise
                 if not is_waiting:
+                    announce()
                     log.warning("%s; waiting for it", error)
                 is_waiting = True
 

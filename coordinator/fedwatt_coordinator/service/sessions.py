@@ -10,8 +10,8 @@ from fedwatt_coordinator.estimates import Sighting, most_bytes
 from fedwatt_wire.messages import MAX_WANTED_CHUNKS, Assign, Blob, Chunk, Device, Offer, Want
 from fedwatt_wire.transfer import Inbound, Outbound, chunk_count
 
-# Within our inbox, and the 1,000 messages that Mosquitto queues for one client before it drops them in silence.
-MAX_CHUNKS_IN_FLIGHT = 512
+# With repeats, within our inbox and what Mosquitto queues for one client before it drops messages in silence.
+MAX_CHUNKS_IN_FLIGHT = 400
 
 
 @dataclass
