@@ -223,6 +223,19 @@ def test_init_again_keeps_the_authority_and_the_devices(tmp_path):
     assert not await_broker(folder)
 
 
+def test_a_broker_that_is_killed_as_it_starts_gets_two_more_tries(tmp_path, monkeypatch):
+    folder = FleetFolder(tmp_path / "fleet")
+    folder.init("default", ["127.0.0.1"], port := free_port(), None)
+    script = f'echo >> "$0.tries"; [ $(wc -l < "$0.tries") -le 5 ] && kill -9 $$; exec {find_mosquitto()} "$@"'
+    (tmp_path / "mosquitto").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "mosquitto").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(FedwattError, match="ended by signal 9"), Supervisor(folder).running():
+        pass
+    with Supervisor(folder).running(), socket.create_connection(("127.0.0.1", port)):
+        assert len((tmp_path / "mosquitto.tries").read_text()) == 6
+
+
 def test_a_change_that_the_broker_cannot_take_is_undone(tmp_path):
     folder = FleetFolder(tmp_path / "fleet")
     before = folder.init("default", ["localhost"], free_port(), None)

@@ -27,7 +27,7 @@ from fedwatt_wire.schema import as_text
 log = logging.getLogger(__name__)
 
 POLL_S, RETRY_S, START_WITHIN_S, PATIENCE_S = 0.1, 2.0, 20.0, 30.0
-MAX_OPEN_FILES = 100_000
+MAX_OPEN_FILES, START_TRIES = 100_000, 3
 APPLIED_FILE = "applied"
 ENVIRONMENT = {"MALLOC_TOP_PAD_": str(2**23)}  # or glibc gets new pages for every chunk
 _PR_SET_PDEATHSIG = 1
@@ -45,6 +45,10 @@ def _in_child() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, MAX_OPEN_FILES), hard))
+
+
+class _KilledError(FedwattError):
+    """Unlike a bad setting, this may not happen again."""
 
 
 class _Mosquitto:
@@ -65,7 +69,7 @@ class _Mosquitto:
             env=ENVIRONMENT | dict(os.environ),
         )
         self._lines, said = map(as_text, self.process.stdout or ()), []
-        deadline = threading.Timer(START_WITHIN_S, self.process.kill)
+        start_s, deadline = time.monotonic(), threading.Timer(START_WITHIN_S, self.process.kill)
         deadline.start()
         for line in self._lines:
             if line.endswith(" running"):
@@ -73,8 +77,10 @@ class _Mosquitto:
                 threading.Thread(target=self._relay, daemon=True).start()
                 return
             said.append(line)
+        is_late = time.monotonic() - start_s >= START_WITHIN_S
         deadline.cancel()
-        self.process.wait()
+        if (status := self.process.wait()) < 0 and not is_late:
+            raise _KilledError(f"Mosquitto was ended by signal {-status} as it started; see the system's log for why")
         cause = " ".join([line for line in said if "error" in line.lower()][:2]) or "it never logged that it runs"
         fix = (
             "if a port is taken or needs root, choose another with `fedwatt init --port` or `--wss-port`"
@@ -92,6 +98,13 @@ class _Mosquitto:
     def stop(self) -> None:
         self.process.kill()  # it stores nothing
         self.process.wait()
+
+
+def _start(folder: FleetFolder) -> _Mosquitto:
+    for _ in range(START_TRIES - 1):
+        with suppress(_KilledError):
+            return _Mosquitto(folder)
+    return _Mosquitto(folder)
 
 
 def _needs_restart(old: Register, new: Register) -> bool:
@@ -150,7 +163,7 @@ class Supervisor:
             )
         stat = self._folder.register_file.stat()
         if self._stamp == (stamp := (stat.st_ino, stat.st_mtime_ns)):
-            self._child = self._child or _Mosquitto(self._folder)
+            self._child = self._child or _start(self._folder)
             return
         sha256, old = blob_at(self._folder.register_file).sha256, self._register
         new = self._folder.configure_broker()
@@ -161,7 +174,7 @@ class Supervisor:
             self._child.process.send_signal(signal.SIGHUP)
         else:
             try:
-                self._child = _Mosquitto(self._folder)
+                self._child = _start(self._folder)
             except FedwattError as error:
                 self._folder.write(self._folder.broker_folder / APPLIED_FILE, f"{sha256}{error}".encode())
                 raise
