@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 from contextlib import closing
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from tests.support.samples import EXAMPLES
 
 # Tests run side by side, and PyTorch's idle threads would spin on each other's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # or the collector takes an eighth of each export
 os.environ["FEDWATT_REQUIRE"] = "none"  # or agents on a laptop would wait for it to be left alone
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
