@@ -31,7 +31,6 @@ from fedwatt_export.inspection.free_length import LengthRequest, build_at_best_l
 from fedwatt_export.inspection.model_runner import LossFn
 from fedwatt_export.inspection.preparation import prepared
 from fedwatt_export.model_spec import ModelSpec
-from fedwatt_export.prefix.native import native_frozen_layers
 from fedwatt_export.prefix.stage import add_prefix, finish_prefix
 from fedwatt_export.pretrained.adapter import AdapterSource, find_adapter
 from fedwatt_export.pretrained.made_up_example import made_up_example, with_labels
@@ -41,8 +40,7 @@ from fedwatt_export.text.layout import describe_text, pad_id, text_in_words
 from fedwatt_export.text.tokenizer import find_tokenizer
 from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_export.tracing.cost_model import count_operations, peak_bytes
-from fedwatt_export.tracing.evaluation import trace_evaluation
-from fedwatt_export.tracing.training_step import trace_training
+from fedwatt_export.tracing.runtimes import trace_for_runtimes
 from fedwatt_export.verification.parity import Parity
 from fedwatt_wire import manifest as bundle_format
 from fedwatt_wire.bundle import Bundle
@@ -144,17 +142,16 @@ def _build(
     `described` holds further fields of the manifest, and `extra_files` further files. Neither depends on
     the graphs.
     """
-    with native_frozen_layers(spec, runtimes):
-        report("Tracing the training step")
-        step = trace_training(spec)
-        report("Tracing the evaluation")
-        evaluation = trace_evaluation(spec, step, is_table=schema is not None)
+    steps, evaluation = trace_for_runtimes(spec, runtimes, is_table=schema is not None)
+    step = steps.get("onnx") or steps["executorch"]  # the manifest gives the costs of this one
     # The parity check also tries these batch sizes, at which the model's Python code could take another branch.
-    batch_sizes = step.branch_batch_sizes | evaluation.branch_batch_sizes
-    lengths = lengths_to_check(spec.example, step.branch_lengths | evaluation.branch_lengths)
+    batch_sizes = evaluation.branch_batch_sizes.union(*(each.branch_batch_sizes for each in steps.values()))
+    branch_lengths = evaluation.branch_lengths.union(*(each.branch_lengths for each in steps.values()))
+    lengths = lengths_to_check(spec.example, branch_lengths)
     report("Converting the graphs")
     # Every graph of the bundle must be in this list, as devices fetch only the frozen tensors that these read.
-    graphs = [*step.graphs.values(), evaluation.graph, *filter(None, [evaluation.predict_graph])]
+    training = {id(graph): graph for each in steps.values() for graph in each.graphs.values()}  # runtimes may share one
+    graphs = [*training.values(), evaluation.graph, *filter(None, [evaluation.predict_graph])]
     store = FrozenStore(spec.describe(step.frozen), spec.arrays(step.frozen))
     fold(graphs, store)
     folder.mkdir()
@@ -201,14 +198,15 @@ def _build(
         max_batch = planned_batch(manifest, max_batch)
         manifest = replace(manifest, executorch_max_batch=max_batch)
         batch_sizes.add(max_batch)
-        for kind, graph in step.graphs.items():
+        for kind, graph in steps["executorch"].graphs.items():
             files[graph_file("executorch", kind)] = to_executorch(graph, manifest, max_batch)
     manifest = replace(manifest, files={name: blob_of(data) for name, data in files.items()} | streamed)
     # The check needs a bundle on disk. It also gives the known answers: PyTorch's results for a few steps on made-up
     # data, by which a device tests its runtime. They are then added to the manifest.
     max_abs_diff, answers = Parity(spec, _write(folder, manifest, files), batch_sizes, lengths).check()
     bundle = _write(folder, replace(manifest, known_answers=answers), {})
-    bundle = _updated(bundle, add_prefix(spec, bundle, step.graphs, evaluation.graph))
+    if all(each is step for each in steps.values()):  # as it is whenever ExecuTorch would gain from a prefix
+        bundle = _updated(bundle, add_prefix(spec, bundle, step.graphs, evaluation.graph))
     if quantize:
         bundle = _updated(bundle, quantized(spec, bundle, store))
     _updated(bundle, finish_prefix(spec, bundle))

@@ -20,11 +20,11 @@ from torch.utils._pytree import tree_map
 
 from fedwatt_export.decompositions.masks import MASK_ARGUMENTS, first_equal_mask
 from fedwatt_export.decompositions.range_checks import RANGE_CHECKS, RangeChecker
-from fedwatt_export.decompositions.registry import LAYERS, OPERATORS, Registry, built_in
+from fedwatt_export.decompositions.registry import LAYERS, OPERATORS, Registry, built_in, traced_runtime
 from fedwatt_export.graph import aten
 
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")  # which registers its decompositions
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    import_module(_module.name)  # which registers its decompositions
 
 # PyTorch's default table of decompositions leaves these operators whole, but it has decompositions for them too.
 _ALSO_DECOMPOSED = """
@@ -38,7 +38,8 @@ _ALSO_DECOMPOSED = """
 def operator_decompositions(native: Container[Any]) -> Registry:
     """Return our operator decompositions, and PyTorch's own for the operators that are not `native` to the runtimes."""
     table = {**core_aten_decompositions(), **get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED])}
-    return {operator: function for operator, function in table.items() if operator not in native} | OPERATORS
+    needed = {operator: function for operator, function in table.items() if operator not in native}
+    return needed | OPERATORS | traced_runtime.get().operators
 
 
 @contextmanager
@@ -49,6 +50,7 @@ def using_layer_decompositions(layer: Callable[[], str]) -> Iterator[None]:
     """
     # `depth` counts the calls of `kernel` that are under way, so it is 0 when the model itself calls an operator.
     check, shared_mask, depth = RangeChecker(layer), partial(first_equal_mask, {}), 0
+    layers = LAYERS | traced_runtime.get().layers
 
     def kernel(operator: Any, *args: Any, **kwargs: Any) -> Any:
         """Run in place of PyTorch's autograd kernel for `operator`."""
@@ -64,7 +66,7 @@ def using_layer_decompositions(layer: Callable[[], str]) -> Iterator[None]:
         depth += 1
         try:
             # A decomposition returns NotImplemented for arguments that it does not suit. PyTorch's kernel then runs.
-            decomposition = LAYERS.get(operator) or operator.py_kernels.get(DispatchKey.Autograd)
+            decomposition = layers.get(operator) or operator.py_kernels.get(DispatchKey.Autograd)
             result = decomposition(*args, **kwargs) if decomposition else NotImplemented
             return built_in(operator, *args, **kwargs) if result is NotImplemented else result
         finally:
@@ -73,7 +75,7 @@ def using_layer_decompositions(layer: Callable[[], str]) -> Iterator[None]:
     with ExitStack() as stack:
         # Make `kernel` each operator's autograd kernel on the CPU. PyTorch caches its choice of kernel, so the cache is
         # cleared both now and on leaving.
-        for operator in {*LAYERS, *RANGE_CHECKS, *MASK_ARGUMENTS}:
+        for operator in {*layers, *RANGE_CHECKS, *MASK_ARGUMENTS}:
             operator._dispatch_cache.clear()
             stack.callback(operator._dispatch_cache.clear)
             stack.enter_context(patch.dict(operator.py_kernels, {DispatchKey.AutogradCPU: partial(kernel, operator)}))

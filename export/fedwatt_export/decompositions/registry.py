@@ -4,9 +4,14 @@ A *layer decomposition* (`@decomposes_layer`) replaces an operator before autogr
 how the decomposition is written. An *operator decomposition* (`@decomposes`) rewrites an operator of the forward or the
 backward pass after autograd. Either takes the operator's own arguments, and may return NotImplemented for those that it
 does not suit. The operator then stays as it is.
+
+Those two decorators serve every runtime. `@ONNX.decomposes_layer`, `@EXECUTORCH.decomposes` and so on register a
+decomposition for one runtime alone, where it takes the place of any common one for that operator.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from torch._C import DispatchKey
@@ -32,6 +37,31 @@ LAYERS: Registry = {}
 OPERATORS: Registry = {}
 decomposes_layer = registrar(LAYERS)
 decomposes = registrar(OPERATORS)
+
+
+class RuntimeDecompositions:
+    """The decompositions that only one runtime gets."""
+
+    def __init__(self) -> None:
+        self.layers: Registry = {}
+        self.operators: Registry = {}
+        self.decomposes_layer = registrar(self.layers)
+        self.decomposes = registrar(self.operators)
+
+
+ONNX = RuntimeDecompositions()
+EXECUTORCH = RuntimeDecompositions()
+traced_runtime = ContextVar("traced_runtime", default=ONNX)
+
+
+@contextmanager
+def tracing_for(runtime: RuntimeDecompositions) -> Iterator[None]:
+    """Give the traces inside this block the decompositions of `runtime`. Outside one, they get those of ONNX."""
+    token = traced_runtime.set(runtime)
+    try:
+        yield
+    finally:
+        traced_runtime.reset(token)
 
 
 def built_in(operator: Any, *args: Any, **kwargs: Any) -> Any:

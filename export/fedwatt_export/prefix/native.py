@@ -4,7 +4,7 @@ Their decompositions are built for a quick backward pass. For a forward pass wit
 faster with its own operators: it folds BatchNorm into the convolution, and keeps a stack of layers in a blocked layout.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from fedwatt_export.decompositions.registry import LAYERS, built_in
+from fedwatt_export.decompositions.registry import LAYERS, ONNX, built_in
 from fedwatt_export.graph import Sizes, aten, per_axis
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.to_onnx.builder import Builder
@@ -75,14 +75,14 @@ def _native_if_frozen(native: Callable[..., Any], decomposition: Callable[..., A
 
 
 @contextmanager
-def native_frozen_layers(spec: ModelSpec, runtimes: Sequence[str]) -> Iterator[None]:
-    """Trace with native layers inside this block, if the model has a frozen convolution.
+def native_frozen_layers(spec: ModelSpec) -> Iterator[None]:
+    """Trace for ONNX with native layers inside this block, if the model has a frozen convolution.
 
     ExecuTorch has quick kernels only for weights that are part of its program, so it keeps the decompositions.
     """
     trained = {name.rpartition(".")[0] for name in spec.trained}
     layers = spec.model.named_modules()
     has_frozen = any(isinstance(layer, nn.modules.conv._ConvNd) and name not in trained for name, layer in layers)
-    natives = _NATIVE if has_frozen and "executorch" not in runtimes else {}
-    with patch.dict(LAYERS, {op: partial(_native_if_frozen, native, LAYERS[op]) for op, native in natives.items()}):
+    natives, usual = _NATIVE if has_frozen else {}, LAYERS | ONNX.layers
+    with patch.dict(ONNX.layers, {op: partial(_native_if_frozen, native, usual[op]) for op, native in natives.items()}):
         yield

@@ -1,0 +1,1 @@
+"""The decompositions that only ExecuTorch gets."""
