@@ -5,7 +5,6 @@ tensor*, which has a shape and a type but no values. A size that depends on the 
 its sequences, is a symbolic integer. Every other size is *static*, a plain `int`.
 """
 
-import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true, sym_eq
 
 from fedwatt_wire.manifest import Noise
@@ -155,21 +155,32 @@ def insert(before: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
         node = before.graph.call_function(operator, args, kwargs)
     fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), value_of)
     # All fake tensors of a graph share one fake mode, so that of the first node will do.
-    with value_of(next(iter(before.graph.nodes))).fake_mode:
-        node.meta["val"] = operator(*fake_args, **fake_kwargs)
+    node.meta["val"] = value_of(next(iter(before.graph.nodes))).fake_mode.result(operator, fake_args, fake_kwargs)
     return node
+
+
+def module_of(constants: torch.nn.Module, graph: torch.fx.Graph) -> GraphModule:
+    """Return a module for `graph`, with the `constants` that it reads. Its Python code is written only if it is run."""
+    return _LazyGraphModule(constants, graph)
 
 
 def prune(module: GraphModule) -> None:
     """Remove every node that no result needs. That includes assertions about sizes, which devices do not run."""
-    # The lambda says which nodes must stay even if nothing uses them.
-    module.graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    for node in reversed(module.graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output"):
+            module.graph.erase_node(node)
 
 
 def with_results(module: GraphModule, indices: Sequence[int]) -> GraphModule:
     """Return a copy of the graph that computes only the results at `indices`. It keeps every input."""
-    part = GraphModule(module, copy.deepcopy(module.graph))
-    results = results_of(part)
-    part.graph.output_node().args = ([results[index] for index in indices],)
-    prune(part)
-    return part
+    results = results_of(module)
+    needed = {*inputs_of(module), *(results[index] for index in indices)}
+    for node in reversed(module.graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    graph, copies = torch.fx.Graph(), dict[Node, Node]()
+    for node in module.graph.nodes:
+        if node in needed:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[results[index]] for index in indices])
+    return module_of(module, graph)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from fedwatt_export.graph import aten, has_tag, is_in_place
+from fedwatt_export.tracing.recorder import Recorder
 
 # The operators that select by a mask, and which of their arguments may hold masks.
 MASK_ARGUMENTS = {
@@ -27,8 +27,7 @@ def first_equal_mask(seen: dict[Hashable, Tensor], value: Any) -> Any:
     """
     if not isinstance(value, Tensor) or value.dtype != torch.bool:
         return value
-    mode: Any = get_proxy_mode()
-    traced = get_proxy_slot(value, mode.tracer, None)
+    traced = Recorder.active().node_of(value)
     if traced is None:  # a constant
         return value
     # Number the nodes so that two share a number if they apply the same operator to equal arguments, with no in-place
@@ -36,10 +35,10 @@ def first_equal_mask(seen: dict[Hashable, Tensor], value: Any) -> Any:
     numbers: dict[Node, int] = {}
     known: dict[Hashable, int] = {}
     writes = 0
-    for node in mode.tracer.graph.nodes:
+    for node in traced.graph.nodes:
         if is_in_place(node):
             writes += 1
         arguments = repr(torch.fx.node.map_arg((node.args, node.kwargs), lambda source: f"#{numbers[source]}"))
         is_random = has_tag(node, torch.Tag.nondeterministic_seeded)
         numbers[node] = known.setdefault(node if is_random else (node.target, arguments, writes), len(known))
-    return seen.setdefault((numbers[traced.proxy.node], writes), value)
+    return seen.setdefault((numbers[traced], writes), value)

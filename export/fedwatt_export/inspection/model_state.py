@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from typing import Any, get_args
 
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fedwatt_export.errors import warn
 from fedwatt_wire.manifest import DType
@@ -57,7 +56,7 @@ class ModelState:
         replacements = {id(tensor): tensors[name] for name, tensor in tensors_of(model).items()}
 
         # A tensor that is a plain attribute is a constant, and must stay a real one while a trace runs.
-        with unset_fake_temporarily(), disable_proxy_modes_tracing():
+        with _disable_current_modes():
             self._attributes = {module: _copied(vars(module), replacements) for module in model.modules()}
         # A layer that the user put in evaluation mode inside a training model stays in that mode.
         # So the mode is set only for evaluation, or to train a model that is in evaluation mode as a whole.

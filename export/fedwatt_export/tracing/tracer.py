@@ -15,23 +15,21 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import GraphModule
 from torch.fx.experimental import symbolic_shapes as shapes
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedwatt_common.user_code import summary
 from fedwatt_export.decompositions import operator_decompositions, using_layer_decompositions
 from fedwatt_export.errors import ExportError, LengthError
+from fedwatt_export.fake_mode import MemoisingFakeMode
 from fedwatt_export.graph import (
     Graph,
     SymbolicSizes,
     depends_on_length,
     has_tag,
     inputs_of,
-    is_in_place,
     numbered,
     with_results,
 )
@@ -46,6 +44,7 @@ from fedwatt_export.pretrained.models import untraceable_settings_advice
 from fedwatt_export.to_onnx.operators import LOWERINGS
 from fedwatt_export.tracing.layer_attribution import LayerAttribution
 from fedwatt_export.tracing.noise import ExplicitNoise, noise_as_inputs
+from fedwatt_export.tracing.recorder import record
 from fedwatt_wire.manifest import Column, DType, Noise
 
 # A function that returns the context in which the model can be traced. `trace` passes one to the traced function.
@@ -112,17 +111,14 @@ def _fake_tensors(tensors: Sequence[Tensor], columns: Sequence[Column], sizes: s
     Those are the `columns`: the model's inputs and target. A fake tensor has a shape and a type, but no values.
     PyTorch's own symbolic tracing makes every dimension symbolic, but the fast decompositions need fixed shapes.
     """
-    mode = FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True)
-    mode.cache_enabled = False  # with symbolic sizes, a result takes longer to rebuild from the cache than to work out
-    fakes: list[Tensor] = []
-    for index, tensor in enumerate(tensors):
+    mode, fakes = MemoisingFakeMode(sizes), []
+    for tensor, column in zip(tensors, columns, strict=False):
         dims = [shapes.DimDynamic.STATIC] * tensor.ndim
-        if index < len(columns):
-            dims[0] = shapes.DimDynamic.DUCK  # equal sizes share one symbol
-            if columns[index].padding is not None:
-                dims[1] = shapes.DimDynamic.DUCK
+        dims[0] = shapes.DimDynamic.DUCK  # equal sizes share one symbol
+        if column.padding is not None:
+            dims[1] = shapes.DimDynamic.DUCK
         fakes.append(mode.from_tensor(tensor, symbolic_context=shapes.StatelessSymbolicContext(dims)))
-    return fakes
+    return fakes + [mode.shared(tensor) for tensor in tensors[len(columns) :]]
 
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
@@ -227,19 +223,11 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
         with _traceable(spec.model, len_scopes), layers, attribution.following(), ExplicitNoise():
             yield
 
-    def record(traced: Callable[..., Any]) -> GraphModule:
-        """Run `traced` on the fake tensors, and return the graph of the operators that it calls."""
-        module = make_fx(traced, decompositions, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*fakes)
-        module.graph.set_codegen(torch.fx.graph.CodeGen())  # take and return flat lists of tensors
-        return module
+    def run(*tensors: Tensor) -> list[Tensor]:
+        return function(tracing, tensors[:columns], tensors[columns:])
 
     try:
-        with enable_python_dispatcher():
-            module = record(lambda *args: function(tracing, args[:columns], args[columns:]))
-            # Later stages need a graph without in-place operators. Tracing again through `functionalize` removes them.
-            if any(map(is_in_place, module.graph.nodes)):
-                module.recompile()
-                module = record(torch.func.functionalize(module))
+        module = record(run, fakes, decompositions, attribution.note_operator)
     except _DATA_DEPENDENT as error:
         cause = "has a branch or shape that depends on the values of the data"
         fix = untraceable_settings_advice(spec.model) or "use masks and torch.where"
