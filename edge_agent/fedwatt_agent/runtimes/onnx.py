@@ -74,6 +74,8 @@ def _session(
     options.intra_op_num_threads = threads
     # The memory pattern optimisation keeps a second copy of every intermediate value, for no gain in speed.
     options.enable_mem_pattern = False
+    # Reuse would hold a dead value's buffer for the next value of its shape. The arena can give it to any value.
+    options.enable_mem_reuse = False
     # A thread that busy-waits drains the battery, and its CPU time would be counted as training.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     with explained(_LIBRARY):
