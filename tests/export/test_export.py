@@ -84,7 +84,7 @@ class Branching(nn.Linear):
         (FixedBatch(20, 4), "take the batch size from its input"),
         (nn.Sequential(Branching(20, 4)), r"layer '0' \(Branching\) has a branch or shape that depends on the values"),
         (nn.Sequential(nn.Linear(20, 4), Fn(torch.lgamma)), r"layer '1' \(Fn\) needs the operator aten.lgamma"),
-        (Fn(lambda x, layer: layer(x).cumprod(1), nn.Linear(20, 4)), r"Fn.forward .*aten.cumprod"),
+        (Fn(lambda x, layer: layer(x).digamma(), nn.Linear(20, 4)), r"Fn.forward .*aten.digamma"),
         (Fn(packed, nn.LSTM(4, 4, batch_first=True)), "pack_padded_sequence"),
         (Fn(lambda x, layer: torch.stack([layer(row) for row in x]), nn.Linear(20, 4)), "loops over the batch"),
         (Fn(lambda x, layer: layer(x) * (2 if x.size(0) > 100 else 1), nn.Linear(20, 4)), r"batch sizes \[101\]"),

@@ -85,7 +85,8 @@ def test_cuda_matches_the_cpu(exported, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_node_has_a_cuda_kernel(exported, name):
     for file in exported(name).folder.glob("*.onnx"):
-        graph = onnx.shape_inference.infer_shapes(onnx.load(file), check_type=True, strict_mode=True).graph
+        model = onnx.load(file, load_external_data=False)  # a prefix leaves its weights to the device
+        graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
         types = {
             value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)
         }

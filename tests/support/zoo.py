@@ -404,10 +404,70 @@ def mobilenet():
     )
 
 
+class LogMel(nn.Module):
+    """The logarithm of a power spectrogram, summed in triangular bands that widen with the frequency."""
+
+    def __init__(self, n_fft, hop, bands):
+        super().__init__()
+        self.n_fft, self.hop = n_fft, hop
+        mels = torch.log1p(torch.linspace(0, 8000, n_fft // 2 + 1) / 700)
+        distances = mels[:, None] / mels[-1] * (bands + 1) - torch.arange(1, bands + 1)
+        self.register_buffer("filters", (1 - distances.abs()).clamp(min=0))
+        self.register_buffer("window", torch.hann_window(n_fft))
+
+    def forward(self, x):
+        power = torch.stft(x, self.n_fft, self.hop, window=self.window, return_complex=True).abs().pow(2)
+        return (power.transpose(1, 2) @ self.filters).transpose(1, 2).clamp(min=1e-10).log()
+
+
+def log_mel():
+    layers = LogMel(400, 160, 20), nn.Conv1d(20, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten()
+    model, (x, y) = classify(nn.Sequential(*layers, nn.Linear(8, 5)), 4000)
+    x = 0.5 * torch.sin(torch.arange(4000) * (0.1 + 0.2 * y[:, None])) + 1e-3 * x  # a tone, 50 dB above the noise
+    x[::2, 3000:] = 0
+    return model, (x, y)
+
+
+def denoiser():
+    """Masks a spectrum and turns it back into sound. The loss compares magnitudes at two resolutions."""
+
+    def spectrum(x, n_fft):
+        return torch.stft(x, n_fft, n_fft // 4, window=torch.hann_window(n_fft), return_complex=True)
+
+    def forward(x, mask):
+        noisy = spectrum(x, 128)
+        return torch.istft(noisy * mask(noisy.abs()).sigmoid(), 128, window=torch.hann_window(128), length=x.size(1))
+
+    def loss(output, y):
+        pairs = [(spectrum(output, n_fft).abs(), spectrum(y, n_fft).abs()) for n_fft in (32, 200)]
+        return sum((a - b).norm() / b.norm() + F.l1_loss((a + 1e-3).log(), (b + 1e-3).log()) for a, b in pairs)
+
+    x = torch.randn(20, 600)
+    x[::2, 300:] = 0
+    return Fn(forward, nn.Conv1d(65, 65, 1)), (x, x.cumsum(1).sin() * x), loss
+
+
+def spatial_transformer():
+    """Warps its input, starting from the identity as is usual, and then pools and unpools it as SegNet does."""
+
+    def forward(x, locate, encode, decode, head):
+        theta = locate(x.flatten(1)).view(-1, 2, 3)
+        x = F.grid_sample(x, F.affine_grid(theta, x.size(), align_corners=False), align_corners=False)
+        pooled, indices = F.max_pool2d(encode(x).relu(), 2, return_indices=True)
+        return head(F.max_unpool2d(decode(pooled), indices, 2).flatten(1))
+
+    locate = nn.Linear(2 * 12 * 14, 6)
+    nn.init.zeros_(locate.weight)
+    locate.bias.data = torch.eye(2, 3).flatten()
+    layers = locate, nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 1), nn.Linear(4 * 10 * 12, 5)
+    return classify(Fn(forward, *layers), 2, 12, 14)
+
+
 NETWORKS = {
     build.__name__: build
     for build in (mlp, awkward, frozen_base, losses, missing_targets, several_inputs, transformer, resnet, mobilenet)
 }
+NETWORKS |= {build.__name__: build for build in (log_mel, denoiser, spatial_transformer)}
 NAMES = [*EXAMPLES, *LAYERS, *NETWORKS]
 
 

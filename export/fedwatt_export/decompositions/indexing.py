@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwatt_export.decompositions.gather import select, take
+from fedwatt_export.decompositions.gather import Positions, select, take
 from fedwatt_export.decompositions.range_checks import is_mask
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
 from fedwatt_export.graph import aten
@@ -87,15 +87,24 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     return x.flatten(-2).index_select(-1, first + step * torch.arange(length))
 
 
+def _margin(x: Tensor, dim: int, positions: Positions) -> Tensor:
+    """Gather from the stretch of `x` that `positions` span, so that no table of the gradient is as long as `x`."""
+    first, last = int(positions.min()), int(positions.max())
+    return take(x.narrow(dim, first, last - first + 1), dim, positions - first)
+
+
 @decomposes_layer(aten.pad.default)
 def pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", _value: float | None = None) -> Any:
-    """Pad by reflecting, replicating or wrapping. NumPy pads the list of positions, and `x` is gathered at those."""
+    """Pad by reflecting, replicating or wrapping. NumPy pads the list of positions, and the margins are gathered."""
     numpy_mode: Any = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}.get(mode)
     if numpy_mode is None or min(amounts) < 0:
         return NotImplemented
     # `amounts` holds a (before, after) pair for each padded dimension, starting from the last dimension.
     for dim, before, after in zip(range(x.ndim - 1, -1, -1), amounts[::2], amounts[1::2], strict=False):
-        x = take(x, dim, np.pad(np.arange(x.shape[dim]), (before, after), numpy_mode))
+        positions = np.pad(np.arange(x.shape[dim]), (before, after), numpy_mode)
+        start = [_margin(x, dim, positions[:before])] if before else []
+        end = [_margin(x, dim, positions[-after:])] if after else []
+        x = torch.cat([*start, x, *end], dim)
     return x
 
 
@@ -194,14 +203,6 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = x.index_select(dim, x.shape[dim] - 1 - torch.arange(x.shape[dim]))
     return x
-
-
-@decomposes_layer(aten.unfold.default)
-def unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
-    """Gather each window of `size` values along `dim`. A window's values form a new last dimension."""
-    dim %= x.ndim
-    starts = np.arange(0, x.shape[dim] - size + 1, step)
-    return take(x, dim, starts[:, None] + np.arange(size)).movedim(dim + 1, -1)
 
 
 @decomposes(aten.sort.default, aten.sort.stable)

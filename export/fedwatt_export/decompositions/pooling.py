@@ -5,6 +5,7 @@ is one place within a window. A table `taps[tap, window]` holds the position on 
 where the tap lies outside the input.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,8 @@ from torch import Tensor
 from fedwatt_export.decompositions import gather
 from fedwatt_export.decompositions.activations import before_relu
 from fedwatt_export.decompositions.gather import PADDING, Positions, collect, select, sliding_windows, take, windows
-from fedwatt_export.decompositions.registry import built_in, decomposes_layer
+from fedwatt_export.decompositions.range_checks import Arguments, RangeChecker, checks
+from fedwatt_export.decompositions.registry import decomposes_layer
 from fedwatt_export.graph import Sizes, aten, per_axis
 
 MAX_PAIRWISE_TAPS = 4  # in larger windows, one argmax is used in place of comparing taps in pairs
@@ -72,14 +74,34 @@ def max_along(x: Tensor, dim: int, keepdim: bool = False) -> Any:
     return tuple((result.movedim(0, dim) if keepdim else result[0]).contiguous() for result in results)
 
 
+def _without_padding(taps: Positions) -> Positions:
+    """Let a tap in the padding repeat the first real one, which changes neither the maximum nor where it is found."""
+    first = np.take_along_axis(taps, (taps != PADDING).argmax(0)[None], 0)
+    return np.where(taps == PADDING, first, taps)
+
+
 def _window_max(x: Tensor, dim: int, taps: Positions) -> Any:
     """Return the maximum of each window along `dim`."""
-    # A tap in the padding repeats the first real one, which changes neither the maximum nor where its gradient goes.
-    first = np.take_along_axis(taps, (taps != PADDING).argmax(0)[None], 0)
-    taps = np.where(taps == PADDING, first, taps)
+    taps = _without_padding(taps)
     if len(taps) <= MAX_PAIRWISE_TAPS:
         return _PairwiseMax.apply(x, dim, taps)
     return take(x, dim, taps).max(dim).values
+
+
+def _window_argmax(x: Tensor, indices: Tensor, dim: int, taps: Positions) -> tuple[Tensor, Tensor]:
+    """Return the first maximum of each window along `dim`, and its entry in `indices`, which rise along `dim`."""
+    taps = _without_padding(taps)
+    if len(taps) > MAX_PAIRWISE_TAPS:
+        values = select(x, dim, taps)
+        best, tap = values.max(dim, keepdim=True)
+        return best.squeeze(dim), select(indices, dim, taps).expand(values.shape).gather(dim, tap).squeeze(dim)
+    best, found = select(x, dim, taps[0]), select(indices, dim, taps[0])
+    for positions in taps[1:]:
+        other = select(x, dim, positions)
+        # A later tap has a larger index, so a maximum does the work of `where`, which is slower.
+        found = torch.maximum(found, select(indices, dim, positions) * (other > best).to(indices.dtype))
+        best = torch.maximum(best, other)
+    return best, found
 
 
 def _window_mean(x: Tensor, dim: int, taps: Positions, divisors: Positions) -> Tensor:
@@ -109,6 +131,20 @@ def _max_pool(x: Tensor, tables: Sequence[Positions]) -> Tensor:
     return _pool(x, reducers) if raw is None else _pool(raw, reducers).relu()
 
 
+def _max_indices(x: Tensor, tables: Sequence[Positions]) -> Tensor:
+    """Return where the first maximum of each window lies among the flattened pixels.
+
+    The comparisons are those of `_window_max`, so the graph makes them only once.
+    """
+    missing, sizes = len(tables) + 2 - x.ndim, x.shape[-len(tables) :]
+    dtype = torch.float32 if math.prod(sizes) <= 2**24 else torch.int64  # floats have faster kernels, while exact
+    y = gather.pixels_first(x.detach()[(None,) * missing])
+    indices = gather.pixels_first(torch.arange(math.prod(sizes), dtype=dtype).reshape(1, 1, *sizes))
+    for dim in reversed(range(len(tables))):
+        y, indices = _window_argmax(y, indices, dim, tables[dim])
+    return gather.pixels_last(indices.expand(y.shape).long())[(0,) * missing]
+
+
 def _adaptive_windows(size: int, count: int) -> Positions:
     """Return the taps of an adaptive pool's `count` windows, which may differ in length."""
     # As in PyTorch, window i runs from floor(i * size / count) to ceil((i + 1) * size / count).
@@ -117,18 +153,28 @@ def _adaptive_windows(size: int, count: int) -> Positions:
     return np.where(taps < ends, taps, PADDING)
 
 
-def max_pool(
-    axes: int,
-    x: Tensor,
+def _max_windows(
+    sizes: Sizes,
     kernel: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     dilation: Sizes = (1,),
     ceil_mode: bool = False,
-) -> Tensor:
+) -> list[Positions]:
+    """Return the table of taps for each axis of these `sizes`. The other arguments are those of ATen's max pools."""
+    settings = (per_axis(values, len(sizes)) for values in (kernel, stride or kernel, padding, dilation))
+    return list(map(partial(sliding_windows, ceil=ceil_mode), sizes, *settings))
+
+
+def max_pool(axes: int, x: Tensor, *settings: Any) -> Tensor:
     """Run ATen's max pool over the last `axes` dimensions."""
-    settings = (per_axis(values, axes) for values in (kernel, stride or kernel, padding, dilation))
-    return _max_pool(x, list(map(partial(sliding_windows, ceil=ceil_mode), x.shape[-axes:], *settings)))
+    return _max_pool(x, _max_windows(x.shape[-axes:], *settings))
+
+
+def max_pool_with_indices(axes: int, x: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    """Return the maxima and their positions. A ReLU stays in front of this pool, as it decides which values tie."""
+    tables = _max_windows(x.shape[-axes:], *settings)
+    return _pool(x, [partial(_window_max, taps=taps) for taps in tables]), _max_indices(x, tables)
 
 
 def avg_pool(
@@ -155,6 +201,7 @@ def avg_pool(
 
 for _axes in 1, 2, 3:
     decomposes_layer(getattr(aten, f"max_pool{_axes}d").default)(partial(max_pool, _axes))
+    decomposes_layer(getattr(aten, f"max_pool{_axes}d_with_indices").default)(partial(max_pool_with_indices, _axes))
     decomposes_layer(getattr(aten, f"avg_pool{_axes}d").default)(partial(avg_pool, _axes))
 
 
@@ -175,8 +222,26 @@ def adaptive_avg_pool(x: Tensor, counts: Sizes) -> Tensor:
 @decomposes_layer(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(x: Tensor, counts: Sizes) -> tuple[Tensor, Tensor]:
     """Pool to `counts` values along the last axes. Return the maxima and their positions."""
-    # The positions come from PyTorch's own operator, which devices lack. If the model does not use them, that operator
-    # is pruned from the graph. If it does, export refuses the model.
-    operator = aten.adaptive_max_pool2d.default if len(counts) == 2 else aten.adaptive_max_pool3d.default
-    _, positions = built_in(operator, x.detach(), counts)
-    return _max_pool(x, list(map(_adaptive_windows, x.shape[-len(counts) :], counts))), positions
+    tables = list(map(_adaptive_windows, x.shape[-len(counts) :], counts))
+    return _max_pool(x, tables), _max_indices(x, tables)  # the positions are pruned if the model does not use them
+
+
+@decomposes_layer(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(x: Tensor, indices: Tensor, sizes: Sizes, *_geometry: Sizes) -> Tensor:
+    """Write each value to its index in a map of zeros. `F.max_unpool1d` uses a map with two axes.
+
+    Overlapping windows may name one index several times. As in PyTorch, the last value stays on a CPU and any of them
+    on a GPU, and all of them get that pixel's gradient.
+    """
+    missing = len(sizes) + 2 - x.ndim
+    values, at = (gather.pixels_first(each[(None,) * missing]).flatten(0, len(sizes) - 1) for each in (x, indices))
+    pixels = values.new_zeros(math.prod(sizes), *values.shape[1:]).scatter(0, at, values)
+    return gather.pixels_last(pixels.unflatten(0, sizes))[(0,) * missing]
+
+
+@checks(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpooled_indices(check: RangeChecker, x: Tensor, indices: Tensor, sizes: Sizes, *geometry: Sizes) -> Arguments:
+    missing = len(sizes) + 2 - x.ndim
+    # The check reads the layout that pooling gives and unpooling takes, so that it adds no transposes.
+    checked = check.index(gather.pixels_first(indices[(None,) * missing]), math.prod(sizes))
+    return x, gather.pixels_last(checked)[(0,) * missing], sizes, *geometry

@@ -42,6 +42,7 @@ from fedwatt_export.passes.saturation import PRODUCTS
 from fedwatt_export.passes.simplify import simplify
 from fedwatt_export.pretrained.models import untraceable_settings_advice
 from fedwatt_export.to_onnx.operators import LOWERINGS
+from fedwatt_export.tracing.complex_numbers import split_complex
 from fedwatt_export.tracing.layer_attribution import LayerAttribution
 from fedwatt_export.tracing.noise import ExplicitNoise, noise_as_inputs
 from fedwatt_export.tracing.recorder import record
@@ -248,6 +249,7 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
 
     noise = noise_as_inputs(module, after=inputs_of(module)[columns - 1])
     simplify(module)
+    module = split_complex(module, decompositions, attribution.origin)
     drop_needless_checks(module, spec.inputs, spec.labels)
     branches = _branch_batch_sizes(sizes, batch.node.expr), _branch_lengths(sizes, batch.node.expr)
     return Trace(module, noise, columns + len(noise), *branches, attribution)

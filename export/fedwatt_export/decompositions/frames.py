@@ -1,0 +1,47 @@
+"""Cuts a signal into overlapping frames (`unfold`), and adds such frames up again. Each is the other's gradient.
+
+The signal is first cut into *blocks* of one step, and a frame is a run of whole blocks with its excess cut off. So the
+runtime copies blocks rather than single values, and the graph holds a position only for each block of each frame.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedwatt_export.decompositions.gather import Positions, collect, select
+from fedwatt_export.decompositions.registry import decomposes
+from fedwatt_export.graph import Sizes, aten
+
+
+def _resized(x: Tensor, dim: int, size: int) -> Tensor:
+    """Cut `x` off, or pad it with zeros, at the end of `dim`."""
+    if x.shape[dim] >= size:
+        return x.narrow(dim, 0, size)
+    return torch.constant_pad_nd(x, [*[0, 0] * (x.ndim - 1 - dim), 0, size - x.shape[dim]])
+
+
+def _blocks(length: int, size: int, step: int) -> Positions:
+    """Return the blocks of each frame, as a (frames, blocks in a frame) table."""
+    return np.arange((int(length) - size) // step + 1)[:, None] + np.arange(math.ceil(size / step))
+
+
+@decomposes(aten.unfold.default)
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    """Return each frame of `size` values along `dim`. A frame's values form a new last dimension."""
+    dim %= x.ndim
+    blocks = _blocks(x.shape[dim], size, step)
+    count = int(blocks.max()) + 1
+    frames = select(_resized(x, dim, count * step).unflatten(dim, (count, step)), dim, blocks)
+    return _resized(frames.flatten(dim + 1, dim + 2), dim + 1, size).movedim(dim + 1, -1)
+
+
+@decomposes(aten.unfold_backward.default)
+def overlap_add(frames: Tensor, shape: Sizes, dim: int, size: int, step: int) -> Tensor:
+    """Add each value of `frames` to the place, in a tensor of this `shape`, from which `unfold` would take it."""
+    dim %= len(shape)
+    blocks = _blocks(shape[dim], size, step)
+    parts = _resized(frames.movedim(-1, dim + 1), dim + 1, blocks.shape[1] * step)
+    parts = parts.flatten(dim, dim + 1).unflatten(dim, (blocks.size, step))
+    return _resized(collect(parts, dim, blocks, int(blocks.max()) + 1).flatten(dim, dim + 1), dim, shape[dim])

@@ -1,0 +1,92 @@
+"""Pools with indices, unpooling, grid sampling and scans against PyTorch, with their gradients."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fedwatt_agent.runtimes.errors import GraphError
+from tests.support.steps import SideBySide
+from tests.support.traced import assert_as_in_pytorch
+from tests.support.zoo import Fn
+
+pytestmark = pytest.mark.slow
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def with_ties(*shape):
+    return torch.randn(shape).mul(1.5).round()
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_max_pools_give_pytorchs_indices(seed):
+    pick, axes = seeded(seed), seed % 3 + 1
+    kernel, stride, dilation, counts = ([pick.randint(1, most) for _ in range(axes)] for most in (6, 3, 2, 7))
+    padding, ceil_mode = [pick.randint(0, length // 2) for length in kernel], pick.random() < 0.5
+
+    def pools(x):
+        x = x.relu() if seed % 2 else x
+        sliding = getattr(F, f"max_pool{axes}d")(x, kernel, stride, padding, dilation, ceil_mode, return_indices=True)
+        return *sliding, *getattr(F, f"adaptive_max_pool{axes}d")(x, counts, return_indices=True)
+
+    assert_as_in_pytorch(pools, with_ties(3, 2, *(pick.randint(11, 14) for _ in range(axes))))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_unpooling(seed):
+    pick, axes = seeded(seed), seed % 3 + 1
+    kernel = [pick.randint(2, 4) for _ in range(axes)]
+    geometry = kernel, [pick.randint(1, length) for length in kernel], [pick.randint(0, 1) for _ in kernel]
+
+    def unpooled(x):
+        pooled, indices = getattr(F, f"max_pool{axes}d")(x, *geometry, return_indices=True)
+        # The running sum gives different values to overlapping windows that have the same maximum.
+        return getattr(F, f"max_unpool{axes}d")(pooled.cumsum(-1), indices, *geometry, x.shape[-axes:])
+
+    channels = [2] if seed < 4 else []  # without them, the rows are the channels of a single example
+    assert_as_in_pytorch(unpooled, with_ties(3, *channels, *(pick.randint(6, 9) for _ in range(axes))))
+
+
+def test_an_index_outside_the_unpooled_map_fails_the_step(tmp_path):
+    model = Fn(lambda x, layer: F.max_unpool1d(layer(x), x.long(), 2).flatten(1), nn.Linear(2, 2))
+    x, y = torch.tensor([[[0.0, 3.0]], [[1.0, 2.0]]]), torch.tensor([0, 3])
+    with pytest.raises(GraphError, match="an index outside 0 to 3"):
+        SideBySide(tmp_path, model, (x, y)).ours(x - 1, y)
+
+
+MODES = [*itertools.product([2], ["bilinear", "nearest", "bicubic"]), (3, "bilinear"), (3, "nearest")]
+
+
+@pytest.mark.parametrize(("axes", "mode"), MODES)
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample(axes, mode, padding):
+    pick = seeded(sum(f"{axes}{mode}{padding}".encode()))
+    x = torch.randn(3, pick.randint(1, 3), *(pick.randint(1, 6) for _ in range(axes)))
+    grid = torch.randn(3, *(pick.randint(2, 5) for _ in range(axes)), axes) * 2
+    grid[0] = grid[0].round()  # on the edges, their reflections, and the middle
+    assert_as_in_pytorch(lambda *both: [F.grid_sample(*both, mode, padding, align) for align in (False, True)], x, grid)
+
+
+@pytest.mark.parametrize(("sizes", "align_corners"), [((5, 7), False), ((4, 3), True), ((3, 1, 4), False)])
+def test_affine_grid(sizes, align_corners):
+    seeded(0)
+    theta = torch.randn(3, len(sizes), len(sizes) + 1)
+    assert_as_in_pytorch(lambda theta: F.affine_grid(theta, (theta.shape[0], 2, *sizes), align_corners), theta)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_scans(seed):
+    pick = seeded(seed)
+    dim = pick.choice([1, 2, -1])
+
+    def scans(x):
+        return x.cumprod(dim), (x > -1).cumprod(dim), x.logcumsumexp(dim), *x.cummax(dim), *x.cummin(dim)
+
+    assert_as_in_pytorch(scans, with_ties(3, pick.randint(1, 9), pick.randint(2, 9)))
