@@ -193,7 +193,7 @@ def _build(
     if "onnx" in runtimes:
         files |= {graph_file("onnx", kind): to_onnx(graph) for kind, graph in step.graphs.items()}
     if "executorch" in runtimes:
-        from fedwatt_export.to_executorch import planned_batch, to_executorch
+        from fedwatt_export.to_executorch.convert import planned_batch, to_executorch
 
         max_batch = planned_batch(manifest, max_batch)
         manifest = replace(manifest, executorch_max_batch=max_batch)

@@ -220,7 +220,7 @@ def test_a_plain_language_model_with_a_large_maximum(tmp_path):
 
 @pytest.mark.slow
 def test_executorch_takes_every_batch_up_to_its_limits(tmp_path):
-    from fedwatt_export.to_executorch import planned_batch
+    from fedwatt_export.to_executorch.convert import planned_batch
 
     model, options = Classifier(), {"runtimes": ["executorch"], "max_length": 100}
     bundle = fedwatt.export(model, EXAMPLE, tmp_path / "bundle", max_batch=20, **options).bundle

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime, Verification
 
 from fedwatt_agent.optimizers import GRADIENT_ONLY, Optimizer, optimizer_for
 from fedwatt_agent.runtimes import hyperparameters, proximal_pull
@@ -17,10 +16,10 @@ from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import LocalConfig
 
 _LIBRARY = "ExecuTorch"
+_OVERREAD_VALUES = 16  # XNNPACK may read a few bytes past the end of a tensor
 
 
 def _use_threads(threads: int) -> None:
-    torch.set_num_threads(threads)  # PyTorch copies the program's inputs and outputs
     # Resetting the thread pool prints debugging notes straight to standard error, so silence that meanwhile.
     with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
@@ -30,59 +29,70 @@ def _use_threads(threads: int) -> None:
             os.dup2(stderr.fileno(), 2)
 
 
-def _tensors(arrays: Iterable[Array]) -> list[torch.Tensor]:
-    return [torch.tensor(array) for array in arrays]
+def _copied(array: Array) -> torch.Tensor:
+    """Return a copy that a program may read in place."""
+    copy = np.empty(array.size + _OVERREAD_VALUES, array.dtype)[: array.size].reshape(array.shape)
+    copy[...] = array
+    return torch.from_numpy(copy)
 
 
 class ExecuTorchTrainer:
     """A `Trainer` on ExecuTorch. Its state is the weights, followed by any momentum buffers.
 
     The program takes the batch, hyperparameters, frozen tensors and state, and returns the loss and the next state.
+    That stays in the program's memory, from where the next step reads it.
     """
 
     label = "executorch/xnnpack"
 
     def __init__(self, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int) -> None:
         self._manifest = manifest
-        # The program takes every frozen tensor. Share them, and fill in only those that are mere stand-ins.
-        self._frozen = [torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in frozen]
+        self._frozen = list(map(_copied, frozen))
         self._hyperparameters: list[torch.Tensor] = []
         self._state: list[torch.Tensor] = []
-        self._pulls: list[torch.Tensor] = []  # FedProx's constant for each parameter; empty without FedProx
+        self._outputs: list[torch.Tensor] = []
+        self._pulls: list[Array] = []  # FedProx's constant for each parameter; empty without FedProx
         self._optimizer: Optimizer | None = None  # None while the program's own SGD does the update
+        self._file = graph.read_bytes()  # which the program reads for as long as it runs
         with explained(_LIBRARY):
             _use_threads(threads)
-            self._program = Runtime.get().load_program(graph.read_bytes(), verification=Verification.Minimal)
-            self._step: Any = self._program.load_method("forward")
+            self._step: Any = portable_lib._load_program_from_buffer(self._file).load_method("forward")
+        metadata = self._step.method_meta()
         # Any outputs beyond the loss and the weights are momentum buffers.
-        self._has_momentum = self._step.metadata.num_outputs() > 1 + len(manifest.weights)
+        self._has_momentum = metadata.num_outputs() > 1 + len(manifest.weights)
+        # A program from an earlier export copies its inputs into memory that its outputs share, so those need copies.
+        self._copies_state = metadata.input_tensor_meta(metadata.num_inputs() - 1).is_memory_planned()
 
     def start(self, weights: Iterable[Array], local: LocalConfig) -> None:
-        self._optimizer, self._state = None, _tensors(weights)
+        self._optimizer, self._state = None, list(map(_copied, weights))
+        parameters = [tensor.numpy() for tensor in self._state[: len(self._manifest.parameters)]]
         if local.needs_gradients:
-            self._optimizer = optimizer_for(local, self.weights()[: len(self._manifest.parameters)])
-            local = GRADIENT_ONLY
-        self._hyperparameters = _tensors(hyperparameters(local).values())
-        parameters = self._state[: len(self._manifest.parameters)] if local.proximal_mu else []
-        self._pulls = _tensors(proximal_pull(local, tensor.numpy()) for tensor in parameters)
+            self._optimizer, local = optimizer_for(local, parameters), GRADIENT_ONLY
+        self._hyperparameters = list(map(_copied, hyperparameters(local).values()))
+        self._pulls = [proximal_pull(local, array) for array in parameters] if local.proximal_mu else []
         if self._has_momentum:
-            self._state += [torch.zeros(tensor.shape) for tensor in self._manifest.parameters]
+            self._state += [_copied(np.broadcast_to(np.float32(0), array.shape)) for array in parameters]
 
     def step(self, batch: Sequence[Array], is_last: bool = False) -> float:
         # FedProx pulls each parameter towards its received value. The constant part of that pull enters the step
         # through the momentum buffers, which come after the weights in the state.
-        for index, pull in enumerate(self._pulls, len(self._manifest.weights)):
-            self._state[index] = self._state[index] + pull
+        for momentum, pull in zip(self._state[len(self._manifest.weights) :], self._pulls, strict=False):
+            momentum.numpy()[...] += pull
+        data = [torch.from_numpy(np.require(array, requirements=["C", "W"])) for array in batch]
         with explained(_LIBRARY):
-            loss, *state = self._step.execute([*_tensors(batch), *self._hyperparameters, *self._frozen, *self._state])
+            self._step.set_inputs([*data, *self._hyperparameters, *self._frozen, *self._state])
+            self._step.execute()
+            if self._copies_state or not self._outputs:
+                self._outputs = self._step.get_outputs(clone_outputs=self._copies_state)
+        loss, *state = self._outputs
         if self._optimizer:
-            # Take only the buffers from the program. The parameters are updated in place, and the momentum stays 0.
-            buffers = slice(len(self._manifest.parameters), len(self._manifest.weights))
-            self._state[buffers] = state[buffers]
-            self._optimizer.step([tensor.numpy() for tensor in state[buffers.stop :]], is_last)
+            # The optimiser updates the parameters in place, and turns the gradients into a momentum of 0.
+            self._state[len(self._manifest.parameters) :] = state[len(self._manifest.parameters) :]
+            self._optimizer.step([tensor.numpy() for tensor in state[len(self._manifest.weights) :]], is_last)
         else:
             self._state = state
         return float(loss)
 
     def weights(self) -> list[Array]:
-        return [tensor.numpy() for tensor in self._state[: len(self._manifest.weights)]]
+        # Copies, as nothing would keep the program's memory alive for a view of it.
+        return [tensor.numpy().copy() for tensor in self._state[: len(self._manifest.weights)]]

@@ -131,7 +131,7 @@ def add_prefix(spec: ModelSpec, bundle: Bundle, training: dict[StepKind, Graph],
             if "onnx" in manifest.runtimes:
                 files[suffix_file(graph_file("onnx", kind))] = to_onnx(step)
             if manifest.executorch_max_batch:
-                from fedwatt_export.to_executorch import to_executorch
+                from fedwatt_export.to_executorch.convert import to_executorch
 
                 suffix = suffix_of(replace(manifest, prefix=described))
                 program = to_executorch(step, suffix, manifest.executorch_max_batch)

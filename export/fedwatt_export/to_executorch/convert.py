@@ -1,0 +1,133 @@
+"""Converts a traced graph to an ExecuTorch program. To *lower* a node is to write it as calls of that program."""
+
+import math
+from operator import attrgetter, getitem
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fedwatt_export.errors import ExportError
+from fedwatt_export.graph import Graph, aten, inputs_of, is_static, is_tensor, results_of, value_of, with_results
+from fedwatt_export.inspection.example import TRACED_BATCH
+from fedwatt_export.passes.saturation import PRODUCTS, make_saturation_exact
+from fedwatt_export.to_executorch import memory, portable
+from fedwatt_export.to_executorch.builder import Builder, Value, size_of
+from fedwatt_export.to_executorch.operators import LOWERINGS, VECTORISED
+from fedwatt_export.to_executorch.serialisation import serialised
+from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest
+
+MAX_PLANNED_BYTES = 4 * 2**30
+DEFAULT_MAX_BATCH = 128
+DEFAULT_MAX_SEQUENCES = 32  # the same for a model of free length: the usual local.batch_size
+MAX_FOLDED_VALUES = 2**12  # a larger value that depends only on constants is computed in each step, not stored
+
+
+def planned_batch(manifest: Manifest, max_batch: int | None) -> int:
+    """Return the largest batch to set memory aside for: the user's `max_batch`, or a default halved until it fits.
+
+    Refuse sequences for which a device would have to set aside more memory than it can be expected to have.
+    """
+    needs = manifest.train_bytes["momentum"]
+    if max_batch is None:
+        max_batch = DEFAULT_MAX_SEQUENCES if manifest.max_length else DEFAULT_MAX_BATCH
+        while needs.per_example * max_batch > MAX_PLANNED_BYTES and max_batch > TRACED_BATCH:
+            max_batch = max(max_batch // 2, TRACED_BATCH)
+    if manifest.max_length and needs.per_example * max_batch > MAX_PLANNED_BYTES:
+        raise ExportError(
+            f"ExecuTorch would set aside about {needs.of(1, max_batch) / 1e9:.3g} GB, for {max_batch} rows of "
+            f"{manifest.max_length} tokens; lower --max-batch or --max-length, or use --runtime onnx"
+        )
+    return max_batch
+
+
+def _inputs(net: Builder, graph: Graph, manifest: Manifest) -> dict[str, Value]:
+    """Return the program's inputs, in the order that docs/protocol.md gives. It takes them all, even unread ones.
+
+    The names are d0, d1, ... for the batch and its random numbers, then the hyperparameters, f0, ... for frozen
+    tensors, w0, ... for weights, and m0, ... for momentum.
+    """
+    traced = zip(graph.inputs, map(value_of, inputs_of(graph.module)), strict=True)
+    inputs = {name: net.tensor(value.dtype, value.shape) for name, value in traced if name.startswith("d")}
+    inputs |= {name: net.tensor(torch.float32, ()) for name in HYPERPARAMETERS}
+    # A graph that uses momentum returns its new values as next_m0, next_m1 and so on, one for each parameter.
+    velocities = manifest.parameters if "next_m0" in graph.outputs else ()
+    for prefix, tensors in ("f", manifest.frozen), ("w", manifest.weights), ("m", velocities):
+        inputs |= {f"{prefix}{i}": net.tensor(getattr(torch, t.dtype), t.shape) for i, t in enumerate(tensors)}
+    # Frozen tensors and buffers may hold infinities, as attention's masks do.
+    unknown = {f"d{at}" for at, column in enumerate(manifest.columns) if column.allows_nan}
+    unknown |= {f"f{at}" for at in range(len(manifest.frozen))}
+    unknown |= {f"w{at}" for at in range(len(manifest.parameters), len(manifest.weights))}
+    for name, value in inputs.items():
+        value.is_finite = name not in unknown or not value.dtype.is_floating_point
+        value.is_inexact = name.startswith("w") and name not in unknown
+    return inputs
+
+
+def _is_finite(argument: Any) -> bool:
+    if isinstance(argument, Value):
+        return argument.is_finite if argument.data is None else bool(argument.data.isfinite().all())
+    return not isinstance(argument, float) or math.isfinite(argument)
+
+
+def _lowered(net: Builder, operator: Any, out: Any, args: Any, kwargs: Any) -> Any:
+    """Add the calls for one operator, and return its result. `out` has the type and shape of that."""
+    leaves = tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Value)]
+    is_constant = all(x.data is not None for x in tensors) and not any(isinstance(x, sympy.Basic) for x in leaves)
+    if is_constant and isinstance(out, Value) and is_static(*out.shape) and math.prod(out.shape) <= MAX_FOLDED_VALUES:
+        args, kwargs = tree_map(lambda x: x.data if isinstance(x, Value) else x, (args, kwargs))
+        return net.constant(operator(*args, **kwargs), out.dtype)
+    result = None
+    if operator in VECTORISED and all(net.suits_xnnpack(Value(out.dtype, x.shape)) for x in (out, *tensors)):
+        result = VECTORISED[operator](net, out, *args, **kwargs)
+    if result is None and operator in LOWERINGS:
+        result = LOWERINGS[operator](net, out, *args, **kwargs)
+    return portable.call(net, operator, out, *args, **kwargs) if result is None else result
+
+
+def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node, Any]) -> Any:
+    """Return what stands for a node in the program: a tensor, a list of tensors or a size."""
+    if node.op == "get_attr":
+        tensor = attrgetter(node.target)(module)
+        constant = net.constant(tensor, tensor.dtype)
+        constant.is_finite = _is_finite(constant)
+        return constant
+    if node.target is getitem:
+        return values[node.args[0]][node.args[1]]
+    if not is_tensor(node) and not isinstance(value_of(node), list | tuple):
+        return size_of(value_of(node))  # the builder computes a size where it is needed
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    out = tree_map(lambda fake: Value(fake.dtype, tuple(map(size_of, fake.shape))), value_of(node))
+    if node.target is aten.nonzero.default:
+        net.ranges.setdefault(out.shape[0], range(net.largest_count(args[0].shape) + 1))
+    result = _lowered(net, node.target, out, args, kwargs)
+    leaves = tree_leaves((args, kwargs))
+    for value in tree_leaves(result):
+        if value.operator is None and not any(value is leaf for leaf in leaves):
+            value.operator, value.arguments = node.target, args
+            # An infinity that meets a weight, or that arithmetic makes, spoils the gradient too.
+            value.is_finite |= node.target in PRODUCTS or value.dtype == torch.bool or all(map(_is_finite, leaves))
+            value.is_inexact |= value.dtype.is_floating_point and any(getattr(x, "is_inexact", 0) for x in leaves)
+    return result
+
+
+def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
+    """Return the `.pte` file for a training graph, with memory planned for batches of up to `max_batch`."""
+    module = with_results(graph.module, range(len(graph.outputs)))  # a copy, as the next line changes it
+    make_saturation_exact(module, graph.inputs)
+    rows = value_of(inputs_of(module)[0]).shape[0].node
+    ranges = {rows.expr: range(1, max(max_batch, TRACED_BATCH) + 1)}
+    net = Builder(ranges | ({rows.shape_env.length: rows.shape_env.lengths} if rows.shape_env.lengths else {}))
+    inputs = _inputs(net, graph, manifest)
+    values = {node: inputs[name] for node, name in zip(inputs_of(module), graph.inputs, strict=True)}
+    for node in module.graph.nodes:
+        if node.op in ("get_attr", "call_function"):
+            values[node] = _lower_node(net, module, node, values)
+    results = {name: values[node] for name, node in zip(graph.outputs, results_of(module), strict=True)}
+    net.drop_unneeded(list(results.values()))
+    outputs = memory.separate_outputs(net, results, inputs)
+    copied = [value for name, value in inputs.items() if name.startswith("d") or name in HYPERPARAMETERS]
+    return serialised(net, memory.plan(net, copied, outputs), list(inputs.values()), outputs)
