@@ -1,4 +1,4 @@
-"""What the simulation benchmarks share. Each keeps its files under runs/, and resumes from them."""
+"""What the benchmarks share. Each that simulates keeps its files under runs/, and resumes from them."""
 
 import functools
 import gzip
@@ -7,6 +7,7 @@ import json
 import logging
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -18,6 +19,13 @@ from pathlib import Path
 
 import numpy as np
 import tomlkit
+
+from fedwatt_agent.runtimes.noise import draw
+from fedwatt_agent.runtimes.selection import RuntimeSelection
+from fedwatt_wire.bundle import Bundle, read_tensors
+from fedwatt_wire.frozen import blobs_of, locations
+from fedwatt_wire.manifest import WEIGHTS_FILE, session_files, step_kind
+from fedwatt_wire.messages import LocalConfig
 
 ROOT = Path(__file__).parents[1]
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -83,7 +91,6 @@ def final_accuracy(run: Path, test: Path) -> float:
     from fedwatt_coordinator.algorithms.parts import Parts
     from fedwatt_coordinator.run.evaluation import Evaluation
     from fedwatt_coordinator.task import Task
-    from fedwatt_wire.bundle import Bundle
 
     bundle, state = Bundle.open(run / "bundle"), load_file(run / "model.safetensors")
     metrics = Parts(Context(Task(str(bundle.folder)), bundle.manifest)).metrics
@@ -131,6 +138,36 @@ def tuned_once(jobs: list[tuple[Path, dict]]) -> list[dict]:
 def by_case(rows: list[dict], cases: list[dict]) -> list[list[dict]]:
     """A sweep's rows for each of its cases, which have dotted keys."""
     return [[row for row in rows if row["settings"].items() >= case.items()] for case in cases]
+
+
+def peak_mb() -> float:
+    """Return the most memory that this process has held so far."""
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def first_download(bundle: Bundle, local: LocalConfig, runtime: str = "onnx") -> list:
+    return blobs_of(bundle.manifest, [*session_files(runtime, local), WEIGHTS_FILE])
+
+
+class Device:
+    """A trainer that has passed the known-answer test, on the files that a device would have in its cache."""
+
+    def __init__(
+        self, bundle: Bundle, local: LocalConfig, seed: int = 0, runtime: str = "onnx", threads: int = 1
+    ) -> None:
+        self.manifest = manifest = bundle.manifest
+        self._rng, served = np.random.default_rng(seed), locations(manifest, bundle.folder)
+        with tempfile.TemporaryDirectory() as cache:
+            for blob, path, offset in (served[blob.sha256] for blob in first_download(bundle, local, runtime)):
+                np.fromfile(path, np.uint8, blob.size_bytes, offset=offset).tofile(Path(cache, blob.sha256))
+            self.trainer = RuntimeSelection(threads, runtime, "cpu").open(
+                runtime, manifest, step_kind(local), lambda file: Path(cache, manifest.files[file].sha256)
+            )
+        self.trainer.start(read_tensors(manifest.weights, bundle.folder / WEIGHTS_FILE), local)
+
+    def step(self, batch: list[np.ndarray]) -> None:
+        noise = draw(self.manifest.train_noise, len(batch[0]), self._rng, self.manifest.length_of(batch))
+        self.trainer.step(batch + noise)
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

@@ -9,7 +9,6 @@ loads the frozen tensors as an agent does. With `--seeds 0` the accuracy is left
 
 import argparse
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
@@ -20,14 +19,11 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import print_table
+from common import Device, first_download, peak_mb, print_table
 
-from fedwatt_agent.runtimes.noise import draw
-from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_common.allocator import return_large_blocks
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.frozen import blobs_of, locations
-from fedwatt_wire.manifest import EVAL_GRAPH, WEIGHTS_FILE, session_files, step_kind
+from fedwatt_wire.manifest import EVAL_GRAPH
 from fedwatt_wire.messages import LocalConfig
 
 # Each model's name, and the rows in its batches.
@@ -108,36 +104,13 @@ def pytorch_step(name: str) -> Step:
     return step
 
 
-def first_download(bundle: Bundle) -> list:
-    return blobs_of(bundle.manifest, [*session_files("onnx", LOCAL), WEIGHTS_FILE])
-
-
-class Device:
-    """A trainer that has passed the known-answer test, on the files that a device would have in its cache."""
-
-    def __init__(self, bundle: Bundle, seed: int = 0) -> None:
-        self.manifest = manifest = bundle.manifest
-        self._rng, served = np.random.default_rng(seed), locations(manifest, bundle.folder)
-        with tempfile.TemporaryDirectory() as cache:
-            for blob, path, offset in (served[blob.sha256] for blob in first_download(bundle)):
-                np.fromfile(path, np.uint8, blob.size_bytes, offset=offset).tofile(Path(cache, blob.sha256))
-            self.trainer = RuntimeSelection(1, "onnx", "cpu").open(
-                "onnx", manifest, step_kind(LOCAL), lambda file: Path(cache, manifest.files[file].sha256)
-            )
-        self.trainer.start(bundle.initial_weights(), LOCAL)
-
-    def step(self, batch: Batch) -> None:
-        noise = draw(self.manifest.train_noise, len(batch[0]), self._rng, self.manifest.length_of(batch))
-        self.trainer.step(batch + noise)
-
-
 @cache
 def _step_of(name: str, folder: Path | None) -> Step:
     """Return this process's training step: that of the bundle in `folder`, or else PyTorch's."""
     if folder is None:
         return pytorch_step(name)
     return_large_blocks()  # as `fedwatt-agent` does
-    return Device(Bundle.open(folder)).step
+    return Device(Bundle.open(folder), LOCAL).step
 
 
 def _measured_step(name: str, folder: Path | None, batch: Batch) -> tuple[float, float]:
@@ -146,7 +119,7 @@ def _measured_step(name: str, folder: Path | None, batch: Batch) -> tuple[float,
     start_s = time.process_time()
     step(batch)
     took_s = time.process_time() - start_s
-    return took_s, int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    return took_s, peak_mb()
 
 
 def compare_steps(name: str, bundles: dict[str, Bundle]) -> list[list[object]]:
@@ -161,7 +134,7 @@ def compare_steps(name: str, bundles: dict[str, Bundle]) -> list[list[object]]:
                 times_s[side].append(step_s)
     took_s = {side: statistics.median(values) for side, values in times_s.items()}
     downloads_mb = {
-        side: sum(blob.size_bytes for blob in (bundle.manifest_blob, *first_download(bundle))) / 1e6
+        side: sum(blob.size_bytes for blob in (bundle.manifest_blob, *first_download(bundle, LOCAL))) / 1e6
         for side, bundle in bundles.items()
     }
     return [
@@ -184,7 +157,7 @@ def accuracy(bundle: Bundle, data: Batch, seed: int) -> float:
     def take(rows: np.ndarray) -> Batch:
         return trim(bundle.manifest, [column[rows] for column in data])
 
-    device, size = Device(bundle, seed), MODELS["minilm"][1]
+    device, size = Device(bundle, LOCAL, seed), MODELS["minilm"][1]
     order = TEST_ROWS + np.random.default_rng(seed).permutation(len(data[0]) - TEST_ROWS)
     for rows in order[: TRAINING_STEPS * size].reshape(-1, size):
         device.step(take(rows))

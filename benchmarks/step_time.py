@@ -1,101 +1,165 @@
-"""Step time divided by eager PyTorch's, all measured in turn in one run.
+"""A training step's time and peak memory, divided by those of the best PyTorch.
 
-Usage: python benchmarks/step_time.py [--threads N] [--bundles FOLDER] [MODEL:BATCH ...]
+Usage: python benchmarks/step_time.py [--threads N] [--bundles FOLDER] [--no-compile] [MODEL[:BATCH] ...]
 
-A model is an example or a network of tests/support/zoo.py. Tuned PyTorch is the faster of fused SGD with and without
-channels-last memory.
+A model is a network of tests/support/vision.py, an example, or a network of tests/support/zoo.py. PyTorch runs fused
+SGD in three ways: eager, with channels-last memory, and with that under `torch.compile`. Every side has a process of
+its own, and they take turns. Time is divided by the fastest PyTorch's, and memory by the smallest. fedwatt's process
+has an agent's imports and allocator settings, and has passed the known-answer check.
+
+The share of the matrix-product rate counts three times the forward pass's products, done the direct way. So Winograd's
+method can take it above 100%.
 """
 
 import argparse
-import copy
+import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import torch
+from common import ROOT, Device, peak_mb
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from fedwatt_agent.runtimes import selection
-from fedwatt_agent.runtimes.noise import draw
-from fedwatt_export import export
-from fedwatt_export.inspection.example import Example
+from fedwatt_common.allocator import return_large_blocks
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.manifest import graph_file
 from fedwatt_wire.messages import LocalConfig
-from tests.support import zoo
 
-CASES = ["consumer_mlp:128", "fashion_cnn:10", "fashion_cnn:32", "next_word:16", "cifar_cnn:32"]
-CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
-ONNX_ONLY = ["transformer"]  # ExecuTorch takes many minutes to lower it
-COLUMNS = "tuned", "onnx", "executorch"
+sys.path.insert(0, str(ROOT))
+
+SMALL_CASES = ["consumer_mlp:128", "fashion_cnn:10", "fashion_cnn:32", "next_word:16", "cifar_cnn:32"]
+SMALL_CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
+DEFAULT_BATCH = 16
 LR = 1e-4
-TURNS, TURN_S = 15, 0.12
-Step = Callable[[], object]
+TURNS, TURN_S = 7, 0.25
+HEADER = "Model, Batch, Eager ms, Fastest, Its ms, Time, Share of the rate, PyTorch MB, Memory, ExecuTorch / eager"
+_steps: list[Callable[[], object]] = []  # in each side's process, its step
 
 
-def pytorch_step(model: torch.nn.Module, loss_fn: Callable, batch: list, fused: bool, channels_last: bool) -> Step:
-    model, (x, y) = copy.deepcopy(model), batch
-    if channels_last and x.ndim == 4:
+def build(name: str) -> tuple:
+    """Return the model, its example and its loss."""
+    import torch
+
+    from tests.support import vision, zoo
+
+    return (*(vision if name in vision.NAMES else zoo).build(name), torch.nn.functional.cross_entropy)[:3]
+
+
+def start_pytorch(side: str, name: str, batch: list[np.ndarray], threads: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    (model, _, loss_fn), (x, y) = build(name), map(torch.from_numpy, batch)
+    if side != "eager" and x.ndim == 4:
         model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), LR, fused=fused or None)
+    optimizer = torch.optim.SGD(model.parameters(), LR, fused=True)
+    forward = torch.compile(model) if side == "compiled" else model
 
     def step() -> None:
         optimizer.zero_grad()
-        loss_fn(model(x), y).backward()
+        loss_fn(forward(x), y).backward()
         optimizer.step()
 
-    return step
+    _steps.append(step)
 
 
-def fedwatt_step(bundle: Bundle, runtime: str, batch: list, threads: int) -> Step:
-    graph = bundle.folder / graph_file(runtime, "sgd")
-    trainer = selection.load(runtime, "cpu", graph, bundle.manifest, bundle.frozen(), threads)
-    trainer.start(bundle.initial_weights(), LocalConfig(lr=LR))
-    columns, rng = [tensor.numpy() for tensor in batch], np.random.default_rng(0)
-    return lambda: trainer.step(columns + draw(bundle.manifest.train_noise, len(columns[0]), rng))
+def start_fedwatt(runtime: str, folder: Path, batch: list[np.ndarray], threads: int) -> None:
+    import_module("fedwatt_agent.service.agent")
+    return_large_blocks()
+    device = Device(Bundle.open(folder), LocalConfig(lr=LR), runtime=runtime, threads=threads)
+    _steps.append(lambda: device.step(batch))
 
 
-def medians_s(steps: dict[str, Step]) -> dict[str, float]:
-    times_s: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(TURNS):
-        for name, step in steps.items():
-            step()  # the caches hold another's data, and its threads may still spin
-            end_s = time.perf_counter() + TURN_S
-            while (start_s := time.perf_counter()) < end_s:
-                step()
-                times_s[name].append(time.perf_counter() - start_s)
-    return {name: statistics.median(values) for name, values in times_s.items()}
+def take_turn() -> tuple[list[float], float]:
+    """Return the seconds of each step of a turn, and the process's peak memory so far."""
+    _steps[0]()  # the caches hold another's data, and its threads may still spin
+    times_s, end_s = [], time.perf_counter() + TURN_S
+    while (start_s := time.perf_counter()) < end_s:
+        _steps[0]()
+        times_s.append(time.perf_counter() - start_s)
+    return times_s, peak_mb()
 
 
-def measure(name: str, size: int, threads: int, folder: Path) -> str:
-    model, example, *loss = zoo.build(name)
-    if not (folder / name).exists():
-        export(model, example, folder / name, *loss, runtimes=["onnx", "executorch"][: 1 + (name not in ONNX_ONLY)])
-    bundle, batch = Bundle.open(folder / name), Example(example).batch(size)
-    peer = model, loss[0] if loss else torch.nn.functional.cross_entropy, batch
-    steps = {"eager": pytorch_step(*peer, False, False), "fused": pytorch_step(*peer, True, False)}
-    steps["last"] = pytorch_step(*peer, True, True)
-    steps |= {runtime: fedwatt_step(bundle, runtime, batch, threads) for runtime in bundle.manifest.runtimes}
+def product_rate(threads: int) -> float:
+    """Return the most operations a second that PyTorch or NumPy reaches in a large matrix product."""
+    import torch
+    from threadpoolctl import threadpool_limits
+
     torch.set_num_threads(threads)
-    took_s = medians_s(steps)
-    took_s["tuned"] = min(took_s["fused"], took_s["last"])
-    ratios = (f"{took_s[key] / took_s['eager']:.2f}" if key in took_s else "not run" for key in COLUMNS)
-    return f"| {name} | {size} | {took_s['eager'] * 1000:.2f} | {' | '.join(ratios)} |"
+    size, times_s = 1536, []
+    with threadpool_limits(threads):
+        for matrix in (torch.rand(size, size), np.random.default_rng(0).random((size, size), np.float32)) * 5:
+            start_s = time.perf_counter()
+            matrix @ matrix
+            times_s.append(time.perf_counter() - start_s)
+    return 2 * size**3 / min(times_s)
+
+
+def step_operations(model, x) -> int:
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # The counter knows no fused kernels.
+    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as c:
+        model(x)
+    return 3 * c.get_total_flops()
+
+
+def measure(name: str, size: int, folder: Path, peers: list[str], threads: int) -> list[object]:
+    from fedwatt_export import export
+    from fedwatt_export.inspection.example import Example
+
+    model, example, loss_fn = build(name)
+    if not folder.exists():
+        is_small = any(case.startswith(f"{name}:") for case in SMALL_CASES)
+        export(model, example, folder, loss_fn, runtimes=["onnx", "executorch"][: 1 + is_small], progress=False)
+    runtimes, tensors = Bundle.open(folder).manifest.runtimes, Example(example).batch(size)
+    times_s, peaks_mb = {side: [] for side in (*peers, *runtimes)}, {}
+    with ExitStack() as stack:
+        processes, batch, spawn = {}, [each.numpy() for each in tensors], multiprocessing.get_context("spawn")
+        for side in times_s:
+            start, source = (start_pytorch, name) if side in peers else (start_fedwatt, folder)
+            processes[side] = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (side, source, batch, threads)))
+        for _ in range(TURNS):
+            for side, process in processes.items():
+                turn_s, peaks_mb[side] = process.submit(take_turn).result()
+                times_s[side] += turn_s
+    took_s = {side: statistics.median(values) for side, values in times_s.items()}
+    best, least_mb = min(peers, key=took_s.get), min(map(peaks_mb.get, peers))
+    share = step_operations(model, tensors[0]) / took_s["onnx"] / product_rate(threads)
+    return [
+        *(name, size, f"{took_s['eager'] * 1000:.4g}", best, f"{took_s[best] * 1000:.4g}"),
+        *(
+            f"{took_s['onnx'] / took_s[best]:.2f}",
+            f"{share:.0%}",
+            round(least_mb),
+            f"{peaks_mb['onnx'] / least_mb:.2f}",
+        ),
+        f"{took_s['executorch'] / took_s['eager']:.2f}" if "executorch" in took_s else "",
+    ]
 
 
 if __name__ == "__main__":
+    from tests.support.vision import NAMES
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("cases", nargs="*", default=[*SMALL_CASES, *NAMES])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--bundles", type=Path, help="keeps the bundles between runs")
+    parser.add_argument("--no-compile", action="store_true", help="saves minutes for each large model")
     args = parser.parse_args()
-    print("| Model | Batch | Eager, ms | Tuned PyTorch | ONNX Runtime | ExecuTorch |\n|---|---|---|---|---|---|")
+    sides = ["eager", "channels-last", "compiled"][: 2 if args.no_compile else 3]
+    print(f"A matrix product runs at {product_rate(args.threads) / 1e9:.0f} GFLOP/s.\n")
+    print(f"| {HEADER.replace(',', ' |')} |\n{'|---' * len(HEADER.split(','))}|")
     with tempfile.TemporaryDirectory() as scratch:
         for case in args.cases:
-            name, _, size = case.partition(":")
-            print(measure(name, int(size), args.threads, args.bundles or Path(scratch)), flush=True)
+            model_name, _, rows = case.partition(":")
+            bundle = (args.bundles or Path(scratch)) / model_name
+            cells = measure(model_name, int(rows or DEFAULT_BATCH), bundle, sides, args.threads)
+            print(f"| {' | '.join(map(str, cells))} |", flush=True)

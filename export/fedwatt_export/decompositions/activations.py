@@ -11,7 +11,9 @@ import torch._refs.nn.functional
 from torch import Tensor
 from torch._decomp import decompositions as pytorch
 
-from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
+from fedwatt_export.decompositions.kernels import above, ramp
+from fedwatt_export.decompositions.registry import ONNX, decomposes, decomposes_layer
+from fedwatt_export.decompositions.sources import note_sources, sources_of
 from fedwatt_export.graph import aten
 
 
@@ -36,29 +38,21 @@ class _Relu(torch.autograd.Function):
         return threshold_backward(grad, ctx.saved_tensors[0], 0)
 
 
-def _noting_source(y: Any, x: Tensor) -> Any:
-    """Mark `y` as the ReLU of `x`, so that a max pool that follows can pool first and rectify fewer values."""
-    # PyTorch raises a tensor's `_version` at each in-place change.
-    y.relu_source = x, x._version, y._version
-    return y
-
-
 def before_relu(y: Tensor) -> Tensor | None:
-    """Return the tensor that `y` is the ReLU of, if there is one and neither has been changed since."""
-    x, x_version, y_version = getattr(y, "relu_source", (None, None, None))
-    return x if x is not None and (x._version, y._version) == (x_version, y_version) else None
+    """Return the tensor that `y` is the ReLU of, so that a max pool can pool first and rectify fewer values."""
+    return next(iter(sources_of(y, "relu")), None)
 
 
 @decomposes_layer(aten.relu.default)
 def relu(x: Tensor) -> Any:
-    return _noting_source(_Relu.apply(x), x)
+    return note_sources(_Relu.apply(x), "relu", x)
 
 
 @decomposes_layer(aten.relu_.default)
 def relu_in_place(x: Tensor) -> Any:
     """Rectify `x` in place, and keep a copy of its old values for `before_relu`."""
     raw = x.clone()
-    return _noting_source(x.copy_(_Relu.apply(raw)), raw)
+    return note_sources(x.copy_(_Relu.apply(raw)), "relu", raw)
 
 
 @decomposes(aten.threshold_backward.default)
@@ -66,9 +60,47 @@ def threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return grad * (x > threshold).to(grad.dtype)
 
 
+@decomposes(aten.hardtanh.default)
+def hardtanh(x: Tensor, low: float = -1, high: float = 1) -> Tensor:
+    return x.clamp(low, high)
+
+
 @decomposes(aten.hardtanh_backward.default)
 def hardtanh_backward(grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
-    return grad * ((x > low) & (x < high)).to(grad.dtype)
+    """Take the mask from the result, which the next layer keeps anyway, so that the input need not be kept."""
+    y = hardtanh(x, low, high)
+    return grad * ((y > low) & (y < high)).to(grad.dtype)
+
+
+@ONNX.decomposes(aten.hardsigmoid.default)
+def hardsigmoid(x: Tensor) -> Any:
+    return ramp(x, 1 / 6, 0.5) if x.dtype == torch.float32 else pytorch.hardsigmoid(x)
+
+
+@ONNX.decomposes(aten.hardswish.default)
+def hardswish(x: Tensor) -> Any:
+    return x * hardsigmoid(x)
+
+
+@ONNX.decomposes(aten.hardswish_backward.default)
+def hardswish_backward_without_masks(grad: Tensor, x: Tensor) -> Any:
+    """Multiply by the slope, which is 0 up to -3 and 1 from 3 on. In between it is twice the gate, less 0.5."""
+    if x.dtype != torch.float32:
+        return hardswish_backward(grad, x)
+    slope = above(hardsigmoid(x) * 2 - 0.5, -0.5)  # which is still 1.5 from 3 on
+    return grad * (1 - above(1 - slope, -0.5))
+
+
+@decomposes(aten.silu.default)
+def silu(x: Tensor) -> Tensor:
+    return x * x.sigmoid()
+
+
+@decomposes(aten.silu_backward.default)
+def silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    """Write the slope with the gate and the result, which the forward pass has computed."""
+    gate = x.sigmoid()
+    return grad * (gate + (x * gate) * (1 - gate))
 
 
 @decomposes(aten.hardswish_backward.default)

@@ -1,7 +1,7 @@
 """Convolutions, written so that they and their gradients are mostly matrix products.
 
-The method depends on the kernel, stride and channels: shifted products for a depthwise layer, one product for a 1x1
-kernel, Winograd for wide layers of stride 1, and otherwise unfolded patches (im2col). What none of those suits stays
+The method depends on the groups, kernel, stride and channels: tiles for a depthwise or other grouped layer, Winograd
+for wide layers of stride 1, and otherwise one product with unfolded patches (im2col). What none of those suits stays
 the runtime's own Conv, and its gradients are written as further convolutions.
 
 A *pixel* is one position in the input or output, however many axes it has. A *tap* is one position in the kernel, so a
@@ -13,52 +13,83 @@ from typing import Any
 
 from torch import Tensor
 
-from fedwatt_export.decompositions import depthwise, winograd
-from fedwatt_export.decompositions.gather import across_axes, pixels_first, pixels_last, sliding_windows, take
+from fedwatt_export.decompositions import grouped, winograd
+from fedwatt_export.decompositions.channels_first import (
+    from_stored,
+    is_channels_first,
+    stored_pixels,
+    stored_places,
+    to_stored,
+)
+from fedwatt_export.decompositions.gather import (
+    MAX_POSITIONS,
+    Positions,
+    across_axes,
+    pixels_first,
+    pixels_last,
+    sliding_windows,
+    take,
+)
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
+from fedwatt_export.decompositions.sources import note_sources
+from fedwatt_export.decompositions.tiles import forward_direction
 from fedwatt_export.graph import Geometry, Sizes, aten, is_static
 
 MIN_WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than they save
 MAX_PATCH_GROWTH = 4  # im2col's patches may take this many times the memory of the layer's input or output
 SMALL_LAYER = 2**14  # for that limit, a smaller input or output counts as this many values for each example
-MAX_POSITIONS = 2**20  # the most entries in a layer's table of input pixels, which is stored in the graph
+
+
+def _product(filters: Tensor, patches: Tensor, bias: Tensor | None, outputs: Sizes, batch: int) -> Tensor:
+    """Multiply the filters by patches, which are (values, output pixels and batch). Return the layer's output."""
+    if is_channels_first(outputs):
+        return from_stored(filters @ patches if bias is None else filters @ patches + bias[:, None], outputs, batch)
+    return _from_pixels_first(patches.t() @ filters.t(), bias, outputs, batch)
+
+
+def _from_pixels_first(y: Tensor, bias: Tensor | None, outputs: Sizes, batch: int) -> Tensor:
+    y = y.reshape(*outputs, batch, y.shape[-1])
+    # Repeated over the batch, the bias is added over long runs of memory, which is faster.
+    return pixels_last(y if bias is None else y + bias.expand(batch, -1))
+
+
+def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, reads: Positions, outputs: Sizes) -> Any:
+    """Convolve by one matrix product. `reads[tap, output pixel]` is the input pixel that the tap reads."""
+    (batch, channels, *sizes), filters = x.shape, weight.flatten(1)
+    reads = reads[:, stored_pixels(outputs)]
+    if len(reads) == 1 and not is_channels_first(sizes):
+        patches = take(pixels_first(x).flatten(0, -3), 0, reads[0]).reshape(-1, channels).t()
+    else:
+        patches = take(to_stored(x), 1, stored_places(reads, sizes)).reshape(filters.shape[1], -1)
+    y = _product(filters, patches, bias, outputs, batch)
+    # BatchNorm is cheaper on the patches than on the output if they have fewer values, and fewer than the map has
+    # pixels.
+    is_expansion = bias is None and filters.shape[1] < min(len(filters), math.prod(outputs))
+    return note_sources(y, "expansion", patches, filters) if is_expansion else y
 
 
 @decomposes_layer(aten.convolution.default)
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """Choose a method for this layer, or return NotImplemented to keep the runtime's Conv."""
     (batch, _, *sizes), (channels_out, channels_in, *kernel) = x.shape, weight.shape
-    stride, padding, dilation, transposed, _, groups = Geometry.of(geometry, len(kernel))
-    is_depthwise = groups == channels_out == x.shape[1] > 1 and math.prod(kernel) <= depthwise.MAX_TAPS
-    if transposed or not (groups == 1 or is_depthwise) or not is_static(*x.shape[1:], *weight.shape):
+    geometry = stride, padding, dilation, transposed, _, groups = Geometry.of(settings, len(kernel))
+    if transposed or not is_static(*x.shape[1:], *weight.shape):
         return NotImplemented
-    # Each axis has a table of the input position that is read, by kernel position and output position.
-    tables = list(map(sliding_windows, sizes, kernel, stride, padding, dilation))
-    outputs = [table.shape[1] for table in tables]
+    layer = forward_direction(x.shape, weight.shape, geometry)
+    outputs = layer.written_sizes
     taps, pixels = math.prod(kernel), math.prod(outputs)
+    if groups > 1:
+        return grouped.convolve(x, weight, bias, layer) if grouped.suits(layer) else NotImplemented
     if taps * pixels > MAX_POSITIONS:
         return NotImplemented
-    # `reads[tap, output pixel]` is the input pixel that the tap reads. Each method below gives `y` in the order (output
-    # pixels, batch, channels).
-    reads = across_axes(tables, sizes)
-    fits_winograd = {*stride, *dilation} == {1} and len(kernel) <= 2 and max(kernel) <= winograd.MAX_KERNEL
+    fits_winograd = {*stride, *dilation} == {1} and len(kernel) <= 2 and 1 < max(kernel) <= winograd.MAX_KERNEL
+    if fits_winograd and min(channels_in, channels_out) >= MIN_WINOGRAD_CHANNELS:
+        return _from_pixels_first(winograd.convolve(pixels_first(x), weight, padding), bias, outputs, batch)
     layer_size = max(math.prod(x.shape[1:]), pixels * channels_out, SMALL_LAYER)
-
-    if is_depthwise:
-        tap_weights = weight.flatten(1).t()[:, None].expand(-1, batch, -1)
-        y = depthwise.Depthwise.apply(pixels_first(x).flatten(0, -3), tap_weights, reads)
-    elif taps == 1:
-        y = take(pixels_first(x).flatten(0, -3), 0, reads[0]).reshape(-1, channels_in) @ weight.flatten(1).t()
-    elif fits_winograd and min(channels_in, channels_out) >= MIN_WINOGRAD_CHANNELS:
-        y = winograd.convolve(pixels_first(x), weight, padding, outputs)
-    elif taps * pixels * channels_in <= MAX_PATCH_GROWTH * layer_size:
-        patches = take(x.flatten(2).permute(1, 2, 0).contiguous(), 1, reads)
-        y = patches.reshape(channels_in * taps, -1).t() @ weight.flatten(1).t().contiguous()
-    else:
+    if taps * pixels * channels_in > MAX_PATCH_GROWTH * layer_size:
         return NotImplemented
-    y = y.reshape(*outputs, batch, channels_out)
-    # Repeated over the batch, the bias is added over long runs of memory, which is faster.
-    return pixels_last(y if bias is None else y + bias.expand(batch, -1))
+    reads = across_axes(list(map(sliding_windows, sizes, kernel, stride, padding, dilation)), sizes)
+    return _unfolded(x, weight, bias, reads, outputs)
 
 
 def _cropped(x: Tensor, sizes: Sizes) -> Tensor:

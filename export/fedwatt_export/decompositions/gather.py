@@ -15,6 +15,7 @@ from torch import Tensor
 
 Positions = NDArray[np.int64]
 PADDING = -1  # the position of a tap that lies outside the input
+MAX_POSITIONS = 2**20  # the most entries in a layer's table of input pixels, which is stored in the graph
 MAX_ADDED_PARTS = 16  # `collect` adds this many parts or fewer one by one, as ONNX Runtime is slow to sum a short axis
 
 
@@ -41,6 +42,12 @@ def select(x: Tensor, dim: int, positions: Positions) -> Tensor:
     if not np.array_equal(flat, np.arange(size)):
         x = x.index_select(dim, torch.tensor(np.where(flat == PADDING, size, flat)))
     return torch.unflatten(x, dim, positions.shape)
+
+
+def untiled(tiles: Tensor, dim: int, positions: Positions) -> Tensor:
+    """Undo `select` with `positions` that name each value once, and drop what it read from the padding."""
+    flat = positions.ravel()
+    return select(tiles, dim, np.argsort(flat)[np.count_nonzero(flat == PADDING) :])  # PADDING sorts first
 
 
 def collect(parts: Tensor, dim: int, positions: Positions, size: int) -> Tensor:

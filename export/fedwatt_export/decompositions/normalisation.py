@@ -7,46 +7,124 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedwatt_export.decompositions.channels_first import from_stored, is_channels_first, to_stored
+from fedwatt_export.decompositions.kernels import row_dots, scale_rows
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
+from fedwatt_export.decompositions.sources import sources_of
 from fedwatt_export.graph import aten
+
+MIN_DOT_PIXELS = 64  # on smaller maps, `row_dots` spends longer starting each row than a product and a sum take
 
 
 def _broadcast(per_channel: Tensor, x: Tensor) -> Tensor:
     """Shape one value for each channel to broadcast against `x`.
 
-    Repeated over the batch, the values apply to long runs of memory in any layout, which is faster.
+    Unless channels come first, the values are repeated over the batch. They then apply to longer runs of memory.
     """
-    # (batch, channels), followed by a dimension of 1 for each further axis of `x`.
-    return per_channel if x.ndim == 2 else per_channel.expand(x.shape[:2])[(..., *[None] * (x.ndim - 2))]
+    if x.ndim == 2:
+        return per_channel
+    rows = 1 if is_channels_first(x.shape[2:]) else x.shape[0]
+    return per_channel.expand(rows, -1)[(..., *[None] * (x.ndim - 2))]
 
 
-def _channel_sum(x: Tensor) -> Tensor:
-    """Return the sum of each channel."""
-    return (x.sum(list(range(2, x.ndim))) if x.ndim > 2 else x).sum(0)
+class _ByChannel:
+    """Sums and scales each channel of (batch, channels, *sizes). `passes.layout` gives these any layout."""
+
+    def broadcast(self, per_channel: Tensor, x: Tensor) -> Tensor:
+        return _broadcast(per_channel, x)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return (x.sum(list(range(2, x.ndim))) if x.ndim > 2 else x).sum(0)
+
+    def dot(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.sum(a * b)
+
+    def affine(self, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
+        return x * self.broadcast(scale, x) + self.broadcast(shift, x)
+
+
+class _ByRow(_ByChannel):
+    """The same for (channels, values), where each takes one pass over memory."""
+
+    def __init__(self, pixels: int) -> None:
+        self._pixels = pixels
+
+    def broadcast(self, per_channel: Tensor, x: Tensor) -> Tensor:
+        return per_channel[:, None]
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x.sum(1)
+
+    def dot(self, a: Tensor, b: Tensor) -> Any:
+        return row_dots(a, b) if self._pixels >= MIN_DOT_PIXELS else super().dot(a, b)
+
+    def affine(self, x: Tensor, scale: Tensor, shift: Tensor) -> Any:
+        return scale_rows(x, scale, shift)
 
 
 class _BatchNorm(torch.autograd.Function):
     """BatchNorm in training. It returns the output, and the batch's mean and variance."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
-        ctx.count = x.numel() // x.shape[1]
-        mean = _channel_sum(x) / ctx.count
-        centred = x - _broadcast(mean, x)
-        variance = _channel_sum(centred * centred) / ctx.count
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, channels: _ByChannel) -> Any:
+        ctx.channels, ctx.count = channels, x.numel() // len(weight)
+        mean = channels.sum(x) / ctx.count
+        centred = x - channels.broadcast(mean, x)
+        variance = channels.dot(centred, centred) / ctx.count
         inverse_std = (variance + eps).rsqrt()
-        ctx.save_for_backward(centred, inverse_std, weight)
+        scale = inverse_std * weight
+        ctx.save_for_backward(centred, inverse_std, scale)
         ctx.mark_non_differentiable(mean, variance)
-        return centred * _broadcast(inverse_std * weight, x) + _broadcast(bias, x), mean, variance
+        ctx.set_materialize_grads(False)
+        return channels.affine(centred, scale, bias), mean, variance
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
-        centred, inverse_std, weight = ctx.saved_tensors
-        grad_bias, grad_weight = _channel_sum(grad), _channel_sum(grad * centred) * inverse_std
+        (centred, inverse_std, scale), channels = ctx.saved_tensors, ctx.channels
+        grad_bias, grad_weight = channels.sum(grad), channels.dot(grad, centred) * inverse_std
         # `x` also affects the output through the batch's variance and mean. Those two terms are subtracted here.
-        through_statistics = centred * _broadcast(grad_weight * inverse_std / ctx.count, grad)
-        unscaled = grad - through_statistics - _broadcast(grad_bias / ctx.count, grad)
-        return unscaled * _broadcast(inverse_std * weight, grad), grad_weight, grad_bias, None
+        through_statistics = channels.affine(centred, grad_weight * inverse_std / ctx.count, grad_bias / ctx.count)
+        return (grad - through_statistics) * channels.broadcast(scale, grad), grad_weight, grad_bias, None, None
+
+
+class _Covariance(torch.autograd.Function):
+    """The covariance of the rows of a centred matrix. Its gradient takes one large product instead of two."""
+
+    @staticmethod
+    def forward(ctx: Any, centred: Tensor) -> Tensor:
+        ctx.save_for_backward(centred)
+        return centred @ centred.t() / centred.shape[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (centred,) = ctx.saved_tensors
+        return (grad + grad.t()) / centred.shape[1] @ centred
+
+
+def _folded_batch_norm(x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
+    """Compute `_BatchNorm` of `filters @ x` without computing that product, which has more rows than `x`.
+
+    The product's mean and variance follow from the mean and covariance of `x`. So the normalisation can go into the
+    filters, and takes no pass over the wider tensor in either direction.
+    """
+    mean = x.mean(1, keepdim=True)
+    centred = x - mean
+    variance = (filters @ _Covariance.apply(centred) * filters).sum(1).abs()  # rounding can take 0 below 0
+    scale = (variance + eps).rsqrt() * weight
+    y = (filters * scale[:, None]) @ centred + bias[:, None]
+    return y, (filters.detach() @ mean.detach()).flatten(), variance.detach()
+
+
+def _normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
+    """Return `x` normalised by the batch's mean and variance, and those two."""
+    batch, _, *sizes = x.shape
+    if x.dtype != torch.float32 or not is_channels_first(sizes):
+        return _BatchNorm.apply(x, weight, bias, eps, _ByChannel())
+    if expansion := sources_of(x, "expansion"):
+        y, *statistics = _folded_batch_norm(*expansion, weight, bias, eps)
+    else:
+        y, *statistics = _BatchNorm.apply(to_stored(x).flatten(1), weight, bias, eps, _ByRow(math.prod(sizes)))
+    return from_stored(y, sizes, batch), *statistics
 
 
 @decomposes_layer(aten.batch_norm.default, aten.native_batch_norm.default)
@@ -69,14 +147,15 @@ def batch_norm(
     bias = x.new_zeros(x.shape[1]) if bias is None else bias
     if not training and running_mean is not None and running_var is not None:
         mean, variance = running_mean, running_var
-        y = (x - _broadcast(mean, x)) * _broadcast((variance + eps).rsqrt() * weight, x) + _broadcast(bias, x)
+        scale = (variance + eps).rsqrt() * weight
+        y = x * _broadcast(scale, x) + _broadcast(bias - mean * scale, x)
     else:
-        y, mean, variance = _BatchNorm.apply(x, weight, bias, eps)
+        y, mean, variance = _normalised(x, weight, bias, eps)
         if running_mean is not None and running_var is not None:
             count = x.numel() // x.shape[1]
             running_mean.copy_((1 - momentum) * running_mean + momentum * mean)
             # As in PyTorch, the running variance is the unbiased estimate.
-            running_var.copy_((1 - momentum) * running_var + momentum * variance * count / (count - 1))
+            running_var.copy_((1 - momentum) * running_var + momentum * count / (count - 1) * variance)
     # `batch_norm` has the `cudnn` argument and returns one tensor. `native_batch_norm` lacks it and returns three.
     return y if cudnn else (y, mean, (variance + eps).rsqrt())
 

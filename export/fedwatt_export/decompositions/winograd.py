@@ -14,7 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedwatt_export.decompositions.gather import PADDING, across_axes, take, windows
+from fedwatt_export.decompositions.gather import across_axes, select, untiled, windows
+from fedwatt_export.graph import Sizes
 
 MAX_KERNEL = 5  # the longest kernel, along one axis, that `_POINTS` has enough points for
 MAX_TILE = 4  # the most outputs along one axis of a tile
@@ -57,30 +58,83 @@ def _tile(outputs: int, kernel: int) -> int:
     return min(range(2, MAX_TILE + 1), key=lambda tile: math.ceil(outputs / tile) * (tile + kernel - 1))
 
 
-def convolve(x: Tensor, weight: Tensor, padding: Sequence[int], outputs: Sequence[int]) -> Tensor:
-    """Convolve with stride 1. `padding` and `outputs` give the padding and the output's size along each spatial axis.
+class _Tiling:
+    """The tiles of one convolution of stride 1, and their transforms. Tensors are (pixels, batch, channels)."""
 
-    `x` has the shape (*spatial axes, batch, channels). The result has its spatial axes flattened into one.
+    def __init__(self, sizes: Sizes, kernel: Sizes, padding: Sizes) -> None:
+        self.outputs = [size + 2 * pad - length + 1 for size, length, pad in zip(sizes, kernel, padding, strict=True)]
+        tiles = list(map(_tile, self.outputs, kernel))
+        counts = [math.ceil(size / tile) for size, tile in zip(self.outputs, tiles, strict=True)]
+        self._data, filters, self._results = zip(*map(transforms, tiles, kernel), strict=True)
+        self.filters = functools.reduce(np.kron, filters)
+        # The input pixels of each patch and the output pixels of each tile, as (place within it, tile) tables.
+        self._reads = across_axes(list(map(windows, sizes, counts, map(len, filters), tiles, padding)), sizes)
+        self._writes = across_axes(
+            list(map(windows, self.outputs, counts, tiles, tiles, [0] * len(tiles))), self.outputs
+        )
+
+    def patches(self, x: Tensor) -> Tensor:
+        """Return the input's transformed patches, as (place in a patch, tile and batch, channel)."""
+        return _along_axes(self._data, select(x, 0, self._reads)).reshape(len(self._reads), -1, x.shape[2])
+
+    def kernels(self, weight: Tensor) -> Tensor:
+        """Return the transformed kernels, as (place in a patch, output channel, input channel) of the layer."""
+        columns = weight.reshape(-1, self.filters.shape[1]).t()
+        return (torch.tensor(self.filters, dtype=weight.dtype) @ columns).reshape(-1, *weight.shape[:2])
+
+    def pixels(self, products: Tensor, batch: int) -> Tensor:
+        """Return the output, given the products of the patches and the kernels."""
+        tiled = _along_axes(self._results, products).reshape(self._writes.size, batch, products.shape[2])
+        return untiled(tiled, 0, self._writes)
+
+    def products(self, y: Tensor) -> Tensor:
+        """Apply the transpose of `pixels`."""
+        tiles = select(y, 0, self._writes)
+        return _along_axes([each.T for each in self._results], tiles).reshape(len(self._reads), -1, y.shape[2])
+
+
+def _along_axes(matrices: Sequence[NDArray[Any]], x: Tensor) -> Tensor:
+    """Multiply the leading axes of `x`, which may be flattened, each by its matrix."""
+    done = 1
+    for matrix in (each for each in matrices if each.size > 1):
+        factor = torch.tensor(matrix, dtype=x.dtype).expand(done, -1, -1)
+        x, done = torch.bmm(factor, x.reshape(done, matrix.shape[1], -1)), done * len(matrix)
+    return x
+
+
+class _Winograd(torch.autograd.Function):
+    """A convolution that keeps only its input for the backward pass, as the transformed patches are much larger.
+
+    The input's gradient is a convolution of the output's gradient with the flipped kernel. That is linear in the kernel
+    too, so the weight's gradient comes from the same patches.
     """
-    *sizes, batch, _ = x.shape
-    channels_out, channels_in, *kernel = weight.shape
-    tiles = [_tile(*axis) for axis in zip(outputs, kernel, strict=True)]
-    counts = [math.ceil(size / tile) for size, tile in zip(outputs, tiles, strict=True)]
-    data, filters, results = zip(*map(transforms, tiles, kernel), strict=True)
-    patch_sizes = [tile + length - 1 for tile, length in zip(tiles, kernel, strict=True)]
-    # The input pixels of each patch and the output pixels of each tile, as (place within it, tile) tables.
-    reads = across_axes(list(map(windows, sizes, counts, patch_sizes, tiles, padding)), sizes)
-    writes = across_axes(list(map(windows, outputs, counts, tiles, tiles, [0] * len(tiles))), outputs)
 
-    def transform(matrices: Sequence[NDArray[Any]], columns: Tensor) -> Tensor:
-        # All axes in one product: more arithmetic than one axis at a time, but half the passes over memory.
-        matrix = functools.reduce(np.kron, matrices)
-        return torch.tensor(matrix, dtype=x.dtype) @ columns.reshape(matrix.shape[1], -1)
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, forwards: _Tiling, backwards: _Tiling) -> Tensor:
+        ctx.tiling = backwards
+        ctx.save_for_backward(x, weight)
+        products = torch.bmm(forwards.patches(x), forwards.kernels(weight).transpose(1, 2))
+        return forwards.pixels(products, x.shape[1]).clone()
 
-    patches = transform(data, take(x.flatten(0, -3), 0, reads)).reshape(len(reads), -1, channels_in)
-    kernels = transform(filters, weight.flatten(2).permute(2, 1, 0).contiguous())
-    products = torch.bmm(patches, kernels.reshape(-1, channels_in, channels_out))
-    tiled = transform(results, products).reshape(writes.size, batch, channels_out)
-    # Put the outputs in pixel order, and drop those of edge tiles that lie beyond the output. Their position
-    # is `PADDING`, which is -1, so they sort first.
-    return take(tiled, 0, np.argsort(writes.ravel())[np.count_nonzero(writes == PADDING) :])
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), tiling = ctx.saved_tensors, ctx.tiling
+        patches, grad_x, grad_weight = tiling.patches(grad), None, None
+        if ctx.needs_input_grad[1]:
+            kernels = torch.bmm(patches.transpose(1, 2), tiling.products(x)).flatten(1)
+            by_tap = torch.tensor(tiling.filters.T, dtype=x.dtype) @ kernels
+            grad_weight = by_tap.t().reshape(weight.shape)
+        if ctx.needs_input_grad[0]:
+            grad_x = tiling.pixels(torch.bmm(patches, tiling.kernels(weight)), x.shape[1])
+        return grad_x, grad_weight, None, None
+
+
+def convolve(x: Tensor, weight: Tensor, padding: Sizes) -> Any:
+    """Convolve with stride 1. `x` is (*sizes, batch, channels), and the result is (pixels, batch, channels)."""
+    kernel = weight.shape[2:]
+    forwards = _Tiling(x.shape[:-2], kernel, padding)
+    backwards = _Tiling(
+        forwards.outputs, kernel, [length - 1 - pad for length, pad in zip(kernel, padding, strict=True)]
+    )
+    backwards.filters = backwards.filters[:, ::-1].copy()  # which flips the kernel
+    return _Winograd.apply(x.flatten(0, -3), weight, forwards, backwards)

@@ -1,15 +1,20 @@
-"""Folds an addition into the matrix product or scatter before it, so that a weight's gradient is never stored.
+"""Merges neighbouring operators into one.
 
-A gradient is often such a product or scatter, and the optimiser's step adds it to the weight. That is a plain addition,
-because the backward pass usually starts from `-lr`, so that its gradients are already scaled. Fused, the two operations
-need no tensor of the weight's size between them.
+Above all, an addition is folded into the matrix product or scatter before it, so that a weight's gradient is never
+stored. A gradient is often such a product or scatter, and the optimiser's step adds it to the weight. That is a plain
+addition, because the backward pass usually starts from `-lr`, so that its gradients are already scaled. Fused, the two
+operations need no tensor of the weight's size between them.
 """
 
+from itertools import chain
 from typing import Any
 
 from torch.fx import GraphModule
 
-from fedwatt_export.graph import aten, insert, is_tensor, prune, same_shape, value_of
+from fedwatt_export.graph import aten, insert, is_static, is_tensor, prune, same_shape, value_of
+from fedwatt_export.passes.layout import is_reshape
+
+_RESHAPES = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default)
 
 
 def _fused(node: Any, term: Any, addend: Any) -> Any:
@@ -37,4 +42,27 @@ def fuse_sums(module: GraphModule) -> None:
             continue
         if fused := _fused(node, *node.args) or _fused(node, *reversed(node.args)):
             node.replace_all_uses_with(fused)
+    prune(module)
+
+
+def _moves_nothing(node: Any) -> bool:
+    """Return whether a node only reshapes, as a transpose does if only axes of size 1 change places."""
+    return node.target in _RESHAPES or (
+        node.target is aten.permute.default and is_reshape(value_of(node), node.args[1])
+    )
+
+
+def fuse_moves(module: GraphModule) -> None:
+    """Make one node of each chain of reshapes, and of each chain of concatenations along one axis."""
+    for node in list(module.graph.nodes):
+        if _moves_nothing(node) and _moves_nothing(node.args[0]):
+            sizes = [size if is_static(size) else -1 for size in value_of(node).shape]
+            if sizes.count(-1) <= 1 and 0 not in sizes:
+                node.target, node.args = aten.reshape.default, (node.args[0].args[0], sizes)
+        elif node.target is aten.cat.default:
+            is_inner = [
+                p.target is node.target and p.args[1:] == node.args[1:] and len(p.users) == 1 for p in node.args[0]
+            ]
+            parts = (part.args[0] if inner else [part] for part, inner in zip(node.args[0], is_inner, strict=True))
+            node.update_arg(0, list(chain.from_iterable(parts)))
     prune(module)

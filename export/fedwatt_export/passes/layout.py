@@ -12,12 +12,20 @@ from torch.fx import GraphModule, Node
 
 from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, prune, same_shape, value_of
 
-_REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default, aten.argmax.default)
+REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default, aten.argmax.default)
 
 
 def order_of(node: Any) -> list[int] | None:
     """Return the permutation that a node applies, or None if it is no transpose."""
     return [dim % len(node.args[1]) for dim in node.args[1]] if node.target is aten.permute.default else None
+
+
+def is_reshape(result: torch.Tensor, order: Sequence[int]) -> bool:
+    """Return whether a transpose leaves the values in their order, because only axes of size 1 change places."""
+    moved = [
+        dim % result.ndim for dim, size in zip(order, result.shape, strict=True) if not is_static(size) or size != 1
+    ]
+    return moved == sorted(moved)
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
@@ -94,7 +102,7 @@ def _rewritten(node: Any) -> Any:
     if has_tag(node, torch.Tag.pointwise) or node.target is aten._to_copy.default:
         return _elementwise(node)
     # The second argument has the axes to reduce. A reduction that names no axes is left as it is.
-    if node.target in _REDUCTIONS and len(node.args) > 1 and node.args[1] not in (None, []):
+    if node.target in REDUCTIONS and len(node.args) > 1 and node.args[1] not in (None, []):
         order = order_of(node.args[0])
         return _reduction(node, order) if order else None
     if node.target is aten.cat.default and (order := order_of(node.args[0][0])):

@@ -8,7 +8,8 @@ from onnx import helper
 from torch.fx import GraphModule, Node
 
 from fedwatt_export.graph import Graph, inputs_of, is_tensor, results_of, value_of, with_results
-from fedwatt_export.passes.fusion import fuse_sums
+from fedwatt_export.passes.fusion import fuse_moves, fuse_sums
+from fedwatt_export.passes.node_order import order_for_onnx_runtime
 from fedwatt_export.passes.saturation import make_saturation_exact
 from fedwatt_export.to_onnx.builder import Builder, onnx_type
 from fedwatt_export.to_onnx.operators import LOWERINGS
@@ -41,6 +42,8 @@ def to_onnx(graph: Graph) -> bytes:
     inputs = dict(zip(inputs_of(module), graph.inputs, strict=True))
     make_saturation_exact(module, graph.inputs)
     fuse_sums(module)
+    fuse_moves(module)
+    order_for_onnx_runtime(module)
     net = Builder()
     for node in module.graph.nodes:
         if node.op != "output":

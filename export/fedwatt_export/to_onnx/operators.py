@@ -19,7 +19,7 @@ from fedwatt_agent.runtimes.errors import check_name
 from fedwatt_export.decompositions.range_checks import within
 from fedwatt_export.decompositions.registry import Registry, registrar
 from fedwatt_export.graph import Geometry, aten, is_tensor, value_of
-from fedwatt_export.passes.layout import order_of
+from fedwatt_export.passes.layout import is_reshape, order_of
 from fedwatt_export.to_onnx.builder import Builder
 
 # The lowering of each operator. These first ones fit on a line; the rest of this file adds the others.
@@ -152,6 +152,8 @@ def power(net: Builder, out: Tensor, base: Any, exponent: Any) -> str:
 def clamp(net: Builder, out: Tensor, x: Any, min: Any = None, max: Any = None) -> str:
     dtype = _wide(out.dtype)
     result = net.get(x, dtype)
+    if dtype == torch.float32 and isinstance(min, int | float) and isinstance(max, int | float):
+        return net.op("Clip", result, net.get(min, dtype), net.get(max, dtype))
     for op_type, limit in ("Max", min), ("Min", max):
         result = result if limit is None else net.op(op_type, result, net.get(limit, dtype))
     return net.cast(result, dtype, out.dtype)
@@ -168,6 +170,14 @@ def where(net: Builder, out: Tensor, condition: Any, a: Any, b: Any) -> str:
 @lowers(aten.scalar_tensor.default)
 def convert(net: Builder, out: Tensor, x: Any, **_: Any) -> str:
     """Lower a cast, a copy or a number made into a tensor. Each is just its argument in the result's type."""
+    is_positive = is_tensor(x) and x.target is aten.gt.Scalar and x.args[1] == 0
+    if (
+        is_positive
+        and x.args[0].target is aten.relu.default
+        and out.dtype == value_of(x.args[0]).dtype == torch.float32
+    ):
+        # A ReLU's mask takes one pass as a very steep ramp from 0 to 1, and two as a comparison and a cast.
+        return net.op("HardSigmoid", net.get(x.args[0]), alpha=2.0**126, beta=0.0)
     return net.get(x, out.dtype)
 
 
@@ -214,10 +224,9 @@ def reshape(net: Builder, out: Tensor, x: Any, *_: Any) -> str:
 
 @lowers(aten.permute.default)
 def permute(net: Builder, out: Tensor, x: Any, order: Sequence[int]) -> str:
-    order = [dim % out.ndim for dim in order]
-    # If only axes of size 1 change places, the values keep their order, and a reshape is enough.
-    moved = [dim for dim, size in zip(order, out.shape, strict=True) if not isinstance(size, int) or size != 1]
-    return reshape(net, out, x) if moved == sorted(moved) else net.op("Transpose", net.get(x), perm=order)
+    if is_reshape(out, order):
+        return reshape(net, out, x)
+    return net.op("Transpose", net.get(x), perm=[dim % out.ndim for dim in order])
 
 
 @lowers(aten.expand.default)

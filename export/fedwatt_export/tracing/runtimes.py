@@ -10,6 +10,7 @@ from fedwatt_export.prefix.search import find_cut
 from fedwatt_export.progress import report
 from fedwatt_export.tracing.cost_model import count_operations
 from fedwatt_export.tracing.evaluation import Evaluation, trace_evaluation
+from fedwatt_export.tracing.layouts import planned_layouts
 from fedwatt_export.tracing.training_step import TrainingStep, trace_training
 from fedwatt_wire.manifest import Runtime
 
@@ -48,7 +49,7 @@ def trace_for_runtimes(
             step = steps["executorch"] = trace_training(spec)
         if _has_prefix(spec, step):
             steps, decompositions = dict.fromkeys(runtimes, step), EXECUTORCH
-    with native_frozen_layers(spec), tracing_for(decompositions):
+    with native_frozen_layers(spec), planned_layouts(spec), tracing_for(decompositions):
         if "onnx" in runtimes and "onnx" not in steps:
             step = steps["onnx"] = trace_training(spec)
             _check_same_inputs(step, steps.get("executorch", step))

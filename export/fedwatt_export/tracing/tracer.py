@@ -40,6 +40,7 @@ from fedwatt_export.passes.one_token import narrow_to_picked_token
 from fedwatt_export.passes.range_checks import drop_needless_checks
 from fedwatt_export.passes.saturation import PRODUCTS
 from fedwatt_export.passes.simplify import simplify
+from fedwatt_export.passes.tile_order import keep_tile_order
 from fedwatt_export.pretrained.models import untraceable_settings_advice
 from fedwatt_export.to_onnx.operators import LOWERINGS
 from fedwatt_export.tracing.complex_numbers import split_complex
@@ -77,6 +78,7 @@ class Trace:
         module = with_results(self.module, list(outputs.values()))
         self._refuse_unsupported(module)
         sink_transposes(module)
+        keep_tile_order(module)
         simplify(module)
         narrow_to_picked_token(module)
         data, inputs = numbered("d", self.data_inputs), []

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedwatt_export.decompositions.registry import ONNX, traced_runtime
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import Graph, inputs_of, numbered, results_of
 from fedwatt_export.inspection.linear_backward import has_linear_backward
 from fedwatt_export.inspection.model_state import ModelState
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.passes.masks import guard_masks
+from fedwatt_export.passes.node_order import schedule
+from fedwatt_export.passes.recomputation import recompute_cheap_values
 from fedwatt_export.tracing.tracer import ModelContext, Trace, trace
 from fedwatt_wire.manifest import HYPERPARAMETERS, MIN_MOMENTUM, StepKind
 
@@ -106,4 +109,8 @@ def trace_training(spec: ModelSpec) -> TrainingStep:
     plain = {"loss": 0} | outputs("w", 1) | {f"next_{graph_names[name]}": at for name, at in changed.items()}
     with_momentum = plain | outputs("w", 1 + count) | outputs("m", 1 + 2 * count)
     graphs: dict[StepKind, Graph] = {"sgd": traced.graph(names, plain), "momentum": traced.graph(names, with_momentum)}
+    if traced_runtime.get() is ONNX:
+        for graph in graphs.values():
+            recompute_cheap_values(graph.module, inputs_of(graph.module)[graph.inputs.index("lr")])
+            schedule(graph.module)
     return TrainingStep(graphs, list(changed), frozen, input_names, traced.branch_batch_sizes, traced.branch_lengths)

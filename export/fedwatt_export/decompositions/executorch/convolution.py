@@ -51,7 +51,7 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) 
     elif taps == 1:
         y = take(pixels_first(x).flatten(0, -3), 0, reads[0]).reshape(-1, channels_in) @ weight.flatten(1).t()
     elif fits_winograd and min(channels_in, channels_out) >= MIN_WINOGRAD_CHANNELS:
-        y = winograd.convolve(pixels_first(x), weight, padding, outputs)
+        y = winograd.convolve(pixels_first(x), weight, padding)
     elif taps * pixels * channels_in <= MAX_PATCH_GROWTH * layer_size:
         patches = take(x.flatten(2).permute(1, 2, 0).contiguous(), 1, reads)
         y = patches.reshape(channels_in * taps, -1).t() @ weight.flatten(1).t().contiguous()

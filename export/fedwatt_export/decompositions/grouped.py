@@ -1,0 +1,89 @@
+"""Depthwise and other grouped convolutions as batches of small matrix products, one for each group.
+
+The runtimes' own Conv is several times slower for these, above all in the backward pass. `tiles` explains the method,
+and `channels_first` the layout. The backward pass gathers patches of the output's gradient, so it needs no scatter, and
+nothing is kept for it but the input.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedwatt_export.decompositions.channels_first import from_stored, stored_places, stored_tile, to_stored
+from fedwatt_export.decompositions.gather import MAX_POSITIONS, select, untiled
+from fedwatt_export.decompositions.tiles import Direction, Tiling
+
+MAX_TAPS = 128  # a table of taps times a matrix's entries is held in memory, so larger kernels use the runtime's Conv
+
+
+def suits(layer: Direction) -> bool:
+    """Return whether this method takes the convolution whose forward pass is `layer`."""
+    taps = math.prod(axis.kernel for axis in layer.axes)
+    return layer.groups > 1 and taps <= MAX_TAPS and taps * math.prod(layer.written_sizes) <= MAX_POSITIONS
+
+
+def _stored_tiling(direction: Direction) -> Tiling:
+    """Return the cheapest tiling, with places in the stored maps instead of pixels."""
+    _, tile = direction.best_tile(stored_tile(direction.written_sizes))
+    writes, reads, taps = direction.tiling(tile)
+    writes, reads = stored_places(writes, direction.written_sizes), stored_places(reads, direction.read_sizes)
+    if writes.shape[1] > 1:
+        return Tiling(writes, reads, taps)
+    # A single tile and its patch may be in any order. In the stored order, they need no gather.
+    rows, columns = np.argsort(writes[:, 0]), np.argsort(reads[:, 0])
+    return Tiling(writes[rows], reads[columns], taps[rows][:, columns])
+
+
+def _spreading(taps: Any, count: int, like: Tensor) -> Tensor:
+    """Return the 0s and 1s by which a row of `count` weights is spread over a matrix that has these `taps`."""
+    return (torch.tensor(np.arange(count)[:, None]) == torch.tensor(taps.ravel())).to(like.dtype)
+
+
+def _gathered(x: Tensor, places: Any, groups: int) -> Tensor:
+    """Return the tiles or patches at `places`, as (group, channel and place within one, tile and batch)."""
+    rows = x.shape[0] // groups * places.shape[0]
+    return select(x, 1, places.ravel()).reshape(groups, rows, places.shape[1] * x.shape[2])
+
+
+def _apply(weight: Tensor, patches: Tensor, tiling: Tiling, batch: int) -> Tensor:
+    """Multiply the patches by `weight`, which is (group, channel written, channel read, tap). Return the stored map."""
+    groups, written, read, count = weight.shape
+    entries = weight.reshape(-1, count) @ _spreading(tiling.taps, count, weight)
+    matrices = entries.reshape(groups, written, read, *tiling.taps.shape).transpose(2, 3)
+    tiles = torch.bmm(matrices.reshape(groups, -1, patches.shape[1]), patches)
+    return untiled(tiles.reshape(groups * written, tiling.writes.size, batch), 1, tiling.writes)
+
+
+class _Grouped(torch.autograd.Function):
+    """Convolves the stored map `x` with `weight`, which is (group, output channel, input channel, tap)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, forwards: Tiling, backwards: Tiling) -> Tensor:
+        ctx.tiling = backwards
+        ctx.save_for_backward(x, weight)
+        return _apply(weight, _gathered(x, forwards.reads, len(weight)), forwards, x.shape[2]).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), tiling = ctx.saved_tensors, ctx.tiling
+        groups, outputs, inputs, count = weight.shape
+        patches, grad_x, grad_weight = _gathered(grad, tiling.reads, groups), None, None
+        if ctx.needs_input_grad[1]:
+            # This is the gradient of each entry of the matrices. A tap's is the sum over the entries that hold it.
+            entries = torch.bmm(patches, _gathered(x, tiling.writes, groups).transpose(1, 2))
+            entries = entries.reshape(groups, outputs, len(tiling.reads), inputs, -1).transpose(2, 3)
+            sums = entries.reshape(-1, tiling.taps.size) @ _spreading(tiling.taps.T, count, weight).t()
+            grad_weight = sums.reshape(weight.shape)
+        if ctx.needs_input_grad[0]:
+            grad_x = _apply(weight.transpose(1, 2), patches, tiling, x.shape[2])
+        return grad_x, grad_weight, None, None
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Direction) -> Tensor:
+    """Compute the convolution whose forward pass is `layer`."""
+    by_group = weight.reshape(layer.groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
+    y = _Grouped.apply(to_stored(x), by_group, _stored_tiling(layer), _stored_tiling(layer.opposite()))
+    return from_stored(y if bias is None else y.flatten(1) + bias[:, None], layer.written_sizes, x.shape[0])

@@ -1,0 +1,102 @@
+"""Saves memory by computing cheap activations again in the backward pass, instead of keeping them.
+
+After a convolution, the backward pass reads the input of BatchNorm, that of the activation function, and the result.
+The last two follow from the first by element-wise operators, so only the first is kept.
+
+In general, values that follow from one large tensor by cheap operators form a tree. Of the values in a tree that the
+backward pass reads, only their smallest common ancestor is kept, along with those that are smaller still.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fedwatt_export.decompositions.channels_first import reorder
+from fedwatt_export.decompositions.kernels import scale_rows, separate
+from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, prune, same_shape, size_at, value_of
+
+MIN_KEPT_BYTES = 4 * 2**20  # for each row. A step that keeps less needs little memory, and would only be slowed.
+_VIEWS = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default, aten.permute.default)
+_MOVES = (*_VIEWS, aten.index_select.default, aten.cat.default, aten._to_copy.default, reorder, scale_rows)
+
+
+def _is_activation(node: Node) -> bool:
+    """Return whether a node gives values that grow with the batch, other than a constant for every row."""
+    return is_tensor(node) and not is_static(*value_of(node).shape) and node.target is not aten.full.default
+
+
+def _row_bytes(node: Node) -> int:
+    """Return what it costs to keep an activation. An input of the graph is there in any case."""
+    return 0 if node.op == "placeholder" else size_at(value_of(node).numel(), 1) * value_of(node).element_size()
+
+
+def _viewed(node: Any) -> Any:
+    """Return the node whose values this one gives in another shape, or else the node itself."""
+    return _viewed(node.args[0]) if node.target in _VIEWS else node
+
+
+def _large_operands(node: Node) -> list[Node]:
+    """Return the activations from which a cheap operator computes its result, apart from those that it broadcasts."""
+    operands = list(filter(_is_activation, node.all_input_nodes))
+    if has_tag(node, torch.Tag.pointwise):
+        return [operand for operand in operands if same_shape(operand, node)]
+    return operands if node.target in _MOVES else []
+
+
+class _Trees:
+    """The activations of the forward pass. The parent of each is the latest one from which it cheaply follows alone."""
+
+    def __init__(self, forward: Iterable[Node]) -> None:
+        self._parents: dict[Node, Node | None] = {}
+        for node in filter(_is_activation, forward):
+            self._parents[node] = next(self.common_ancestors(_large_operands(node)), None)
+
+    def ancestors(self, node: Node | None) -> Iterator[Node]:
+        """Yield the node, its parent, and so on."""
+        while node is not None:
+            yield node
+            node = self._parents[node]
+
+    def common_ancestors(self, nodes: list[Node]) -> Iterator[Node]:
+        """Yield the ancestors that all the nodes share, the latest first."""
+        others = [set(self.ancestors(node)) for node in nodes[1:]]
+        candidates = self.ancestors(nodes[0]) if nodes else ()
+        return (each for each in candidates if all(each in ancestors for ancestors in others))
+
+
+def _recompute(kept: Node, values: list[Node], backward: dict[Node, int]) -> None:
+    """Make the backward pass compute these `values` from `kept`, just before it first reads one of them."""
+    readers = [(user, value) for value in values for user in value.users if user in backward]
+    first = min((user for user, _ in readers), key=backward.__getitem__)
+    copies = {kept: insert(first, separate, kept)}
+
+    def copy_of(node: Node) -> Node:
+        if node not in copies:
+            operands = {operand: copy_of(operand) for operand in _large_operands(node)}
+            with node.graph.inserting_before(first):
+                copies[node] = node.graph.node_copy(node, lambda each: operands.get(each, each))
+        return copies[node]
+
+    for user, value in readers:
+        user.replace_input_with(value, copy_of(value))
+
+
+def recompute_cheap_values(module: GraphModule, lr: Node) -> None:
+    """Recompute whatever saves memory. The first use of `lr` starts the backward pass."""
+    nodes = list(module.graph.nodes)
+    start = min(map(nodes.index, lr.users))
+    backward = {node: place for place, node in enumerate(nodes[start:]) if node.target is not aten.sym_size.int}
+    read = [node for node in nodes[:start] if _is_activation(node) and not backward.keys().isdisjoint(node.users)]
+    if sum(map(_row_bytes, set(map(_viewed, read)))) < MIN_KEPT_BYTES:
+        return
+    trees, by_root = _Trees(nodes[:start]), dict[Node, list[Node]]()
+    for node in read:
+        by_root.setdefault(list(trees.ancestors(node))[-1], []).append(node)
+    for values in by_root.values():
+        kept = _viewed(min(trees.common_ancestors(values), key=_row_bytes))
+        larger = [each for each in values if _row_bytes(each) >= _row_bytes(kept)]
+        if sum(map(_row_bytes, set(map(_viewed, larger)))) > _row_bytes(kept):
+            _recompute(kept, [each for each in larger if _viewed(each) is not kept], backward)
+    prune(module)
