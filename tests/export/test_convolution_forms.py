@@ -120,6 +120,7 @@ def random_block(rng, before):
         Fn(lambda x: x * x.mean(2, keepdim=True).sigmoid() + x.mean(3, keepdim=True)),
         nn.Sequential(nn.ChannelShuffle(2), nn.AvgPool2d(3, 1, 1)),
         nn.Sequential(nn.Conv2d(after, after, 3, padding=1, groups=2), nn.GroupNorm(2, after)),
+        nn.InstanceNorm2d(after, affine=True),
     )
     return nn.Sequential(block, rng.choice(ends)), after
 

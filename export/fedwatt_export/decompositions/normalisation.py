@@ -11,7 +11,7 @@ from fedwatt_export.decompositions.channels_first import from_stored, is_channel
 from fedwatt_export.decompositions.kernels import row_dots, scale_rows
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
 from fedwatt_export.decompositions.sources import sources_of
-from fedwatt_export.graph import aten
+from fedwatt_export.graph import aten, is_static
 
 MIN_DOT_PIXELS = 64  # on smaller maps, `row_dots` spends longer starting each row than a product and a sum take
 
@@ -67,7 +67,7 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, channels: _ByChannel) -> Any:
-        ctx.channels, ctx.count = channels, x.numel() // len(weight)
+        ctx.channels, ctx.count = channels, x.numel() // weight.shape[0]
         mean = channels.sum(x) / ctx.count
         centred = x - channels.broadcast(mean, x)
         variance = channels.dot(centred, centred) / ctx.count
@@ -117,8 +117,8 @@ def _folded_batch_norm(x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor,
 
 def _normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
     """Return `x` normalised by the batch's mean and variance, and those two."""
-    batch, _, *sizes = x.shape
-    if x.dtype != torch.float32 or not is_channels_first(sizes):
+    batch, channels, *sizes = x.shape  # instance normalisation counts each row's channels apart, as one batch
+    if x.dtype != torch.float32 or not is_static(channels) or not is_channels_first(sizes):
         return _BatchNorm.apply(x, weight, bias, eps, _ByChannel())
     if expansion := sources_of(x, "expansion"):
         y, *statistics = _folded_batch_norm(*expansion, weight, bias, eps)
