@@ -120,8 +120,9 @@ def _normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
     batch, channels, *sizes = x.shape  # instance normalisation counts each row's channels apart, as one batch
     if x.dtype != torch.float32 or not is_static(channels) or not is_channels_first(sizes):
         return _BatchNorm.apply(x, weight, bias, eps, _ByChannel())
-    if expansion := sources_of(x, "expansion"):
-        y, *statistics = _folded_batch_norm(*expansion, weight, bias, eps)
+    if sources := sources_of(x, "expansion"):
+        patches, filters = sources
+        y, *statistics = _folded_batch_norm(patches, filters, weight, bias, eps)
     else:
         y, *statistics = _BatchNorm.apply(to_stored(x).flatten(1), weight, bias, eps, _ByRow(math.prod(sizes)))
     return from_stored(y, sizes, batch), *statistics
