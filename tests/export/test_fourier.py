@@ -105,6 +105,21 @@ def test_unfold_and_padding(seed):
     assert_as_in_pytorch(lambda x: F.pad(x, amounts, mode).unfold(*settings), torch.randn(3, 6, 7, 19))
 
 
+@slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_filter_for_each_row(seed):
+    pick = seeded(seed)
+    before, after, taps, stride, padding, dilation = (pick.randint(1, 3) for _ in range(6))
+
+    def filtered(x, filters):
+        weight = filters.flatten(0, 1)
+        return F.conv1d(x.flatten(0, 1)[None], weight, weight[:, 0, 0], stride, padding, dilation, x.shape[0])[0].view(
+            x.shape[0], -1
+        )
+
+    assert_as_in_pytorch(filtered, torch.randn(3, before, 17), torch.randn(3, after, before, taps))
+
+
 def changed_in_place(z, x):
     z = z.clone()
     z[:, 1] = 0
@@ -118,7 +133,16 @@ ROTATIONS = torch.polar(torch.ones(4), torch.arange(4.0))
 ARITHMETIC = {
     "parts": lambda z, x: (z.real * z.imag, z.conj().imag, torch.view_as_real(z).pow(2).sum(-1), z.angle(), z.sgn()),
     "products": lambda z, x: (z * x + 1j, z * z.conj() - x, (2 - 1j) * z / x, x / z, z / 2j, z * ROTATIONS),
-    "functions": lambda z, x: (z**2, z**0.3, z.sqrt(), z.log(), torch.exp(1j * x), torch.polar(x.abs(), z.real)),
+    "functions": lambda z, x: (
+        z**2,
+        z**0.3,
+        z**x,
+        z ** z.conj(),
+        z.sqrt(),
+        z.log(),
+        torch.exp(1j * x),
+        torch.polar(x.abs(), z.real),
+    ),
     "matrices": lambda z, x: (z @ z.mH, torch.einsum("bij,kj->bik", z, ROTATIONS.expand(2, 4))),
     "shapes": lambda z, x: (
         z.mT.flatten(1)[:, 1::2],
@@ -126,7 +150,7 @@ ARITHMETIC = {
         z[:, [2, 0]].flip(2),
     ),
     "selection": lambda z, x: (torch.where(x > 0, z, 0), F.pad(z, (1, 2)), torch.cat([z, x], 1), x.to(z.dtype) + z),
-    "norms": lambda z, x: (torch.linalg.norm(z, dim=(1, 2)), F.l1_loss(z, z.flip(1)), z.sum(1).cumsum(1)),
+    "norms": lambda z, x: (torch.linalg.norm(z, dim=(1, 2)), F.l1_loss(z, z.flip(1)), z.sum(1).cumsum(1), z.std(1)),
     "in place": changed_in_place,
 }
 

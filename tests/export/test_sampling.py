@@ -1,14 +1,16 @@
-"""Pools with indices, unpooling, grid sampling and scans against PyTorch, with their gradients."""
+"""Pools with indices, unpooling, grid sampling, scans and ranks against PyTorch, with their gradients."""
 
 import itertools
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from fedwatt_agent.runtimes.errors import GraphError
+from fedwatt_export.tracing.noise import ExplicitNoise
 from tests.support.steps import SideBySide
 from tests.support.traced import assert_as_in_pytorch
 from tests.support.zoo import Fn
@@ -90,3 +92,33 @@ def test_scans(seed):
         return x.cumprod(dim), (x > -1).cumprod(dim), x.logcumsumexp(dim), *x.cummax(dim), *x.cummin(dim)
 
     assert_as_in_pytorch(scans, with_ties(3, pick.randint(1, 9), pick.randint(2, 9)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranks(seed):
+    pick = seeded(seed)
+    dim, keepdim, right = pick.choice([1, 2, -1]), pick.random() < 0.5, seed % 2 == 0
+
+    def ranks(x, tied):
+        counts = torch.bucketize(tied, torch.arange(-1.0, 2), right=right), torch.searchsorted(x.sort()[0], tied)
+        return *tied.median(dim, keepdim), *x.median(0), tied.median(), *x.kthvalue(2, dim, keepdim), *counts
+
+    shape = 3 + seed, pick.randint(2, 9), pick.randint(2, 9)
+    assert_as_in_pytorch(ranks, torch.randn(shape), with_ties(*shape))
+
+
+def test_masked_scatter_and_small_formulas():
+    def function(x, source):
+        upper = x.flatten(1)[:, torch.triu_indices(4, 5)[1]]
+        return x.masked_scatter(x[:, :1] > 0, source), upper, x.exp2(), x.round(decimals=1)
+
+    seeded(0)
+    assert_as_in_pytorch(function, torch.randn(3, 4, 5), torch.randn(3, 20))
+
+
+def test_random_integers_cover_their_range_evenly():
+    noise = np.linspace(0, 1 - 2**-24, 12, dtype=np.float32)
+    with ExplicitNoise([noise, noise, noise]):
+        drawn = torch.randint(3, (12,)), torch.randint(-1, 2, (12,)) + 1, torch.randint_like(torch.empty(12), 3)
+    assert [each.dtype for each in drawn] == [torch.int64, torch.int64, torch.float32]
+    assert all(each.tolist() == [0] * 4 + [1] * 4 + [2] * 4 for each in drawn)

@@ -223,6 +223,7 @@ LAYERS = {
             lambda x: x * (torch.rand(len(x), 1, 1, 1) < 0.8),
             lambda x: x * x.new_empty(4, 1, 1).bernoulli_(0.7),
             lambda x: x * torch.empty_like(x).uniform_(0.5, 1.5),
+            lambda x: x * (torch.arange(5) >= torch.randint(1, 4, (len(x), 1, 1, 1))) + torch.randint_like(x, 2),
         ],
     ),
     "tensor operations": lambda: (

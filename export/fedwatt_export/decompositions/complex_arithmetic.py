@@ -131,13 +131,24 @@ def _quotient(a: Any, b: Any) -> Parts:
     return Parts(a.real / b, a.imag / b)
 
 
-@rule(aten.pow.Tensor_Scalar)
-def _power(z: Parts, exponent: Any) -> Any:
-    if isinstance(exponent, complex):
-        if exponent.imag:
-            return NotImplemented
+@rule(aten.exp.default)
+def _exponential(z: Parts) -> Parts:
+    return _polar(z.real.exp(), z.imag)
+
+
+@rule(aten.log.default)
+def _logarithm(z: Parts) -> Parts:
+    return Parts(_magnitude(z).log(), _angle(z))
+
+
+@rule(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
+def _power(base: Any, exponent: Any) -> Parts:
+    z = Parts(*_parts(base))
+    if isinstance(exponent, complex) and not exponent.imag:  # as in the gradient of a real power
         exponent = exponent.real
-    if exponent in (1, 2):
+    if _is_complex(exponent):
+        return _exponential(_times(_logarithm(z), exponent))
+    if not isinstance(exponent, Tensor) and exponent in (1, 2):
         return z if exponent == 1 else _times(z, z)
     return _polar(_magnitude(z) ** exponent, _angle(z) * exponent)
 
@@ -169,6 +180,4 @@ COMPLEX_RULES |= {
     **dict.fromkeys((aten.ne.Tensor, aten.ne.Scalar), lambda a, b: ~_equal(a, b)),
     aten.reciprocal.default: lambda z: _quotient(1, z),
     aten.sqrt.default: lambda z: _power(z, 0.5),
-    aten.exp.default: lambda z: _polar(z.real.exp(), z.imag),
-    aten.log.default: lambda z: Parts(_magnitude(z).log(), _angle(z)),
 }

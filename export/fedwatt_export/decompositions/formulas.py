@@ -52,6 +52,8 @@ OPERATORS |= {
     # Near 0, these two use their Taylor series, as the plain formula would lose most digits.
     aten.log1p.default: lambda x: torch.where(x.abs() < 1e-3, x - x * x / 2, (1 + x).log()),
     aten.expm1.default: lambda x: torch.where(x.abs() < 1e-3, x + x * x / 2, x.exp() - 1),
+    aten.exp2.default: lambda x: torch.pow(2.0, x),
+    aten.round.decimals: lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals,
     aten.log2.default: lambda x: x.log() / math.log(2),
     aten.log10.default: lambda x: x.log() / math.log(10),
     aten.cosh.default: lambda x: (x.exp() + (-x).exp()) / 2,

@@ -5,14 +5,15 @@ runtime copies blocks rather than single values, and the graph holds a position 
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedwatt_export.decompositions.gather import Positions, collect, select
-from fedwatt_export.decompositions.registry import decomposes
-from fedwatt_export.graph import Sizes, aten
+from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
+from fedwatt_export.graph import Sizes, aten, is_static
 
 
 def _resized(x: Tensor, dim: int, size: int) -> Tensor:
@@ -45,3 +46,28 @@ def overlap_add(frames: Tensor, shape: Sizes, dim: int, size: int, step: int) ->
     parts = _resized(frames.movedim(-1, dim + 1), dim + 1, blocks.shape[1] * step)
     parts = parts.flatten(dim, dim + 1).unflatten(dim, (blocks.size, step))
     return _resized(collect(parts, dim, blocks, int(blocks.max()) + 1).flatten(dim, dim + 1), dim, shape[dim])
+
+
+@decomposes_layer(aten.conv1d.default)
+def filter_each_row(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = (1,),
+    padding: Sizes = (0,),
+    dilation: Sizes = (1,),
+    groups: int = 1,
+) -> Any:
+    """Convolve as frames times filters, if the number of groups depends on the batch size.
+
+    That is how torchaudio computes deltas, and how a model gives each row its own filter. A runtime's convolution needs
+    a fixed number of groups.
+    """
+    if is_static(groups):
+        return NotImplemented
+    span = dilation[0] * (weight.shape[2] - 1) + 1
+    frames = torch.constant_pad_nd(x, [padding[0]] * 2).unfold(-1, span, stride[0])[..., :: dilation[0]]
+    # A group's matrix has a row for each of its channels and taps, and a column for each frame.
+    columns = frames.mT.reshape(*x.shape[:-2], groups, weight.shape[1] * weight.shape[2], frames.shape[-2])
+    y = (weight.flatten(1).unflatten(0, (groups, -1)) @ columns).flatten(-3, -2)
+    return y if bias is None else y + bias[:, None]

@@ -68,7 +68,7 @@ def _taps(coordinates: Tensor, size: int, mode: int, padding: int, align_corners
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
     """Sample `x` at the points of `grid`, whose last dimension lists coordinates from the last axis of `x` on."""
     batch, channels, *sizes = x.shape
-    coordinates = grid.flatten(1, -2).transpose(1, 2).split(1, 1)[::-1]
+    coordinates = [each[:, None] for each in reversed(grid.flatten(1, -2).transpose(1, 2).unbind(1))]
     positions, weights = _taps(coordinates[0], sizes[0], mode, padding, align_corners)
     for along_axis, size in zip(coordinates[1:], sizes[1:], strict=True):
         # Pair each tap of the axes so far with each tap of this one.

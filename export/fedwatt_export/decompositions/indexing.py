@@ -5,15 +5,17 @@ returns NotImplemented leaves the operator as it is. `select` and `take` gather 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedwatt_export.decompositions.constants import computed_at_export
 from fedwatt_export.decompositions.gather import Positions, select, take
 from fedwatt_export.decompositions.range_checks import is_mask
-from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
+from fedwatt_export.decompositions.registry import OPERATORS, decomposes, decomposes_layer
 from fedwatt_export.graph import aten
 
 MAX_ONE_HOT_ROWS = 256  # for an embedding table of up to this many rows, a matrix product beats a scatter
@@ -198,6 +200,11 @@ def select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Tensor:
     return slice_scatter(x, part.unsqueeze(dim), dim, index)
 
 
+OPERATORS |= {
+    each: partial(computed_at_export, each) for each in (aten.tril_indices.default, aten.triu_indices.default)
+}
+
+
 @decomposes(aten.flip.default)
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
@@ -211,6 +218,15 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | N
     keys = x.int() if x.dtype == torch.bool else x  # topk takes no booleans
     values, indices = keys.topk(x.shape[dim], dim, largest=descending)
     return values.to(x.dtype), indices
+
+
+@decomposes_layer(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Fill the places that `mask` marks with the first values of `source`, in order."""
+    x, mask = torch.broadcast_tensors(x, mask)
+    # The running count of the marks is the position in `source`, counted from 1. Other places read the first value.
+    positions = (mask.flatten().cumsum(0) - 1) * mask.flatten()
+    return torch.where(mask, source.flatten().index_select(0, positions).reshape(x.shape), x)
 
 
 @decomposes_layer(aten.masked_select.default)

@@ -188,7 +188,8 @@ def var_mean(
     correction = 1 if correction is None else correction
     # A whole number stays an int, so that a divisor which depends on the batch size does too.
     divisor = math.prod(x.shape[dim] for dim in dims) - (correction if correction % 1 else int(correction))
-    return (centred * centred).sum(dims, keepdim=keepdim) / divisor, mean if keepdim else mean.squeeze(dims)
+    squares = centred.abs() ** 2 if x.is_complex() else centred * centred
+    return squares.sum(dims, keepdim=keepdim) / divisor, mean if keepdim else mean.squeeze(dims)
 
 
 @decomposes(aten.var.correction)

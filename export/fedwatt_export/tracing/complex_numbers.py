@@ -46,14 +46,12 @@ class _InRealNumbers(Interpreter):
             with _disable_current_modes():
                 constant = self.fetch_attr(node.target).resolve_conj()
                 return Parts(constant.real.clone(), constant.imag.clone())
-        rule = COMPLEX_RULES.get(node.target)
-        result = rule(*args, **kwargs) if rule else NotImplemented
-        if result is NotImplemented:
+        if node.target not in COMPLEX_RULES:
             raise ExportError(
                 f"{self._origin(node.target)} needs the operator {node.target} on complex numbers, which devices lack; "
                 "write it with .real and .imag"
             )
-        return result
+        return COMPLEX_RULES[node.target](*args, **kwargs)
 
 
 def _skip_stacking(module: GraphModule) -> None:

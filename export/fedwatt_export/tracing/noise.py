@@ -60,6 +60,11 @@ class ExplicitNoise(TorchDispatchMode):
                 result = uniform()
             case "randn" | "randn_like":
                 result = normal()
+            case "randint" | "randint_like":
+                bounds, shape = (args[1:], shape) if name == "randint_like" else (args[:-1], args[-1])
+                low, high = (0, *bounds)[-2:]
+                steps = ((high - low) * self._draw(aten.rand.default, shape)).long().clamp(max=high - low - 1)
+                result, dtype = low + steps, dtype if name == "randint_like" else torch.int64
             case "bernoulli" | "bernoulli_":
                 # Without a separate probability, `x` itself holds the probabilities.
                 result = uniform() < (x if rest[0] is None else rest[0])
