@@ -6,16 +6,20 @@ and types of its arguments. The conditions that a call puts on symbolic sizes ar
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
+from torch._prims_common import infer_size, make_contiguous_strides_for
 from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 
 SYMBOLIC_NUMBERS = (SymInt, SymFloat, SymBool)
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _VALUE_DEPENDENT = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 
 
@@ -27,14 +31,49 @@ def depends_only_on_shapes(operator: Any) -> bool:
     return not any(tag in operator.tags for tag in _VALUE_DEPENDENT)
 
 
-def _expression(size: Any) -> Hashable:
+def comparable(size: Any) -> Hashable:
+    """Return a static size as it is, and a symbolic one as its SymPy expression, which is quick to compare."""
     return size if isinstance(size, int) else size.node.expr
 
 
 def _layout(tensor: Tensor) -> Hashable:
     """Return everything about a dense tensor that can affect the shape, strides or type of a result."""
     sizes = *tensor.shape, *tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
-    return tensor.dtype, tensor.is_conj(), tensor.is_neg(), *map(_expression, sizes)
+    return tensor.dtype, tensor.is_conj(), tensor.is_neg(), *map(comparable, sizes)
+
+
+def _broadcast_shape(shapes: Sequence[Sequence[Any]]) -> list[Any] | None:
+    """Return the shape to which these broadcast, or None if that needs a condition on a symbolic size."""
+    shape = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        distinct = {comparable(size): size for size in sizes if comparable(size) != 1}
+        if len(distinct) > 1:
+            return None
+        shape.append(next(iter(distinct.values()), 1))
+    return shape[::-1]
+
+
+def _hint(number: Any) -> Any:
+    """Return a number's value for the traced example, or None if that depends on the data's values."""
+    return number.node.hint if isinstance(number, SYMBOLIC_NUMBERS) else number
+
+
+def _has_hints(argument: Any) -> bool:
+    """Return whether an argument's sizes are known for the traced example, and it is neither sparse nor complex."""
+    if isinstance(argument, Tensor):
+        is_plain = argument.layout == torch.strided and not argument.is_complex()
+        return is_plain and None not in map(_hint, (*argument.shape, *argument.stride()))
+    return not isinstance(argument, SYMBOLIC_NUMBERS) or _hint(argument) is not None
+
+
+def _tiny(argument: Any) -> Any:
+    """Return a real tensor of ones, with at most two along each axis, whose strides are ordered as the argument's."""
+    if not isinstance(argument, Tensor):
+        return _hint(argument)
+    shape, strides = [min(_hint(size), 2) for size in argument.shape], list(map(_hint, argument.stride()))
+    ranked = {stride: 2**rank for rank, stride in enumerate(sorted(set(strides) - {0}))}
+    strides = [ranked.get(stride, 0) for stride in strides]
+    return torch.ones(sum(strides) + 1, dtype=argument.dtype).as_strided(shape, strides)
 
 
 class MemoisingFakeMode(FakeTensorMode):
@@ -76,10 +115,37 @@ class MemoisingFakeMode(FakeTensorMode):
         if key in self._results:
             return self._results[key]
         symbols = len(self._sizes.var_to_range)
-        result = self._worked_out(operator, args, kwargs)
+        result = self._contiguous_view(*args) if operator in _VIEWS else self._elementwise(operator, args, kwargs)
+        if result is None:
+            result = self._worked_out(operator, args, kwargs)
         if len(self._sizes.var_to_range) == symbols:  # a new symbol is a size that belongs to this call alone
             self._results[key] = result
         return result
+
+    def _contiguous_view(self, tensor: Tensor, shape: Sequence[Any]) -> Any:
+        """Return a contiguous tensor in another shape, or None for any other tensor, which needs PyTorch's search."""
+        if not all(map(_has_hints, (tensor, *shape))) or not tensor.is_contiguous():
+            return None
+        shape = infer_size(list(shape), tensor.numel())
+        return self.result(torch.ops.aten.as_strided.default, (tensor, shape, make_contiguous_strides_for(shape)), {})
+
+    def _elementwise(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Return the result of an element-wise operator, or None if it is another or its shape is not plain to see.
+
+        Most calls are of this kind. A run on tiny real tensors gives the type and the order of the axes in memory, far
+        sooner than PyTorch's comparisons of symbolic strides do.
+        """
+        if torch.Tag.pointwise not in operator.tags or not all(map(_has_hints, (*args, *kwargs.values()))):
+            return None
+        shape = _broadcast_shape([each.shape for each in (*args, *kwargs.values()) if isinstance(each, Tensor)])
+        if shape is None:
+            return None
+        with _disable_current_modes():
+            tiny = operator(*map(_tiny, args), **{name: _tiny(each) for name, each in kwargs.items()})
+        if not isinstance(tiny, Tensor) or tiny.ndim != len(shape):
+            return None
+        order = sorted(range(tiny.ndim), key=lambda axis: -tiny.stride(axis))
+        return self.result(torch.ops.aten.empty_permuted.default, (shape, order), {"dtype": tiny.dtype})
 
     def _worked_out(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self:

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
+from fedwatt_export.fake_mode import comparable
 from fedwatt_wire.manifest import Noise
 
 aten: Any = torch.ops.aten
@@ -69,7 +70,15 @@ def is_in_place(node: Any) -> bool:
 
 def same_shape(first: Node, second: Node) -> bool:
     """Return whether two nodes' results have the same shape at every batch size."""
-    return bool(statically_known_true(sym_eq(tuple(value_of(first).shape), tuple(value_of(second).shape))))
+    shapes = value_of(first).shape, value_of(second).shape
+    return len(shapes[0]) == len(shapes[1]) and all(map(_same_size, *shapes))
+
+
+def _same_size(first: Any, second: Any) -> bool:
+    if comparable(first) == comparable(second):
+        return True
+    # Two symbolic sizes may be equal although they are written differently.
+    return not is_static(first) and not is_static(second) and bool(statically_known_true(first == second))
 
 
 def is_static(*sizes: Any) -> bool:
@@ -171,13 +180,19 @@ def prune(module: GraphModule) -> None:
             module.graph.erase_node(node)
 
 
-def with_results(module: GraphModule, indices: Sequence[int]) -> GraphModule:
-    """Return a copy of the graph that computes only the results at `indices`. It keeps every input."""
-    results = results_of(module)
-    needed = {*inputs_of(module), *(results[index] for index in indices)}
+def needed_for(module: GraphModule, results: Sequence[Node]) -> set[Node]:
+    """Return the nodes `results`, and all those that they are computed from."""
+    needed = set(results)
     for node in reversed(module.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
+    return needed
+
+
+def with_results(module: GraphModule, indices: Sequence[int]) -> GraphModule:
+    """Return a copy of the graph that computes only the results at `indices`. It keeps every input."""
+    results = results_of(module)
+    needed = needed_for(module, [*inputs_of(module), *(results[index] for index in indices)])
     graph, copies = torch.fx.Graph(), dict[Node, Node]()
     for node in module.graph.nodes:
         if node in needed:

@@ -130,10 +130,19 @@ class Example:
         mask = dict(zip(self._keywords or (), batch, strict=False)).get("attention_mask")
         return mask if not self.has_target and mask is not None and mask.ndim == batch[-1].ndim else None
 
+    @property
+    def has_large_rows(self) -> bool:
+        """Whether rows are so large, as photos are, that checks should use as few as they can."""
+        return sum(tensor[0].numel() for tensor in self.tensors) > LARGE_ROW_VALUES
+
+    @property
+    def cheap_rows(self) -> int:
+        """The size of a batch for a check that any size suits."""
+        return 2 if self.has_large_rows else TRACED_BATCH
+
     def cheap_batch(self, seed: int = 0) -> list[Tensor]:
-        """Return a batch for a check that any size suits. It has only two rows if those are large."""
-        is_large = sum(tensor[0].numel() for tensor in self.tensors) > LARGE_ROW_VALUES
-        return self.batch(2 if is_large else TRACED_BATCH, seed)
+        """Return a batch of `cheap_rows`."""
+        return self.batch(self.cheap_rows, seed)
 
     def batch(self, size: int = TRACED_BATCH, seed: int = 0) -> list[Tensor]:
         """Return `size` of the example's rows at random, repeated if need be: the inputs, then the target.

@@ -117,11 +117,11 @@ def failure_on(runner: ModelRunner, batch: Sequence[Tensor]) -> str | None:
 
 
 def find_trained_parameters(runner: ModelRunner) -> list[str]:
-    """Check that the model runs at three batch sizes, and in both train() and eval().
+    """Check that the model runs at several batch sizes, and in both train() and eval().
 
     Return the names of the parameters that get a gradient.
     """
-    for size in TRACED_BATCH, TRACED_BATCH + 1, 2:
+    for size in (3, 2) if runner.example.has_large_rows else (TRACED_BATCH, TRACED_BATCH + 1, 2):
         with _SingleOutputGuard():
             failure = failure_on(runner, runner.example.batch(size))
         if failure:
@@ -151,7 +151,7 @@ def refuse_constant_loss(runner: ModelRunner) -> None:
     then random weights at two scales.
     """
     every_row = max(len(runner.example.tensors[0]), TRACED_BATCH)
-    for rows, random_scale in (TRACED_BATCH, None), (every_row, None), (every_row, 1.0), (every_row, 0.1):
+    for rows, random_scale in (runner.example.cheap_rows, None), (every_row, None), (every_row, 1.0), (every_row, 0.1):
         state = runner.fresh_state()
         weights = [state.tensors[name] for name in runner.trained]
         if random_scale:

@@ -23,7 +23,17 @@ from fedwatt_export.classification.own_loss import run_scored, scored_tensors
 from fedwatt_export.classification.regression import find_estimate
 from fedwatt_export.decompositions.registry import LAYERS
 from fedwatt_export.errors import ExportError, warn
-from fedwatt_export.graph import Graph, aten, batch_axes, numbered, prune, results_of, value_of
+from fedwatt_export.graph import (
+    Graph,
+    aten,
+    batch_axes,
+    needed_for,
+    numbered,
+    prune,
+    results_of,
+    value_of,
+    with_results,
+)
 from fedwatt_export.inspection.model_state import ModelState
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.passes.shared_results import read_from_results
@@ -51,10 +61,9 @@ _METRICS = ("loss", "count", "correct", "cross_entropy")  # the results that are
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The evaluation graph as an ONNX file, and what the manifest says about it."""
+    """The evaluation graph, and what the manifest says about it."""
 
     graph: Graph
-    onnx: bytes
     scoring: Scoring
     operations: PerBatch
     working_bytes: PerBatch
@@ -147,12 +156,13 @@ def _trial_inputs(spec: ModelSpec, graph: Graph, input_names: Sequence[str]) -> 
     return trials
 
 
-def _evaluation(spec: ModelSpec, traced: Trace, input_names: list[str], outputs: dict[str, int]) -> Evaluation:
-    """Build the evaluation graph, with partial sums in place of the metrics.
+def _evaluation(
+    spec: ModelSpec, traced: Trace, input_names: list[str], graph: Graph, required: list[str]
+) -> Evaluation:
+    """Build the evaluation from `graph`, with partial sums in place of the metrics.
 
-    `outputs` maps the name of each wanted result to its index among the trace's results.
+    Only the outputs that are `required`, and the partial sums, count in its `operations`.
     """
-    graph = traced.graph(input_names, outputs)
     metrics = {name: at for at, name in enumerate(graph.outputs) if name in _METRICS}
     # Cut the graph in two. The first half runs on each batch and gives the partial sums, called `parts`, at the nodes
     # `sources`. The second half, `finish`, computes the metrics once the parts of all batches have been combined.
@@ -174,16 +184,17 @@ def _evaluation(spec: ModelSpec, traced: Trace, input_names: list[str], outputs:
         has_cross_entropy="cross_entropy" in metrics,
         classes=spec.classifier.class_outputs(spec.example.columns[-1]) if spec.classifier else None,
     )
-    costs = count_operations(graph.module), working_bytes(graph.module)
-    return Evaluation(graph, to_onnx(graph), scoring, *costs, traced.branch_batch_sizes, traced.branch_lengths)
+    counted = with_results(graph.module, [at for at, name in enumerate(graph.outputs) if name in (*required, *parts)])
+    costs = count_operations(counted), working_bytes(graph.module)
+    return Evaluation(graph, scoring, *costs, traced.branch_batch_sizes, traced.branch_lengths)
 
 
-def _run_once(spec: ModelSpec, step: TrainingStep, evaluation: Evaluation) -> None:
+def _run_once(spec: ModelSpec, step: TrainingStep, graph: Graph) -> None:
     """Run the graph on ONNX Runtime, which raises if it lacks a kernel for some operator and type."""
-    onnx: Any = evaluation.onnx
-    data = _trial_inputs(spec, evaluation.graph, step.input_names)[0]
-    batch = [tensor.numpy() for tensor in data[: len(spec.example.columns) + len(evaluation.graph.noise)]]
-    OnnxEvaluator(onnx, spec.arrays(step.frozen), threads=1).outputs(spec.arrays(spec.trained + step.buffers), batch)
+    data = _trial_inputs(spec, graph, step.input_names)[0]
+    batch = [tensor.numpy() for tensor in data[: len(spec.example.columns) + len(graph.noise)]]
+    evaluator = OnnxEvaluator(to_onnx(graph), spec.arrays(step.frozen), threads=1)
+    evaluator.outputs(spec.arrays(spec.trained + step.buffers), batch)
 
 
 def _output_name(position: int) -> str:
@@ -201,24 +212,26 @@ def trace_evaluation(spec: ModelSpec, step: TrainingStep, is_table: bool) -> Eva
     """
     traced, required, predicted = _trace_evaluation(spec, is_table)
     outputs, results = {name: at for at, name in enumerate(required)}, results_of(traced.module)
-    evaluation = _evaluation(spec, traced, step.input_names, outputs)
-    max_operations = (1 + MAX_EXTRA_SHARE) * evaluation.operations.per_example + NEGLIGIBLE_OPERATIONS
+    graph, computed = traced.graph(step.input_names, outputs), needed_for(traced.module, results[: len(required)])
+    max_operations = (1 + MAX_EXTRA_SHARE) * count_operations(graph.module).per_example + NEGLIGIBLE_OPERATIONS
     offered = 1 if is_table else 0
     for position, at in enumerate(range(len(required), len(results) - len(predicted.names)), start=offered):
         outputs[_output_name(position)] = at
         try:
             if not batch_axes(results[at]) or value_of(results[at]).dtype == torch.bool:
                 raise ExportError("it is boolean, or has no batch dimension")
-            candidate = _evaluation(spec, traced, step.input_names, outputs)
-            if candidate.operations.per_example > max_operations:
+            candidate = traced.graph(step.input_names, outputs)
+            if count_operations(candidate.module).per_example > max_operations:
                 raise ExportError("the loss does not need it, and it would slow evaluation down")
-            _run_once(spec, step, candidate)
+            if results[at] not in computed:  # otherwise it adds no operator, and the parity check runs them all
+                _run_once(spec, step, candidate)
         except Exception as error:
             cause = error if isinstance(error, ExportError) else summary(error)
             warn(f"custom metrics will not get the model's output {position + 1} or any later one ({cause})")
             break
-        evaluation = replace(candidate, operations=evaluation.operations)
+        graph = candidate
         offered += 1
+    evaluation = _evaluation(spec, traced, step.input_names, graph, required)
     estimate = None if spec.classifier else find_estimate(spec)
     if estimate is not None and estimate.position < offered:
         name, masked = _output_name(estimate.position), estimate.masked_targets

@@ -19,6 +19,7 @@ from fedwatt_wire.manifest import Array, Noise
 
 # The two random operators that may remain in a trace, with the manifest's name for each one's distribution.
 _KINDS: dict[Any, Any] = {aten.rand.default: "uniform", aten.randn.default: "normal"}
+_DEVICE = torch.ops.prim.device.default
 
 
 class ExplicitNoise(TorchDispatchMode):
@@ -36,6 +37,8 @@ class ExplicitNoise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run the operator `func`. PyTorch calls this for every operator while the mode is active."""
+        if func is _DEVICE:  # a trace asks this several times for each operator, so it is not passed on
+            return args[0].device
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)

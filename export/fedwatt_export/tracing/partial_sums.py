@@ -155,8 +155,13 @@ def _confirmed(
     return confirmed
 
 
-def _combinations(module: GraphModule, trials: Sequence[Sequence[Tensor]]) -> dict[Node, Combination]:
-    """Return the values that can be combined across batches, each with the way to combine it."""
+def _combinations(
+    module: GraphModule, results: Sequence[Node], trials: Sequence[Sequence[Tensor]]
+) -> dict[Node, Combination]:
+    """Return values that can be combined across batches, each with the way to combine it.
+
+    They include the last such value on each path to the `results`.
+    """
     varying: set[Node] = set()  # depend on the batch
     related: set[Node] = set()  # have passed through an operator that relates rows
     candidates: dict[Node, Combination] = {}  # must still be confirmed on real rows
@@ -178,8 +183,13 @@ def _combinations(module: GraphModule, trials: Sequence[Sequence[Tensor]]) -> di
                 candidates[node] = _REDUCTIONS[node.target]
         elif batch_axes(node):
             candidates[node] = "rows"
-    confirmed = _confirmed(module, candidates, trials) - _from_row_numbers(module)
-    return given | {node: candidates[node] for node in confirmed}
+    numbered_rows = _from_row_numbers(module)
+    candidates = {node: how for node, how in candidates.items() if node not in numbered_rows}
+    # Comparing every value costs many times as much as computing it, and the last candidates nearly always do combine.
+    last = {node: candidates[node] for node in _needed(module, results, given | candidates) if node in candidates}
+    if _confirmed(module, last, trials) == last.keys():
+        return given | last
+    return given | {node: candidates[node] for node in _confirmed(module, candidates, trials)}
 
 
 def _from_row_numbers(module: GraphModule) -> set[Node]:
@@ -233,9 +243,9 @@ def cut(module: GraphModule, results: Sequence[int], trials: Sequence[Sequence[T
     caller must make the cut's `sources` results of that graph.
     """
     _means_as_sums(module)
-    with torch.no_grad():
-        combinations = _combinations(module, trials)
     wanted = [results_of(module)[at] for at in results]
+    with torch.no_grad():
+        combinations = _combinations(module, wanted, trials)
     needed = _needed(module, wanted, combinations)
     if any(map(depends_on_length, needed)):
         raise LengthError("the loss needs the places of all rows at once")

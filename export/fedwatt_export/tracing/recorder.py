@@ -197,7 +197,10 @@ def record(
     decompositions: Decompositions,
     on_operator: Callable[[Any], None] = lambda _: None,
 ) -> GraphModule:
-    """Return the graph of `function(*inputs)`, without in-place operators. `inputs` are a trace's fake tensors."""
+    """Return the graph of `function(*inputs)`, without in-place operators.
+
+    The first input must be a fake tensor of a trace. Of the others, which may be real, only the layout counts.
+    """
     mode: MemoisingFakeMode = inputs[0].fake_mode  # type: ignore[attr-defined]
     module = Recorder(mode, decompositions, on_operator).record(function, inputs)
     if remove_writes(module):

@@ -12,6 +12,7 @@ from itertools import islice
 from operator import getitem
 from typing import Any, get_args
 from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ from fedwatt_export.graph import (
     numbered,
     with_results,
 )
-from fedwatt_export.inspection.example import TRACED_BATCH
+from fedwatt_export.inspection.example import TRACED_BATCH, Example
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.passes.layout import sink_transposes
 from fedwatt_export.passes.one_token import narrow_to_picked_token
@@ -47,13 +48,16 @@ from fedwatt_export.tracing.complex_numbers import split_complex
 from fedwatt_export.tracing.layer_attribution import LayerAttribution
 from fedwatt_export.tracing.noise import ExplicitNoise, noise_as_inputs
 from fedwatt_export.tracing.recorder import record
-from fedwatt_wire.manifest import Column, DType, Noise
+from fedwatt_wire.manifest import DType, Noise
 
 # A function that returns the context in which the model can be traced. `trace` passes one to the traced function.
 ModelContext = Callable[[], AbstractContextManager[None]]
 MAX_BRANCH_BATCH = 512  # branches on the batch size are looked for up to this size
 # What PyTorch raises when a trace needs to know the data's values.
 _DATA_DEPENDENT = (shapes.GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+# What all traces of one model share: the results of `_fake_batch` and `_scopes_calling_len`. With the fake batch, they
+# share the symbolic sizes and their guards, and the results of operators that an earlier trace has worked out.
+_SHARED: WeakKeyDictionary[ModelSpec, tuple[list[Any], list[dict[str, Any]]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -108,20 +112,24 @@ class Trace:
                 raise ExportError(f"the model or its loss computes in {dtype}, which devices lack; keep it in float32")
 
 
-def _fake_tensors(tensors: Sequence[Tensor], columns: Sequence[Column], sizes: shapes.ShapeEnv) -> list[Tensor]:
-    """Return fake copies, in which only the first tensors' batch dimension, and any free length, is symbolic.
+def _fake_batch(example: Example) -> list[Tensor]:
+    """Return a fake copy of a batch, in which only the batch dimension, and any free length, is symbolic.
 
-    Those are the `columns`: the model's inputs and target. A fake tensor has a shape and a type, but no values.
-    PyTorch's own symbolic tracing makes every dimension symbolic, but the fast decompositions need fixed shapes.
+    A fake tensor has a shape and a type, but no values. PyTorch's own symbolic tracing makes every dimension symbolic,
+    but the fast decompositions need fixed shapes.
     """
+    sizes = SymbolicSizes()
     mode, fakes = MemoisingFakeMode(sizes), []
-    for tensor, column in zip(tensors, columns, strict=False):
+    for tensor, column in zip(example.batch(), example.columns, strict=True):
         dims = [shapes.DimDynamic.STATIC] * tensor.ndim
         dims[0] = shapes.DimDynamic.DUCK  # equal sizes share one symbol
         if column.padding is not None:
             dims[1] = shapes.DimDynamic.DUCK
         fakes.append(mode.from_tensor(tensor, symbolic_context=shapes.StatelessSymbolicContext(dims)))
-    return fakes + [mode.shared(tensor) for tensor in tensors[len(columns) :]]
+    length: Any = example.length_of(fakes)
+    if length is not None:
+        sizes.length, sizes.traced_length, sizes.lengths = length.node.expr, length.node.hint, example.lengths
+    return fakes
 
 
 def _cumulative_batch_norm(norm: Any, x: Tensor) -> Tensor:
@@ -211,13 +219,11 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
 
     The function must run the model inside `with tracing():`, which makes the model traceable.
     """
-    example = [*spec.example.batch(), *(tensor.detach().contiguous() for tensor in inputs)]
-    columns, sizes, attribution = len(spec.example.columns), SymbolicSizes(), LayerAttribution(spec.model)
-    fakes, len_scopes = _fake_tensors(example, spec.example.columns, sizes), _scopes_calling_len(spec)
+    if spec not in _SHARED:
+        _SHARED[spec] = _fake_batch(spec.example), _scopes_calling_len(spec)
+    fakes, len_scopes = _SHARED[spec]
+    columns, sizes, attribution = len(fakes), fakes[0].fake_mode.shape_env, LayerAttribution(spec.model)
     length: Any = spec.example.length_of(fakes)
-    if length is not None:
-        sizes.length, sizes.traced_length = length.node.expr, length.node.hint
-        sizes.lengths = spec.example.lengths
     decompositions = operator_decompositions(LOWERINGS)
 
     @contextmanager
@@ -230,7 +236,12 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
         return function(tracing, tensors[:columns], tensors[columns:])
 
     try:
-        module = record(run, fakes, decompositions, attribution.note_operator)
+        module = record(
+            run,
+            [*fakes, *(tensor.detach().contiguous() for tensor in inputs)],
+            decompositions,
+            attribution.note_operator,
+        )
     except _DATA_DEPENDENT as error:
         cause = "has a branch or shape that depends on the values of the data"
         fix = untraceable_settings_advice(spec.model) or "use masks and torch.where"
