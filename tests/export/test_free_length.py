@@ -53,10 +53,13 @@ class Classifier(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.rnn = nn.RNN(WIDTH, WIDTH, batch_first=True)
+        self.cell = nn.RNNCell(WIDTH, WIDTH)
 
     def forward(self, x, is_token):
-        return masked_mean(self.rnn(x)[0], is_token)
+        states = [self.cell(x[:, 0])]
+        for at in range(1, x.shape[1]):
+            states.append(self.cell(x[:, at], states[-1]))
+        return masked_mean(torch.stack(states, 1), is_token)
 
 
 class LanguageModel(nn.Module):

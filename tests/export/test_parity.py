@@ -87,11 +87,11 @@ def test_every_node_has_a_cuda_kernel(exported, name):
     for file in exported(name).folder.glob("*.onnx"):
         model = onnx.load(file, load_external_data=False)  # a prefix leaves its weights to the device
         graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
-        types = {
-            value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info, *graph.output)
-        }
-        types |= {constant.name: constant.data_type for constant in graph.initializer}
-        for node in graph.node:
+        graphs = [graph, *(each.g for node in graph.node for each in node.attribute if each.name == "body")]
+        values = [value for each in graphs for value in (*each.input, *each.value_info, *each.output)]
+        types = {value.name: value.type.tensor_type.elem_type for value in values}
+        types |= {constant.name: constant.data_type for each in graphs for constant in each.initializer}
+        for node in (node for each in graphs for node in each.node):
             data_type = onnx.TensorProto.DataType.Name(types[node.input[node.op_type == "Where"]]).lower()
             assert data_type in CUDA_KERNELS[node.op_type].split(), node.op_type
 

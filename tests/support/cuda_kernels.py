@@ -53,6 +53,7 @@ CUDA_KERNELS = {
     "Relu": "float double",
     "Reshape": "float double int64 int32 int16 int8 uint8 bool",
     "Round": "float double",
+    "Scan": "float double int64 int32 int16 int8 uint8 bool",
     "ScatterElements": "float double int64 int32 int16 int8 uint8 bool",
     "Shape": "float double int64 int32 int16 int8 uint8 bool",
     "Sigmoid": "float double",

@@ -34,7 +34,7 @@ def _field(number: int, size_bytes: int) -> bytes:
 
 
 def _branches(nodes: Sequence[Any]) -> list[Any]:
-    """Return the graphs inside these nodes. Those of an int8 bundle have an `If` for each product."""
+    """Return the graphs inside these nodes: the body of a loop, or the branches of an int8 product's `If`."""
     return [attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")]
 
 
@@ -89,12 +89,12 @@ def _rename(graph: Any, names: dict[str, str]) -> None:
     for value in graph.input:
         symbols = [size.dim_param for size in value.type.tensor_type.shape.dim]
         sizes |= dict(zip(symbols, ("batch", "length"), strict=False))
-    for value in (*graph.input, *graph.output):
+    graphs = [graph, *_branches(graph.node)]
+    for value in (value for each in graphs for value in (*each.input, *each.output)):
         for size in value.type.tensor_type.shape.dim:
             if size.dim_param:
                 size.dim_param = sizes.get(size.dim_param, size.dim_param)
-    branch_outputs = [value for branch in _branches(graph.node) for value in branch.output]
-    for value in (*graph.input, *graph.output, *graph.initializer, *branch_outputs):
+    for value in (value for each in graphs for value in (*each.input, *each.output, *each.initializer)):
         value.name = names.get(value.name, _INNER + value.name)
 
 

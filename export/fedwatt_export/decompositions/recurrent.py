@@ -1,11 +1,14 @@
-"""LSTM, GRU and plain RNN layers, unrolled over time.
+"""LSTM, GRU and plain RNN layers, each as a loop over time and a second loop for its gradient.
 
 Each step needs two matrix products: the *hidden product* of the hidden state and its weight, and the *input product* of
 the input and its weight. Only the hidden product stays in the loop. The input product and the gradients of both weights
-are each computed for all steps at once.
+are each computed for all steps at once. `cells` has the arithmetic of a step.
+
+Rows may differ in length, as those of a packed sequence do. Over its padding, a row keeps its state.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,109 +16,153 @@ import torch
 from torch import Tensor
 from torch.nn.functional import dropout, linear
 
+from fedwatt_export.decompositions.cells import Cell, GruCell, LstmCell, PlainCell
+from fedwatt_export.decompositions.loops import Tensors, loop
 from fedwatt_export.decompositions.registry import decomposes_layer
-from fedwatt_export.graph import aten
+from fedwatt_export.errors import ExportError
+from fedwatt_export.graph import aten, row_symbols
 
-State = tuple[Tensor, ...]  # the hidden state, and for an LSTM also the cell state
+# By the `mode` of PyTorch's layer.
+CELLS: dict[str, Cell] = {
+    "LSTM": LstmCell(),
+    "GRU": GruCell(),
+    "RNN_TANH": PlainCell(is_relu=False),
+    "RNN_RELU": PlainCell(is_relu=True),
+}
 
 
-class _HiddenWeightGradient(torch.autograd.Function):
-    """Computes the hidden weight's gradient for all steps in one matrix product.
+@dataclass(frozen=True)
+class _Forward:
+    """The body of the forward loop. Its outputs are the hidden state and what the cell saves.
 
-    Each step computes `hidden @ weight.T + addend`, where the addend is the input product plus both biases, or in a GRU
-    just the hidden bias. So an addend's gradient is also that of the step's hidden product. This function passes the
-    addends through unchanged, and so receives all those gradients at once.
+    Its inputs are the input product and any *masks*: one is 1 for each row that takes this step, one for the rest.
+    """
+
+    cell: Cell
+
+    def __call__(self, state: Tensors, inputs: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
+        given, *masks = inputs
+        following, saved = self.cell.forward(state, given, weights)
+        outputs = following[0], *saved
+        if masks:
+            following = [new * masks[0] + old * masks[1] for new, old in zip(following, state, strict=True)]
+        return following, outputs
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """The body of the backward loop. Its inputs are any masks, what the cell saved, and any gradient of the output."""
+
+    cell: Cell
+    has_masks: bool
+    has_d_output: bool
+
+    def __call__(self, d_state: Tensors, inputs: Tensors, weights: Tensors) -> tuple[Tensors, Tensors]:
+        masks, saved = (inputs[:2], list(inputs[2:])) if self.has_masks else ((), list(inputs))
+        d_following = [each * masks[0] for each in d_state] if masks else list(d_state)
+        if self.has_d_output:
+            d_following[0] = d_following[0] + saved.pop()
+        d_previous, d_products = self.cell.backward(d_following, saved, weights)
+        if masks:
+            d_previous = [new + old * masks[1] for new, old in zip(d_previous, d_state, strict=True)]
+        return d_previous, d_products
+
+
+class _Recurrence(torch.autograd.Function):
+    """Runs a cell over the input products `given`. Returns the outputs, and then each part of the final state.
+
+    `tensors` are the `parts` of the initial state, and then the cell's weights.
     """
 
     @staticmethod
-    def forward(ctx: Any, addends: Tensor, _weight: Tensor, hidden: list[Tensor]) -> Tensor:
-        ctx.hidden = hidden  # each step's hidden state; `_direction` fills this list in after the call
-        return addends.clone()
+    def forward(
+        ctx: Any, cell: Cell, reverse: bool, masks: Tensors, parts: int, given: Tensor, *tensors: Tensor
+    ) -> Any:
+        transposed = [weight.t() for weight in tensors[parts:]]
+        final, (outputs, *saved) = loop(_Forward(cell), tensors[:parts], [given, *masks], transposed, reverse=reverse)
+        ctx.set_materialize_grads(False)  # many models read only the final state
+        ctx.save_for_backward(*tensors)
+        ctx.cell, ctx.reverse, ctx.masks, ctx.saved = cell, reverse, masks, saved
+        return outputs, *final
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad, grad.flatten(0, 1).t() @ torch.cat(ctx.hidden), None
-
-
-def _lstm_cell(gates: Tensor, state: State, _: Tensor) -> State:
-    """Return the next hidden and cell state. `gates` are the sum of both products and both biases."""
-    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
-    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell
-
-
-def _gru_cell(recurrent: Tensor, state: State, given: Tensor) -> State:
-    """Return the next hidden state. `recurrent` is the hidden product and `given` the input one, each plus its bias."""
-    (given_reset, given_update, given_new), (reset, update, new) = given.chunk(3, 1), recurrent.chunk(3, 1)
-    candidate = (given_new + (given_reset + reset).sigmoid() * new).tanh()
-    return (candidate + (given_update + update).sigmoid() * (state[0] - candidate),)
-
-
-# A cell takes the hidden product plus its addend, the state, and the input product. It returns the next state.
-Cell = Callable[[Tensor, State, Tensor], State]
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_outputs: Tensor | None, *d_final: Tensor | None) -> Any:
+        initial, weights = ctx.saved_tensors[: len(d_final)], ctx.saved_tensors[len(d_final) :]
+        d_state = [like.new_zeros(like.shape) if d is None else d for d, like in zip(d_final, initial, strict=True)]
+        sequences = [*ctx.masks, *ctx.saved, *([] if d_outputs is None else [d_outputs])]
+        body = _Backward(ctx.cell, bool(ctx.masks), d_outputs is not None)
+        d_initial, d_products = loop(body, d_state, sequences, weights, reverse=not ctx.reverse)
+        return None, None, None, None, d_products[0], *d_initial, *ctx.cell.weight_gradients(d_products, ctx.saved)
 
 
 def _direction(
-    cell: Cell, x: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, backwards: bool
-) -> tuple[Tensor, State]:
-    """Run one layer in one direction over (steps, batch, features). Return its outputs and its final state."""
+    cell: Cell, x: Tensor, state: Tensors, weights: Tensors, has_biases: bool, masks: Tensors, reverse: bool
+) -> Tensors:
+    """Run one layer in one direction over (steps, batch, features). Return its outputs, and then its final state."""
     input_weight, hidden_weight = weights[:2]
     input_bias, hidden_bias = weights[2:4] if has_biases else [x.new_zeros(len(input_weight))] * 2
-    projection = weights[-1] if len(weights) % 2 else None  # an LSTM with `proj_size` has one more weight
-    # In most cells, the input product and both biases are one addend to the hidden product. A GRU's reset gate scales
-    # only the hidden product and its bias, so there the addend is that bias, and the input product stays separate.
-    is_gru = cell is _gru_cell
-    given = linear(x, input_weight, input_bias if is_gru else input_bias + hidden_bias)
-    steps = len(x)
-    hidden: list[Any] = [None] * steps
-    outputs: list[Any] = [None] * steps
-    addends = hidden_bias.expand(given.shape) if is_gru else given
-    addends = _HiddenWeightGradient.apply(addends, hidden_weight, hidden).unbind()
-    inputs = given.unbind() if is_gru else addends  # only a GRU's cell reads these
-    detached_weight = hidden_weight.detach().t()  # `_HiddenWeightGradient` supplies its gradient instead
-    for step in reversed(range(steps)) if backwards else range(steps):
-        hidden[step] = state[0].detach()
-        state = cell(state[0] @ detached_weight + addends[step], state, inputs[step])
-        if projection is not None:
-            state = (linear(state[0], projection), *state[1:])
-        outputs[step] = state[0]
-    return torch.stack(outputs), state
+    projection = weights[4 if has_biases else 2 :]  # an LSTM with `proj_size` has one more weight
+    if isinstance(cell, GruCell):
+        given, own = linear(x, input_weight, input_bias), [hidden_weight, hidden_bias]
+    else:
+        given, own = linear(x, input_weight, input_bias + hidden_bias), [hidden_weight, *projection]
+    results: Tensors = _Recurrence.apply(cell, reverse, masks, len(state), given, *state, *own)
+    return results
+
+
+def run_layers(
+    cell: Cell,
+    x: Tensor,
+    initial: Tensors,
+    weights: Tensors,
+    has_biases: bool,
+    directions: int,
+    between: Callable[[Tensor], Tensor],
+    is_token: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Run a stack of layers over (steps, batch, features), and apply `between` to the output of all but the last.
+
+    Return the outputs, and then each part of the final state, stacked over the layers and directions as `initial` is.
+    `is_token`, of shape (steps, batch), is False on padding. There, `x` must be finite, and the outputs mean nothing.
+    """
+    masks = [] if is_token is None else [each[..., None].to(x.dtype) for each in (is_token, ~is_token)]
+    count = initial[0].shape[0]
+    weights_each, finals = len(weights) // count, []
+    for first in range(0, count, directions):
+        x = between(x) if first else x
+        outputs = []
+        for index in range(first, first + directions):
+            own = weights[index * weights_each : (index + 1) * weights_each]
+            state = [part[index] for part in initial]
+            output, *final = _direction(cell, x, state, own, has_biases, masks, reverse=index > first)
+            outputs.append(output)
+            finals.append(final)
+        x = torch.cat(outputs, 2)
+    return x, *map(torch.stack, zip(*finals, strict=True))
 
 
 def _layers(
     cell: Cell,
     x: Tensor,
-    initial: Tensor | Sequence[Tensor],
-    weights: Sequence[Tensor],
+    initial: Tensor | Tensors,
+    weights: Tensors,
     has_biases: bool,
-    layers: int,
+    _count: int,
     dropout_p: float,
     training: bool,
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     """Run a stack of recurrent layers. The arguments after `cell` are those of ATen's `lstm`, `gru` and `rnn`."""
-    parts = [initial] if isinstance(initial, Tensor) else initial
-    directions = 2 if bidirectional else 1
-    weights_each = len(weights) // (layers * directions)
     x = x.transpose(0, 1).contiguous() if batch_first else x
-    finals = []
-    for layer in range(layers):
-        outputs = []
-        for index in range(layer * directions, (layer + 1) * directions):
-            own = weights[index * weights_each : (index + 1) * weights_each]
-            state = tuple(part[index] for part in parts)
-            output, final = _direction(cell, x, state, own, has_biases, backwards=index % directions == 1)
-            outputs.append(output)
-            finals.append(final)
-        x = torch.cat(outputs, 2)
-        if dropout_p and training and layer < layers - 1:
-            x = dropout(x, dropout_p)
-    # The outputs, and then each part of the final state, stacked over the layers and directions.
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    if row_symbols(x.shape[0]):
+        raise ExportError("it loops over the batch, as if the rows were its time steps; check its batch_first")
+    parts = [initial] if isinstance(initial, Tensor) else initial
+    between = partial(dropout, p=dropout_p, training=training)
+    x, *final = run_layers(cell, x, parts, weights, has_biases, 2 if bidirectional else 1, between)
+    return x.transpose(0, 1) if batch_first else x, *final
 
 
-decomposes_layer(aten.lstm.input)(partial(_layers, _lstm_cell))
-decomposes_layer(aten.gru.input)(partial(_layers, _gru_cell))
-decomposes_layer(aten.rnn_tanh.input)(partial(_layers, lambda total, *_: (total.tanh(),)))
-decomposes_layer(aten.rnn_relu.input)(partial(_layers, lambda total, *_: (total.relu(),)))
+for _mode, _cell in CELLS.items():
+    decomposes_layer(getattr(aten, _mode.lower()).input)(partial(_layers, _cell))

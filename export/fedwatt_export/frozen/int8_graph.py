@@ -3,7 +3,7 @@
 - A matrix product rounds each row of its other factor, the *activations*, to 8 bits with a scale of its own. What that
   loses can be rounded again, as a second and a third *term*: each adds 8 bits, and costs one more product.
 - An embedding looks up its rows in 8 bits, and scales only those.
-- Any other operator, such as a convolution, gets the weight turned back into float32 in each step.
+- Any other operator, such as a convolution or a loop, gets the weight turned back into float32 in each step.
 
 The integer arithmetic is exact, and so the same, on every processor: see `_Rewriter.integer_product`.
 """
@@ -20,10 +20,12 @@ from onnx import TensorProto, helper, numpy_helper
 from fedwatt_agent.runtimes.integer_check import ZERO_POINT
 from fedwatt_export.frozen.int8 import MAX_INTEGER, TINY, Int8Weight, can_quantize
 from fedwatt_export.frozen.store import FrozenStore
+from fedwatt_export.to_onnx.builder import inputs_read, needed_for, rename
 
 MAX_TERMS = 3  # which hold about as many bits as a float32
 _PROBE_SIZE = 16
-_LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose", "Gather")  # the operators whose frozen operands are weights
+# The operators whose frozen operands are weights.
+_LAYERS = ("Gemm", "MatMul", "Conv", "ConvTranspose", "Gather", "Scan")
 
 
 class Use(NamedTuple):
@@ -84,7 +86,8 @@ def find_uses(graphs: Sequence[onnx.GraphProto], store: FrozenStore) -> list[Use
             if use := _product_use(node, views):
                 uses[use] = None
             else:
-                uses |= dict.fromkeys(Use(views[name].name, None) for name in node.input[:2] if name in views)
+                operands = inputs_read(node) if node.op_type == "Scan" else node.input[:2]
+                uses |= dict.fromkeys(Use(views[name].name, None) for name in operands if name in views)
     suitable = {name for name in {use.name for use in uses} if can_quantize(store.arrays[name])}
     return [use for use in uses if use.name in suitable]
 
@@ -220,22 +223,6 @@ def integer_check_graph(like: onnx.ModelProto) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def inputs_read(node: onnx.NodeProto) -> list[str]:
-    """Return the values that a node reads, including those that the branches of an `If` read."""
-    in_branches = (inner for attribute in node.attribute for inner in attribute.g.node)
-    return [name for each in (node, *in_branches) for name in each.input]
-
-
-def _needed_for(outputs: set[str], nodes: Sequence[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """Return the nodes that the `outputs` depend on, and the names of all the values that those read."""
-    read, kept = set(outputs), []
-    for node in reversed(nodes):
-        if read.intersection(node.output):
-            read.update(inputs_read(node))
-            kept.append(node)
-    return kept[::-1], read
-
-
 def rewritten(
     model: onnx.ModelProto, store: FrozenStore, weights: Mapping[str, Int8Weight], terms: Terms
 ) -> onnx.ModelProto:
@@ -260,11 +247,11 @@ def rewritten(
             net.looked_up(weights[node.input[0]], node.input[1])
         else:
             net.nodes.append(copy.deepcopy(node))
-            net.nodes[-1].input[:] = [restored.get(name, name) for name in node.input]
+            rename(net.nodes[-1], restored)
             continue
         net.nodes[-1].output[0] = node.output[0]  # the last new node takes the place of the old one
 
-    nodes, read = _needed_for({value.name for value in graph.output}, net.early + net.nodes)
+    nodes, read = needed_for({value.name for value in graph.output}, net.early + net.nodes)
     inputs = [value for value in graph.input if value.name not in store.arrays]
     inputs += [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)

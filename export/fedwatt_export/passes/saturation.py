@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fedwatt_export.decompositions.loops import scan
 from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is_tensor, prune, value_of
 
 # These turn a small absolute error into a large one.
@@ -21,6 +22,7 @@ from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is
 _AMPLIFIERS = (aten.log.default, aten.reciprocal.default, aten.sqrt.default, aten.pow.Tensor_Tensor)
 # The operators that apply a layer's weight.
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.convolution.default)
+NEEDS_EXACT_SATURATION = "needs_exact_saturation"  # the key of a mark in the `meta` of a loop's node
 
 
 def _amplified_operand(node: Any) -> Any:
@@ -70,7 +72,8 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
     """Replace each sigmoid and tanh whose error can be amplified before it meets a trained weight.
 
     A product with a weight hides a small absolute error. `input_names` are the names of the graph's inputs, among
-    which the weights are w0, w1 and so on.
+    which the weights are w0, w1 and so on. A loop whose error can be amplified is only marked, as its body is no part
+    of the graph.
     """
     inputs = zip(inputs_of(module), input_names, strict=True)
     weights = _layer_weights(module, {node for node, name in inputs if re.fullmatch(r"w\d+", name)})
@@ -84,4 +87,13 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
         sensitive.update(source for source in node.all_input_nodes if not isinstance(value_of(source), torch.SymInt))
         if node.target in _EXACT and value_of(node.all_input_nodes[0]).is_floating_point():
             node.replace_all_uses_with(_EXACT[node.target](node))
+        elif node.target is scan:
+            node.meta[NEEDS_EXACT_SATURATION] = True
+    prune(module)
+
+
+def make_all_saturation_exact(module: GraphModule) -> None:
+    """Replace every sigmoid and tanh."""
+    for node in [node for node in module.graph.nodes if node.target in _EXACT]:
+        node.replace_all_uses_with(_EXACT[node.target](node))
     prune(module)

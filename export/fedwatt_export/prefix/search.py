@@ -120,7 +120,7 @@ def _cheapest_prefix(
         if node.op == "placeholder":
             network.add_edge("source", key)
         else:  # paid if the node is left to the suffix. The 1 keeps a node that costs nothing in the prefix.
-            network.add_edge("source", key, capacity=1 + (_per_row(node_operations(node)) if is_tensor(node) else 0))
+            network.add_edge("source", key, capacity=1 + _per_row(node_operations(node)))
         stored = key, "stored"
         if row_axis(node, batch) is None:
             network.add_edge(key, stored)
@@ -151,7 +151,7 @@ def find_cut(
     shared = set.intersection(*({keys[node] for node in by_row} for keys, by_row in found))
     first_keys = found[0][0]
     nodes = {key: node for node, key in first_keys.items() if key in shared}
-    operations = sum(_per_row(node_operations(n)) for n in nodes.values() if n.op == "call_function" and is_tensor(n))
+    operations = sum(_per_row(node_operations(node)) for node in nodes.values())
     min_saved = max(MIN_SAVED_SHARE * step_operations, 1) + LOOKUP_OPERATIONS
     if operations < min_saved:
         return None

@@ -21,13 +21,13 @@ from fedwatt_agent.runtimes.noise import draw
 from fedwatt_agent.runtimes.onnx import OnnxEvaluator, session_with_constants
 from fedwatt_agent.runtimes.prefix import PrefixRunner, WholeModel
 from fedwatt_export.errors import ExportError, warn
-from fedwatt_export.frozen.int8_graph import inputs_read
 from fedwatt_export.graph import Graph, numbered, results_of, value_of
 from fedwatt_export.inspection.example import dtype_of
 from fedwatt_export.inspection.model_state import frozen_parts
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.prefix.halves import UncuttableError, prefix_graph, suffix_graph
 from fedwatt_export.prefix.search import Cut, find_cut
+from fedwatt_export.to_onnx.builder import inputs_read
 from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_export.tracing.cost_model import count_operations, working_bytes
 from fedwatt_wire.bundle import Bundle

@@ -1,7 +1,7 @@
 """Collects the nodes and constants of an ONNX graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,35 @@ def onnx_type(dtype: torch.dtype) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(str(dtype).removeprefix("torch.")))
 
 
+def declared(name: str, value: torch.Tensor) -> onnx.ValueInfoProto:
+    """Describe an input or output of a graph, given its fake tensor."""
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    return helper.make_tensor_value_info(name, onnx_type(value.dtype), shape)
+
+
+def inputs_read(node: onnx.NodeProto) -> list[str]:
+    """Return the values that a node reads, including those that a loop's body or the branches of an `If` read."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return [name for each in (node, *inner) for name in each.input]
+
+
+def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Give new `names` to the values that a node reads or computes, also where a loop's body reads them."""
+    for each in node, *(inner for attribute in node.attribute for inner in attribute.g.node):
+        for values in each.input, each.output:
+            values[:] = [names.get(value, value) for value in values]
+
+
+def needed_for(outputs: Iterable[str], nodes: Sequence[onnx.NodeProto]) -> tuple[list[onnx.NodeProto], set[str]]:
+    """Return the nodes that the `outputs` depend on, and the names of all the values that those read."""
+    read, kept = set(outputs), []
+    for node in reversed(nodes):
+        if read.intersection(node.output):
+            read.update(inputs_read(node))
+            kept.append(node)
+    return kept[::-1], read
+
+
 class Builder:
     """An ONNX graph under construction. Its methods take and return the names of ONNX values.
 
@@ -32,20 +61,23 @@ class Builder:
 
     Attributes:
         names: The ONNX value of each traced node that has been converted.
+        prefix: Starts the names that this builder gives. Those in a loop's body must differ from all outside it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.names: dict[Node, Any] = {}
         self._sizes: dict[Any, tuple[str, int]] = {}  # for each symbolic size, a value and an axis that have it
+        self._stacks: dict[str, Sequence[str]] = {}  # the parts of each result of `stack`
         self._known: dict[Any, Any] = {}  # the names of the operators and constants emitted so far
 
     def ops(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
         """Add a node of the operator `op_type` that has `count` outputs, and return their names, which start with v."""
         key = op_type, inputs, repr(attributes)
         if key not in self._known:
-            self._known[key] = [f"v{len(self.nodes)}_{index}" for index in range(count)]
+            self._known[key] = [f"{self.prefix}v{len(self.nodes)}_{index}" for index in range(count)]
             self.nodes.append(helper.make_node(op_type, inputs, self._known[key], **attributes))
         return list(self._known[key])
 
@@ -58,7 +90,7 @@ class Builder:
         array = torch.as_tensor(values, dtype=dtype).detach().numpy()
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._known:
-            self._known[key] = f"c{len(self.constants)}"
+            self._known[key] = f"{self.prefix}c{len(self.constants)}"
             self.constants.append(numpy_helper.from_array(array, self._known[key]))
         return str(self._known[key])
 
@@ -84,6 +116,21 @@ class Builder:
         one = self.constant([1])
         parts = [self.constant([s]) if isinstance(s, int) else self.op("Reshape", self.get(s), one) for s in sizes]
         return self.op("Concat", *parts, axis=0)
+
+    def stack(self, names: Sequence[str]) -> str:
+        """Stack values along a new first axis."""
+        stacked = self.op("Concat", *(self.op("Unsqueeze", name, self.constant([0])) for name in names), axis=0)
+        self._stacks[stacked] = names
+        return stacked
+
+    def slice_of(self, name: str, index: int) -> str:
+        """Return a value's slice at `index` of its first axis. A slice of a `stack` is the value that went into it."""
+        return self._stacks[name][index] if name in self._stacks else self.op("Gather", name, self.constant(index))
+
+    def graph(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> onnx.GraphProto:
+        """Return the graph with these `declared` inputs and outputs, without the nodes that no output needs."""
+        nodes, read = needed_for((output.name for output in outputs), self.nodes)
+        return helper.make_graph(nodes, name, inputs, outputs, [each for each in self.constants if each.name in read])
 
     def note_sizes(self, node: Node) -> None:
         """Remember which symbolic sizes can be read from the shape of this node's value."""

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from operator import getitem
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
 
+from fedwatt_export.decompositions.loops import Loop, scan
 from fedwatt_export.graph import SizeBounds, aten, has_tag, inputs_of, is_static, is_tensor, size_at, value_of
 from fedwatt_wire.manifest import PerBatch
 
@@ -32,8 +34,14 @@ def node_operations(node: Any) -> Any:
     """Return the number of arithmetic operations in one node, which may depend on the symbolic batch size.
 
     A matrix product or convolution counts two for each multiply-add. A reduction counts one for each value that it
-    reads, a view counts none, and anything else counts one for each value of its result.
+    reads, a view counts none, and anything else counts one for each value of its result. A loop counts its body
+    once for each iteration.
     """
+    if node.target is scan:
+        loop = Loop.of(node)
+        return loop.iterations * sum(map(node_operations, loop.body.graph.nodes))
+    if node.op != "call_function" or not is_tensor(node):
+        return 0
     size, args = value_of(node).numel(), node.args
     if node.target in (aten.mm.default, aten.bmm.default, aten.addmm.default):
         return 2 * size * value_of(args[-1]).shape[-2]  # each result sums over the rows of the right-hand matrix
@@ -47,12 +55,19 @@ def node_operations(node: Any) -> Any:
     return 0 if getattr(node.target, "is_view", True) else size
 
 
+def _producer(node: Any) -> Any:
+    """Return the node that allocates a value. For one of several results, such as a loop's, that is their operator."""
+    return node.args[0] if node.target is getitem else node
+
+
 def _lifetimes(module: GraphModule) -> list[_Lifetime]:
     """Return the memory of every tensor, if inputs stay and every other value is freed after its last use."""
     places, lifetimes = {node: at for at, node in enumerate(module.graph.nodes)}, []
     for node in filter(is_tensor, places):
         last = len(places) if node.op == "placeholder" else max(places[user] for user in (node, *node.users))
-        lifetimes.append(_Lifetime(value_of(node).numel(), value_of(node).element_size(), places[node], last))
+        lifetimes.append(
+            _Lifetime(value_of(node).numel(), value_of(node).element_size(), places[_producer(node)], last)
+        )
     return lifetimes
 
 
@@ -64,7 +79,7 @@ def _working_lifetimes(module: GraphModule) -> list[_Lifetime]:
         uses = (lasts[user] if user.target in _RESHAPES else places[user] for user in node.users)
         lasts[node] = max(uses, default=places[node])
     return [
-        _Lifetime(value_of(node).numel(), value_of(node).element_size(), places[node], last)
+        _Lifetime(value_of(node).numel(), value_of(node).element_size(), places[_producer(node)], last)
         for node, last in lasts.items()
         if node.target not in _RESHAPES and not is_static(*value_of(node).shape)
     ]
@@ -112,7 +127,7 @@ def count_operations(module: GraphModule) -> PerBatch:
 
     The two parts are fitted at batch sizes 8 and 40, which span the usual ones.
     """
-    counts = [node_operations(node) for node in module.graph.nodes if node.op == "call_function" and is_tensor(node)]
+    counts = list(map(node_operations, module.graph.nodes))
     return _fit(lambda rows, length: sum(size_at(n, rows, length=length) for n in counts), (8, 40), _lengths(module))
 
 

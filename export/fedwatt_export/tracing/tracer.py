@@ -23,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedwatt_common.user_code import summary
 from fedwatt_export.decompositions import operator_decompositions, using_layer_decompositions
+from fedwatt_export.decompositions.loops import scan
 from fedwatt_export.errors import ExportError, LengthError
 from fedwatt_export.fake_mode import MemoisingFakeMode
 from fedwatt_export.graph import (
@@ -100,7 +101,7 @@ class Trace:
             value = node.meta.get("val")
             gives_tensors = node.op == "call_function" and isinstance(value, Tensor | list | tuple)
             # `LOWERINGS` has the operators that can be converted to ONNX. `getitem` only picks one of several results.
-            if gives_tensors and node.target is not getitem and node.target not in LOWERINGS:
+            if gives_tensors and node.target not in (getitem, scan) and node.target not in LOWERINGS:
                 layer = self.attribution.origin(node.target)
                 error = LengthError if any(map(depends_on_length, node.all_input_nodes)) else ExportError
                 raise error(f"{layer} needs the operator {node.target}, which devices lack; use other layers")
@@ -258,7 +259,7 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
             "use the size as it is, or torch.arange"
         )
     if length is not None and length.node.expr != sizes.length:
-        raise LengthError("the model loops over the places of a row, as an RNN does, or uses their number in Python")
+        raise LengthError("the model loops over the places of a row, or uses their number in Python")
 
     noise = noise_as_inputs(module, after=inputs_of(module)[columns - 1])
     simplify(module)
