@@ -5,6 +5,7 @@ manifest. Weights and inputs come from a fixed generator, and the result is a fe
 adds no download and holds nothing of the user's data.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -64,6 +65,12 @@ def _made_up_weights(manifest: Manifest, case: KnownAnswer) -> Iterator[Array]:
         yield values.astype(tensor.dtype, copy=False).reshape(tensor.shape)
 
 
+@functools.cache
+def _directions() -> list[Array]:
+    """Return one period of each of the three random vectors on which an update is projected."""
+    return [_pattern(seed, _PERIOD) - 0.5 for seed in range(3)]
+
+
 def _sketch(new: Array, old: Array) -> tuple[float, ...]:
     """Summarise a tensor's update in five numbers. This overwrites `old`.
 
@@ -78,7 +85,7 @@ def _sketch(new: Array, old: Array) -> tuple[float, ...]:
     folded = change[:whole].reshape(-1, _PERIOD).sum(0, dtype=np.float64)
     folded[: len(change) - whole] += change[whole:]
     # Uniform values, less 0.5 and times the square root of 12, have a mean of 0 and a variance of 1.
-    projections = ((folded * (_pattern(seed, _PERIOD) - 0.5)).sum() * 12**0.5 for seed in range(3))
+    projections = ((folded * direction).sum() * 12**0.5 for direction in _directions())
     return old_norm, float(np.linalg.norm(change)), *map(float, projections)
 
 

@@ -116,6 +116,13 @@ def _named(prefix: str, items: Iterable[T]) -> dict[str, T]:
     return {f"{prefix}{index}": item for index, item in enumerate(items)}
 
 
+class LoadedGraph:
+    """A training graph from which several trainers can be made in turn, as loading a large one takes a second."""
+
+    def __init__(self, graph: Path, threads: int, provider: str = "cpu") -> None:
+        self.session = _session(graph, threads, provider)
+
+
 class OnnxTrainer:
     """A `Trainer` on ONNX Runtime. Its weights and momentum stay in the provider's memory, which may be a GPU's.
 
@@ -125,10 +132,16 @@ class OnnxTrainer:
     """
 
     def __init__(
-        self, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int, provider: str = "cpu"
+        self,
+        graph: Path | LoadedGraph,
+        manifest: Manifest,
+        frozen: Iterable[Array],
+        threads: int,
+        provider: str = "cpu",
     ) -> None:
         self.label = f"onnx/{provider}"
-        self._session, self._manifest, self._device = _session(graph, threads, provider), manifest, provider
+        loaded = graph if isinstance(graph, LoadedGraph) else LoadedGraph(graph, threads, provider)
+        self._session, self._manifest, self._device = loaded.session, manifest, provider
         self._inputs = {value.name for value in self._session.get_inputs()}
         outputs = {value.name for value in self._session.get_outputs()}
         momenta = {name: each for name, each in _named("m", manifest.parameters).items() if f"next_{name}" in outputs}

@@ -54,11 +54,15 @@ class EagerTrainer:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient  # SGD's weight decay takes no sparse gradient
         self.gradient_norm = float(torch.nn.utils.get_total_norm(gradients.values()))
-        self._sgd.step()
-        self._sgd.zero_grad()
+        self._update()
         if is_last:
             self._sgd.state.clear()
         return loss.item()
+
+    def _update(self) -> None:
+        """Move the parameters by their gradients, and drop those."""
+        self._sgd.step()
+        self._sgd.zero_grad()
 
     def weights(self) -> list[Array]:
         return [self.array(tensor.name) for tensor in self._manifest.weights]

@@ -14,7 +14,7 @@ from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_common.allocator import trim_heap
 from fedwatt_export.inspection.model_runner import MODEL_ERRORS
 from fedwatt_export.model_spec import ModelSpec
-from fedwatt_export.verification.eager import EagerTrainer, Float64Trainer
+from fedwatt_export.verification.eager import EagerTrainer
 from fedwatt_export.verification.tolerance import MismatchError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import Array, KnownAnswer, Manifest
@@ -23,6 +23,9 @@ from fedwatt_wire.messages import LocalConfig
 SEEDS = 6  # how many cases are tried
 STRICT_TOLERANCE = 0.01  # a fifth of the error that devices accept, to leave room for their own rounding
 LOOSE_TOLERANCE = 0.5  # an error beyond this is a fault, not rounding
+NUDGE = 2.0**-20  # a relative change of a weight that is about as large as the rounding error of one layer
+
+Ranges = tuple[tuple[float, float], ...]  # the lowest and highest made-up value of each tensor
 
 
 def safe_learning_rate(gradient_norm: float) -> float:
@@ -41,51 +44,72 @@ def _usual_range(array: Array) -> tuple[float, float]:
     return float(max(array.mean() - reach, array.min())), float(min(array.mean() + reach, array.max()))
 
 
-def _safe_rate_for(case: KnownAnswer, spec: ModelSpec, manifest: Manifest) -> float:
-    """Train on the case in PyTorch, and return a learning rate that suits its gradient."""
-    eager = EagerTrainer(spec, manifest)
-    known_answer.solve(eager, manifest, case)
-    return safe_learning_rate(eager.gradient_norm)
+class _RateChoosingTrainer(EagerTrainer):
+    """Trains at a safe `rate` for its first gradient, whatever the config says. That saves a run to find one."""
+
+    rate: float | None = None
+
+    def _update(self) -> None:
+        if self.rate is None:
+            self.rate = self._sgd.param_groups[0]["lr"] = safe_learning_rate(self.gradient_norm)
+        super()._update()
+
+
+def _solved_in_pytorch(spec: ModelSpec, manifest: Manifest, case: KnownAnswer) -> KnownAnswer | None:
+    """Return the case with a learning rate that suits it and with PyTorch's result, or None if that is not finite."""
+    eager = _RateChoosingTrainer(spec, manifest)
+    known = known_answer.solve(eager, manifest, case)
+    if not eager.rate or not np.isfinite([eager.rate, *known.losses, *np.ravel(known.sketches)]).all():
+        return None
+    return replace(known, recipe=replace(case.recipe, lr=eager.rate))
+
+
+def _scaled(ranges: Ranges, manifest: Manifest, factor: float) -> Ranges:
+    """Scale the ranges of the parameters. The buffers, which follow them, keep theirs."""
+    count = len(manifest.parameters)
+    return (*((low * factor, high * factor) for low, high in ranges[:count]), *ranges[count:])
+
+
+def _amplifies_rounding(spec: ModelSpec, manifest: Manifest, known: KnownAnswer) -> bool:
+    """Return whether PyTorch misses its own answer when the weights change by no more than a few rounding errors."""
+    nudged = replace(known, ranges=_scaled(known.ranges, manifest, 1 + NUDGE))
+    again = known_answer.solve(EagerTrainer(spec, manifest), manifest, nudged)
+    return known_answer.find_error(manifest, again, known, STRICT_TOLERANCE) is not None
 
 
 def find_known_answer(
-    spec: ModelSpec, bundle: Bundle, trainers: Sequence[Trainer], config: LocalConfig
+    spec: ModelSpec, bundle: Bundle, trainers: Sequence[Trainer], config: LocalConfig, like: KnownAnswer | None = None
 ) -> KnownAnswer | None:
     """Return a case that PyTorch can train on and every runtime gets right with room to spare, if there is one.
 
     At the usual size of its weights, a deep network amplifies rounding so much that no two machines agree on two steps
-    of a small batch. Whenever PyTorch does not agree with itself in float64, the next case has parameters a tenth the
-    size. Raises `MismatchError` if a runtime is far off on all the cases where rounding cannot be the cause.
+    of a small batch. After each miss on such a network, the next case has parameters a tenth the size. The search
+    starts from the seed and weights of `like`, the answer for another `config`, if there is one.
+
+    Raises `MismatchError` if a runtime is far off on all the cases where rounding cannot be the cause.
     """
-    manifest, count = bundle.manifest, len(bundle.manifest.parameters)
-    ranges = tuple(map(_usual_range, bundle.initial_weights()))
+    manifest, usual = bundle.manifest, tuple(map(_usual_range, bundle.initial_weights()))
+    first_seed, ranges = (like.seed, like.ranges) if like else (0, usual)
     errors = []  # for each failed case that rounding cannot explain, what a runtime got far wrong, or None
-    for seed in range(SEEDS):
-        # The losses and the sketches (short summaries of the weights' change) stay empty until `solve` fills them in. A
-        # first run at a learning rate of 0 only measures the gradient, from which a safe rate is chosen.
-        case = KnownAnswer(replace(config, lr=0.0), seed, ranges, (), ())
+    for seed in range(first_seed, first_seed + SEEDS):
         try:
-            case = replace(case, recipe=replace(config, lr=_safe_rate_for(case, spec, manifest)))
-            known = known_answer.solve(EagerTrainer(spec, manifest), manifest, case)
+            # The losses and the sketches (short summaries of the weights' change) are empty until it is solved.
+            known = _solved_in_pytorch(spec, manifest, KnownAnswer(config, seed, ranges, (), ()))
+            if known is None:
+                continue
             trim_heap()  # of what PyTorch has freed, before the runtimes take their memory
-            given = [known_answer.solve(trainer, manifest, case) for trainer in trainers]
+            given = [known_answer.solve(trainer, manifest, known) for trainer in trainers]
+            if not any(known_answer.find_error(manifest, answer, known, STRICT_TOLERANCE) for answer in given):
+                return known
+            by_runtime = (known_answer.find_error(manifest, answer, known, LOOSE_TOLERANCE) for answer in given)
+            far_off = next(filter(None, by_runtime), None)
+            # A network that has amplified rounding once is taken to have done so again, unless the miss is a wide one.
+            if (ranges != usual and not far_off) or _amplifies_rounding(spec, manifest, known):
+                ranges = _scaled(ranges, manifest, 0.1)
+            else:
+                errors.append(far_off)
         except (*MODEL_ERRORS, GraphError):
             continue  # the model's own checks reject the made-up values
-        if not np.isfinite([*known.losses, *np.ravel(known.sketches)]).all():
-            continue
-        if not any(known_answer.find_error(manifest, answer, known, STRICT_TOLERANCE) for answer in given):
-            return known
-        try:
-            exact = known_answer.solve(Float64Trainer(spec, manifest), manifest, case)
-        except MODEL_ERRORS:
-            exact = known
-        if known_answer.find_error(manifest, exact, known, STRICT_TOLERANCE):
-            # PyTorch disagrees with itself, so shrink the parameters. The buffers, which follow them, keep their
-            # ranges.
-            ranges = (*((low / 10, high / 10) for low, high in ranges[:count]), *ranges[count:])
-        else:
-            by_runtime = (known_answer.find_error(manifest, answer, known, LOOSE_TOLERANCE) for answer in given)
-            errors.append(next(filter(None, by_runtime), None))
     if len(errors) > 1 and all(errors):
         raise MismatchError(f"{errors[0]} is wrong on other weights than the initial ones")
     return None

@@ -17,19 +17,20 @@ The evaluation graph must give PyTorch's loss on one batch, and the same loss wh
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 
 from fedwatt_agent.data.padding import spans, trim
 from fedwatt_agent.runtimes import Trainer, selection
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.noise import draw
-from fedwatt_agent.runtimes.onnx import OnnxEvaluator
+from fedwatt_agent.runtimes.onnx import LoadedGraph, OnnxEvaluator, OnnxTrainer
 from fedwatt_agent.training.scoring import score_from_parts
 from fedwatt_common.allocator import trim_heap
 from fedwatt_export.errors import ExportError, LengthError
@@ -50,7 +51,7 @@ from fedwatt_wire.messages import LocalConfig
 ATTEMPTS = 4  # of each trial, on other batches
 SMALL_SIZE = 3  # a batch size that trial 3 always tries
 LENGTH_TRIAL_SIZE = 2  # the batch size of trial 4
-MAX_RESIDENT_BYTES = 16 * 2**20  # a runtime with more weights than this is unloaded while PyTorch takes its turn
+MAX_RESIDENT_BYTES = 16 * 2**20  # a runtime with more weights than this gives them up while PyTorch takes its turn
 HUGE_RATE = 2.0**30  # a power of two, so that scaling by it rounds nothing
 _CONFIGS: dict[StepKind, LocalConfig] = {"sgd": LocalConfig(), "momentum": LocalConfig(momentum=0.9, weight_decay=0.1)}
 
@@ -91,6 +92,7 @@ class Parity:
         self._sizes = sorted({spec.min_batch, SMALL_SIZE, *sizes} - set(self._rows.session))
         self._initial = self._snapshot(read_tensors(self._manifest.weights, bundle.folder / WEIGHTS_FILE))
         self._lengths = sorted(lengths)
+        self._threads = torch.get_num_threads()  # the runtimes take turns with PyTorch, on as many cores
 
     def check(self) -> tuple[float, dict[StepKind, KnownAnswer]]:
         """Return the largest difference from PyTorch in any weight after trial 1, and the known answers.
@@ -99,7 +101,7 @@ class Parity:
 
         Raises `ExportError` if a graph does not run, or disagrees with PyTorch.
         """
-        largest, answers = 0.0, {}
+        largest, answers = 0.0, dict[StepKind, KnownAnswer]()
         try:
             rate = self._session_rate()
             for kind, config in _CONFIGS.items():
@@ -112,11 +114,11 @@ class Parity:
                     largest = max(largest, self._check_training(trainer, replace(config, lr=rate), other_sizes))
                     if kind == "sgd":
                         self._check_training_at_lengths(trainer, replace(config, lr=rate))
-                if answer := find_known_answer(self._spec, self._bundle, trainers, config):
+                if answer := find_known_answer(self._spec, self._bundle, trainers, config, answers.get("sgd")):
                     answers[kind] = answer
                 del trainers, trainer
             report("Checking the evaluation against PyTorch")
-            evaluator = OnnxEvaluator(self._bundle.folder / EVAL_GRAPH, self._bundle.frozen(), threads=1)
+            evaluator = OnnxEvaluator(self._bundle.folder / EVAL_GRAPH, self._bundle.frozen(), self._threads)
             self._check_evaluation(evaluator, sorted({*self._rows.session, *self._sizes}))
             for length in self._lengths:
                 with _blaming_length(length):
@@ -133,7 +135,10 @@ class Parity:
 
     def _load(self, runtime: Runtime, kind: StepKind) -> Trainer:
         graph = self._bundle.folder / graph_file(runtime, kind)
-        load = partial(selection.load, runtime, "cpu", graph, self._manifest, self._bundle.frozen(), threads=1)
+        arguments = self._manifest, self._bundle.frozen(), self._threads
+        load: Callable[[], Trainer] = partial(selection.load, runtime, "cpu", graph, *arguments)
+        if runtime == "onnx":  # its graph holds no weights, and so can stay loaded
+            load = partial(OnnxTrainer, LoadedGraph(graph, self._threads), *arguments)
         is_large = self._manifest.files[WEIGHTS_FILE].size_bytes > MAX_RESIDENT_BYTES
         return PerSessionTrainer(load, self._bundle.folder) if is_large else load()
 
