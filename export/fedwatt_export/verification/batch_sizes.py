@@ -10,6 +10,8 @@ from fedwatt_wire.manifest import Manifest
 MAX_ROWS = 16
 MAX_STEP_OPERATIONS = 25 * 10**9
 MAX_STEP_BYTES = 256 * 2**20
+# The parity check takes dozens of steps, half of them in PyTorch, which needs several times the memory of the graph.
+PARITY_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,13 @@ class BatchSizes:
     large: int
 
     @classmethod
-    def of(cls, manifest: Manifest, length: int | None) -> "BatchSizes":
-        """Return the largest sizes within the limits above, for rows of this `length`, but at least 2 and 4.
+    def of(cls, manifest: Manifest, length: int | None, share: float = 1.0) -> "BatchSizes":
+        """Return the largest sizes within a `share` of the limits, for rows of this `length`, but at least 2 and 4.
 
         A model that normalises over the batch, and so has a `min_batch` of 2, needs twice that to round well.
         """
         limits = (manifest.train_operations, MAX_STEP_OPERATIONS), (manifest.train_bytes, MAX_STEP_BYTES)
-        affordable = min(limit // max(costs["sgd"].at(length).per_example, 1) for costs, limit in limits)
+        affordable = min(int(share * limit) // max(costs["sgd"].at(length).per_example, 1) for costs, limit in limits)
         large = max(min(affordable, MAX_ROWS), 4 * manifest.min_batch)
         return cls(large // 2, large)
 

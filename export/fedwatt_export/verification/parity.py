@@ -39,7 +39,7 @@ from fedwatt_export.inspection.sequences import filled
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.progress import report
 from fedwatt_export.verification import tolerance
-from fedwatt_export.verification.batch_sizes import BatchSizes
+from fedwatt_export.verification.batch_sizes import PARITY_SHARE, BatchSizes
 from fedwatt_export.verification.eager import EagerTrainer, Float64Trainer
 from fedwatt_export.verification.known_answers import find_known_answer, safe_learning_rate
 from fedwatt_export.verification.snapshots import PerSessionTrainer, Snapshot
@@ -88,7 +88,7 @@ class Parity:
 
     def __init__(self, spec: ModelSpec, bundle: Bundle, sizes: Iterable[int], lengths: Iterable[int] = ()) -> None:
         self._spec, self._bundle, self._manifest = spec, bundle, bundle.manifest
-        self._rows = BatchSizes.of(self._manifest, spec.example.length_of(spec.example.tensors))
+        self._rows = BatchSizes.of(self._manifest, spec.example.length_of(spec.example.tensors), PARITY_SHARE)
         self._sizes = sorted({spec.min_batch, SMALL_SIZE, *sizes} - set(self._rows.session))
         self._initial = self._snapshot(read_tensors(self._manifest.weights, bundle.folder / WEIGHTS_FILE))
         self._lengths = sorted(lengths)
