@@ -8,16 +8,22 @@ kernel. `VECTORISED` holds the lowerings to XNNPACK, which are tried only for a 
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
+import sympy
 import torch
 
+from fedwatt_export.decompositions.channels_first import reorder, reorder_sources
+from fedwatt_export.decompositions.kernels import row_dots, scale_rows
 from fedwatt_export.decompositions.range_checks import within
 from fedwatt_export.decompositions.registry import Registry, registrar
 from fedwatt_export.graph import aten, is_static
 from fedwatt_export.to_executorch import portable, xnnpack
-from fedwatt_export.to_executorch.builder import Builder, Value, count, size_of
+from fedwatt_export.to_executorch.builder import Builder, Size, Value, count, size_of
 from fedwatt_export.to_executorch.xnnpack import binary, clamp, three_axes, unary
+
+MIN_RUN, LONG_RUN = 16, 64  # the numbers of neighbouring values at which vector kernels start to pay, and to do well
 
 LOWERINGS: Registry = {}
 VECTORISED: Registry = {}
@@ -63,42 +69,67 @@ def total(net: Builder, out: Value, x: Value, **_: Any) -> Any:
     return portable.call(net, aten.sum.dim_IntList, out, flat, [0])
 
 
+def _narrow(net: Builder, x: Value, dim: int, start: Size, length: Size) -> Value:
+    """Return `length` slices of `x` along `dim`, from `start` on. A negative start counts from the end."""
+    dim %= len(x.shape)
+    start = size_of(start + x.shape[dim]) if is_static(start) and start < 0 else start
+    if is_static(start, length) and length and net.suits_xnnpack(x):
+        return xnnpack.narrow(net, x, dim, start, length)
+    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
+    return net.call("aten::slice_copy.Tensor_out", [x, dim, start, start + length, 1], x.dtype, shape)
+
+
 @lowers(aten.select.int)
-def select(net: Builder, out: Value, x: Value, dim: int, index: Any) -> Value:
-    picked = slice_(net, out, x, dim, index, length=1)
-    return net.view(picked, out.shape)
+def select(net: Builder, out: Value, x: Value, dim: int, index: Size) -> Value | None:
+    return net.view(_narrow(net, x, dim, index, 1), out.shape) if is_static(index) else None
 
 
 @lowers(aten.slice.Tensor)
-def slice_(
-    net: Builder,
-    out: Value,
-    x: Value,
-    dim: int = 0,
-    start: Any = None,
-    end: Any = None,
-    step: Any = 1,
-    length: Any = None,
-) -> Value:
-    """Lower a slice. `length`, if given, takes the place of `end`."""
-    dim, start = dim % len(x.shape), start or 0
-    shape = (*x.shape[:dim], out.shape[dim] if length is None else length, *x.shape[dim + 1 :])
-    if length is not None:
-        start = start + x.shape[dim] if is_static(start) and start < 0 else start
-        end = start + length
-    if step == 1 and is_static(start, shape[dim]) and start >= 0 and net.suits_xnnpack(x) and shape[dim]:
-        return xnnpack.narrow(net, x, dim, start, shape[dim])
-    return net.call("aten::slice_copy.Tensor_out", [x, dim, start, end, step], x.dtype, shape)
+def slice_(net: Builder, out: Value, x: Value, dim: int = 0, start: Any = None, _end: Any = None, step: Any = 1) -> Any:
+    start = start or 0
+    return _narrow(net, x, dim, start, out.shape[dim]) if step == 1 and is_static(start) and start >= 0 else None
 
 
 @lowers(aten.split_with_sizes.default)
-def split(net: Builder, outs: Sequence[Value], x: Value, sizes: Sequence[Any], dim: int = 0) -> list[Value]:
-    return [slice_(net, out, x, dim, size_of(sum(sizes[:at])), length=sizes[at]) for at, out in enumerate(outs)]
+def split(net: Builder, _outs: Any, x: Value, sizes: Sequence[Size], dim: int = 0) -> list[Value]:
+    starts = accumulate(sizes, initial=0)
+    return [_narrow(net, x, dim, size_of(start), size) for start, size in zip(starts, sizes, strict=False)]
 
 
 @lowers(aten.cat.default)
 def cat(net: Builder, out: Value, parts: Sequence[Value], dim: int = 0) -> Any:
     return portable.call(net, aten.cat.default, out, [net.cast(part, out.dtype) for part in parts], dim)
+
+
+@lowers(aten.constant_pad_nd.default)
+def pad(net: Builder, out: Value, x: Value, amounts: Sequence[Any], value: Any = 0) -> Any:
+    """Lower padding with a constant. The kernel refuses negative amounts, so those crop the input first."""
+    added = [size_of(sympy.Max(amount, 0)) for amount in amounts]
+    for pair in range(0, len(amounts), 2):  # a (before, after) pair for each axis, starting from the last
+        dim, before, after = -1 - pair // 2, *(added[at] - amounts[at] for at in (pair, pair + 1))
+        if before != 0 or after != 0:
+            x = _narrow(net, x, dim, size_of(before), size_of(x.shape[dim] - before - after))
+    return x if x.shape == out.shape else portable.call(net, aten.constant_pad_nd.default, out, x, added, value)
+
+
+@lowers(reorder)
+def reorder_pixels(net: Builder, out: Value, x: Value, tile: Sequence[int], into_tiles: bool) -> Value:
+    x3 = three_axes(net, x, 1, len(x.shape) - 2)
+    sources = net.constant(reorder_sources(x.shape[1:-1], tile, into_tiles), torch.int64)
+    if not all(size == 1 for size in tile):
+        x3 = portable.call(net, aten.index_select.default, x3, x3, 1, sources)
+    return net.view(x3, out.shape)
+
+
+@lowers(scale_rows)
+def scaled_rows(net: Builder, _out: Value, x: Value, scale: Value, shift: Value) -> Value:
+    column = x.shape[0], 1
+    return binary(net, "Add", binary(net, "Multiply", x, net.view(scale, column)), net.view(shift, column))
+
+
+@lowers(row_dots)
+def dots(net: Builder, out: Value, a: Value, b: Value) -> Value:
+    return _reduce(_sum_by_mean, net, out, binary(net, "Multiply", a, b), [1])
 
 
 @lowers(aten.permute.default)
@@ -275,9 +306,22 @@ def _sum(net: Builder, x3: Value) -> Value:
 
 def _mean(net: Builder, x3: Value) -> Value:
     outer, length, inner = x3.shape
-    if inner == 1:
-        return binary(net, "Div", _sum(net, x3), length)
-    return net.view(xnnpack.mean(net, x3), (outer, 1, inner))
+    if inner != 1:
+        return net.view(xnnpack.mean(net, x3), (outer, 1, inner))
+    # A long row is first cut into equal runs, which are averaged with vector instructions.
+    run = math.gcd(int(sympy.sympify(length).as_coeff_Mul()[0]), LONG_RUN)
+    if MIN_RUN <= run != length:
+        means = xnnpack.mean(net, net.view(x3, (outer, sympy.sympify(length) / run, run)))
+        x3 = net.view(means, (outer, run, 1))
+    return binary(net, "Div", _sum(net, x3), x3.shape[1])
+
+
+def _sum_by_mean(net: Builder, x3: Value) -> Value:
+    """Sum as a multiple of the mean, which is faster but rounds once more."""
+    _, length, inner = x3.shape
+    if inner == 1 and net.largest(length) <= LONG_RUN:
+        return _sum(net, x3)
+    return binary(net, "Multiply", _mean(net, x3), length)
 
 
 def _max(net: Builder, x3: Value) -> Value:
@@ -299,11 +343,6 @@ def _reduce(reducer: Any, net: Builder, out: Value, x: Value, dims: Any = None, 
         kept = (*x.shape[:first], *[1] * (last + 1 - first), *x.shape[last + 1 :])
         x = net.view(x if kept == x.shape else reducer(net, three_axes(net, x, first, last)), kept)
     return net.view(x, out.shape)
-
-
-def _sum_by_mean(net: Builder, x3: Value) -> Value:
-    """Sum as a multiple of the mean. XNNPACK has only that, and ExecuTorch's own sum makes poor use of the cache."""
-    return _sum(net, x3) if x3.shape[2] == 1 else binary(net, "Multiply", _mean(net, x3), x3.shape[1])
 
 
 @vectorises(aten.sum.dim_IntList)
