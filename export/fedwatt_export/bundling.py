@@ -195,7 +195,8 @@ def _build(
     if "executorch" in runtimes:
         from fedwatt_export.to_executorch.convert import planned_batch, to_executorch
 
-        max_batch = planned_batch(manifest, max_batch)
+        needs = peak_bytes(steps["executorch"].graphs["momentum"].module)
+        max_batch = planned_batch(needs, manifest.max_length, max_batch)
         manifest = replace(manifest, executorch_max_batch=max_batch)
         batch_sizes.add(max_batch)
         for kind, graph in steps["executorch"].graphs.items():

@@ -1,7 +1,6 @@
 """Sequences of free length give PyTorch's results, and a model that they would change keeps a fixed length."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -232,10 +231,9 @@ def test_executorch_takes_every_batch_up_to_its_limits(tmp_path):
         loss_of = lambda model, x=x, y=y: functional.cross_entropy(model(x), y)  # noqa: E731
         assert_steps_as_pytorch(bundle, (x, y), model, loss_of, "executorch")
     for row_bytes, expected in (10**6, 32), (2**28, 16), (2**29, 8):
-        costly = replace(bundle.manifest, train_bytes={"momentum": PerBatch(0, row_bytes)})
-        assert planned_batch(costly, None) == expected
+        assert planned_batch(PerBatch(0, row_bytes), 100, None) == expected
     with pytest.raises(ExportError, match="lower --max-batch or --max-length"):
-        planned_batch(costly, 9)
+        planned_batch(PerBatch(0, 2**29), 100, 9)
 
 
 @pytest.mark.slow

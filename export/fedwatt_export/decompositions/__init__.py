@@ -23,8 +23,8 @@ from fedwatt_export.decompositions.range_checks import RANGE_CHECKS, RangeChecke
 from fedwatt_export.decompositions.registry import LAYERS, OPERATORS, Registry, built_in, traced_runtime
 from fedwatt_export.graph import aten
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    import_module(_module.name)  # which registers its decompositions
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")  # which registers its decompositions
 
 # PyTorch's default table of decompositions leaves these operators whole, but it has decompositions for them too.
 _ALSO_DECOMPOSED = """

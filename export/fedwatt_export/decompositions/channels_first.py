@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fedwatt_export.decompositions.gather import PADDING, Positions, select
 from fedwatt_export.decompositions.kernels import define
+from fedwatt_export.decompositions.registry import EXECUTORCH
 from fedwatt_export.decompositions.tiles import Shape, tile_order
 from fedwatt_export.graph import is_static
 
@@ -68,6 +69,7 @@ def _reordered(x: Tensor, tile: Sequence[int], into_tiles: bool) -> Tensor:
 
 # Moves the pixels of (channels, *sizes, batch) into tile order or back. The shape stays the same.
 reorder = define("reorder(Tensor x, int[] tile, bool into_tiles) -> Tensor", _reordered)
+del EXECUTORCH.operators[reorder]  # `passes.tile_order` must find it in every trace
 
 
 class _Reorder(torch.autograd.Function):

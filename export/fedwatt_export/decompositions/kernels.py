@@ -2,6 +2,7 @@
 
 ONNX Runtime does not fuse element-wise operators, so the time of a normalisation or an activation is its number of
 passes. Each operator here is defined in PyTorch, so that it stays one node in a trace. `to_onnx.kernels` lowers them.
+A trace for ExecuTorch gets the definition instead.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fedwatt_export.decompositions.registry import EXECUTORCH
 
 _library = torch.library.Library("fedwatt", "FRAGMENT")
 
@@ -19,6 +22,7 @@ def define(schema: str, function: Callable[..., Tensor], is_pointwise: bool = Fa
     operator = getattr(torch.ops.fedwatt, name).default
     _library.impl(name, function, "CPU")
     torch.library.register_fake(operator, lambda x, *_: x.new_empty(x.shape[:rank]), lib=_library)
+    EXECUTORCH.decomposes(operator)(function)
     return operator
 
 

@@ -17,7 +17,7 @@ from fedwatt_export.to_executorch import memory, portable
 from fedwatt_export.to_executorch.builder import Builder, Value, size_of
 from fedwatt_export.to_executorch.operators import LOWERINGS, VECTORISED
 from fedwatt_export.to_executorch.serialisation import serialised
-from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest
+from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest, PerBatch
 
 MAX_PLANNED_BYTES = 4 * 2**30
 DEFAULT_MAX_BATCH = 128
@@ -25,20 +25,19 @@ DEFAULT_MAX_SEQUENCES = 32  # the same for a model of free length: the usual loc
 MAX_FOLDED_VALUES = 2**12  # a larger value that depends only on constants is computed in each step, not stored
 
 
-def planned_batch(manifest: Manifest, max_batch: int | None) -> int:
+def planned_batch(needs: PerBatch, max_length: int | None, max_batch: int | None) -> int:
     """Return the largest batch to set memory aside for: the user's `max_batch`, or a default halved until it fits.
 
-    Refuse sequences for which a device would have to set aside more memory than it can be expected to have.
+    `needs` is a step's memory. Refuse sequences for which that is more than a device can be expected to have.
     """
-    needs = manifest.train_bytes["momentum"]
     if max_batch is None:
-        max_batch = DEFAULT_MAX_SEQUENCES if manifest.max_length else DEFAULT_MAX_BATCH
+        max_batch = DEFAULT_MAX_SEQUENCES if max_length else DEFAULT_MAX_BATCH
         while needs.per_example * max_batch > MAX_PLANNED_BYTES and max_batch > TRACED_BATCH:
             max_batch = max(max_batch // 2, TRACED_BATCH)
-    if manifest.max_length and needs.per_example * max_batch > MAX_PLANNED_BYTES:
+    if max_length and needs.per_example * max_batch > MAX_PLANNED_BYTES:
         raise ExportError(
             f"ExecuTorch would set aside about {needs.of(1, max_batch) / 1e9:.3g} GB, for {max_batch} rows of "
-            f"{manifest.max_length} tokens; lower --max-batch or --max-length, or use --runtime onnx"
+            f"{max_length} tokens; lower --max-batch or --max-length, or use --runtime onnx"
         )
     return max_batch
 

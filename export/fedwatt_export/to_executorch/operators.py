@@ -15,7 +15,6 @@ import sympy
 import torch
 
 from fedwatt_export.decompositions.channels_first import reorder, reorder_sources
-from fedwatt_export.decompositions.kernels import row_dots, scale_rows
 from fedwatt_export.decompositions.range_checks import within
 from fedwatt_export.decompositions.registry import Registry, registrar
 from fedwatt_export.graph import aten, is_static
@@ -121,17 +120,6 @@ def reorder_pixels(net: Builder, out: Value, x: Value, tile: Sequence[int], into
     return net.view(x3, out.shape)
 
 
-@lowers(scale_rows)
-def scaled_rows(net: Builder, _out: Value, x: Value, scale: Value, shift: Value) -> Value:
-    column = x.shape[0], 1
-    return binary(net, "Add", binary(net, "Multiply", x, net.view(scale, column)), net.view(shift, column))
-
-
-@lowers(row_dots)
-def dots(net: Builder, out: Value, a: Value, b: Value) -> Value:
-    return _reduce(_sum_by_mean, net, out, binary(net, "Multiply", a, b), [1])
-
-
 @lowers(aten.permute.default)
 def permute(net: Builder, out: Value, x: Value, order: Sequence[int]) -> Any:
     order = [dim % len(order) for dim in order]
@@ -215,7 +203,7 @@ def limit(net: Builder, out: Value, x: Value, min: Any = None, max: Any = None) 
 
 def _exceeds(net: Builder, a: Any, b: Any) -> Value:
     """Return 1 where a > b, and 0 elsewhere."""
-    difference = a if not isinstance(b, Value) and b == 0 else binary(net, "Subtract", a, b)
+    difference = net.cast(a, torch.float32) if not isinstance(b, Value) and b == 0 else binary(net, "Subtract", a, b)
     return unary(net, "Ceiling", clamp(net, difference, 0, 1))
 
 
@@ -233,17 +221,32 @@ _COMPARISONS = {
 }
 
 
+_INTEGERS = torch.int32, torch.int64
+
+
 def _is_finite_float(x: Any) -> bool:
     if isinstance(x, Value):
         return x.is_finite and x.dtype == torch.float32
     return isinstance(x, int | float) and math.isfinite(x)
 
 
+def _is_small_table(x: Any) -> bool:
+    """Return whether `x` is a constant of whole numbers that compare with any other as they would in float32."""
+    return isinstance(x, Value) and x.data is not None and x.dtype in _INTEGERS and bool(x.data.abs().max() < 2**24)
+
+
+def _compare_as_floats(a: Any, b: Any) -> bool:
+    """Return whether the sign of `a - b` in float32 says how the two compare."""
+    if _is_small_table(a) or _is_small_table(b):
+        return all(isinstance(x, Value) and x.dtype in _INTEGERS for x in (a, b))
+    return _is_finite_float(a) and _is_finite_float(b)
+
+
 @vectorises(aten._to_copy.default)
 def mask(net: Builder, out: Value, x: Value, **_: Any) -> Value:
     """Cast to float32. A comparison of finite values is redone in arithmetic, which is ten times faster."""
     name = x.operator.overloadpacket.__name__ if x.dtype == torch.bool and x.operator else None
-    if name in _COMPARISONS and all(map(_is_finite_float, x.arguments)):
+    if name in _COMPARISONS and _compare_as_floats(*x.arguments):
         return net.view(_COMPARISONS[name](net, *x.arguments), x.shape)
     if name in ("bitwise_and", "logical_and") and all(getattr(a, "dtype", None) == torch.bool for a in x.arguments):
         return binary(net, "Multiply", *(mask(net, out, each) for each in x.arguments))

@@ -44,14 +44,15 @@ def trace_for_runtimes(
     steps: dict[Runtime, TrainingStep] = {}
     decompositions = ONNX
     report("Tracing the training step")
-    if "executorch" in runtimes:
-        with tracing_for(EXECUTORCH):
-            step = steps["executorch"] = trace_training(spec)
-        if _has_prefix(spec, step):
-            steps, decompositions = dict.fromkeys(runtimes, step), EXECUTORCH
-    with native_frozen_layers(spec), planned_layouts(spec), tracing_for(decompositions):
+    with native_frozen_layers(spec), planned_layouts(spec):
+        if "executorch" in runtimes:
+            with tracing_for(EXECUTORCH):
+                step = steps["executorch"] = trace_training(spec)
+            if _has_prefix(spec, step):
+                steps, decompositions = dict.fromkeys(runtimes, step), EXECUTORCH
         if "onnx" in runtimes and "onnx" not in steps:
             step = steps["onnx"] = trace_training(spec)
             _check_same_inputs(step, steps.get("executorch", step))
         report("Tracing the evaluation")
-        return steps, trace_evaluation(spec, step, is_table)
+        with tracing_for(decompositions):
+            return steps, trace_evaluation(spec, step, is_table)

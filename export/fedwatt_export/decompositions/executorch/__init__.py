@@ -1,1 +1,0 @@
-"""The decompositions that only ExecuTorch gets."""
