@@ -1,5 +1,6 @@
 """Collects the calls of an ExecuTorch program."""
 
+import enum
 import functools
 import itertools
 import math
@@ -30,13 +31,20 @@ _SIZE_OPERATORS = {
 }
 
 
+class Contents(enum.Flag):
+    """What a tensor may hold while training goes well. Some fast lowerings do not suit all of it."""
+
+    PLAIN = 0
+    NAN = enum.auto()  # from the data, as for a missing target
+    INFINITY = enum.auto()  # as in attention's masks
+    ROUNDED = enum.auto()  # results of trained weights, which one more rounding does not harm as it would a count
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor of the program. It is a constant if it has `data`, and a view if it has a `base`.
 
     `operator` and `arguments` are those of the traced node that first gave it, so that a later node can skip that one.
-    `is_finite` says that it holds no infinity or NaN unless training has diverged. `is_inexact` says that it comes from
-    trained weights by floating-point arithmetic, so that one more rounding does no harm, as it would to a count.
     """
 
     dtype: torch.dtype
@@ -45,8 +53,7 @@ class Value:
     base: "Value | None" = None
     operator: Any = None
     arguments: tuple[Any, ...] = ()
-    is_finite: bool = False
-    is_inexact: bool = False
+    contents: Contents = Contents.PLAIN
 
     @property
     def owner(self) -> "Value":

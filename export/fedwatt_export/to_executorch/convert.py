@@ -10,12 +10,22 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fedwatt_export.errors import ExportError
-from fedwatt_export.graph import Graph, aten, inputs_of, is_static, is_tensor, results_of, value_of, with_results
+from fedwatt_export.graph import (
+    Graph,
+    aten,
+    inputs_of,
+    is_static,
+    is_tensor,
+    numbered,
+    results_of,
+    value_of,
+    with_results,
+)
 from fedwatt_export.inspection.example import TRACED_BATCH
 from fedwatt_export.passes.saturation import PRODUCTS, make_saturation_exact
 from fedwatt_export.to_executorch import memory, portable
-from fedwatt_export.to_executorch.builder import Builder, Value, size_of
-from fedwatt_export.to_executorch.operators import LOWERINGS, VECTORISED
+from fedwatt_export.to_executorch.builder import Builder, Contents, Value, size_of
+from fedwatt_export.to_executorch.operators import LOSING_NAN, LOWERINGS, VECTORISED, empty
 from fedwatt_export.to_executorch.serialisation import serialised
 from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest, PerBatch
 
@@ -55,20 +65,26 @@ def _inputs(net: Builder, graph: Graph, manifest: Manifest) -> dict[str, Value]:
     velocities = manifest.parameters if "next_m0" in graph.outputs else ()
     for prefix, tensors in ("f", manifest.frozen), ("w", manifest.weights), ("m", velocities):
         inputs |= {f"{prefix}{i}": net.tensor(getattr(torch, t.dtype), t.shape) for i, t in enumerate(tensors)}
-    # Frozen tensors and buffers may hold infinities, as attention's masks do.
-    unknown = {f"d{at}" for at, column in enumerate(manifest.columns) if column.allows_nan}
-    unknown |= {f"f{at}" for at in range(len(manifest.frozen))}
-    unknown |= {f"w{at}" for at in range(len(manifest.parameters), len(manifest.weights))}
-    for name, value in inputs.items():
-        value.is_finite = name not in unknown or not value.dtype.is_floating_point
-        value.is_inexact = name.startswith("w") and name not in unknown
+    trained = set(numbered("w", len(manifest.parameters)))
+    for name in numbered("f", len(manifest.frozen)) + numbered("w", len(manifest.weights)):
+        if inputs[name].dtype.is_floating_point:
+            inputs[name].contents = Contents.ROUNDED if name in trained else Contents.INFINITY
+    for value, column in zip(inputs.values(), manifest.columns, strict=False):
+        value.contents = Contents.NAN if column.allows_nan else Contents.PLAIN
     return inputs
 
 
-def _is_finite(argument: Any) -> bool:
-    if isinstance(argument, Value):
-        return argument.is_finite if argument.data is None else bool(argument.data.isfinite().all())
-    return not isinstance(argument, float) or math.isfinite(argument)
+def _contents(arguments: Any) -> Contents:
+    """Return all that the tensors and numbers among the `arguments` may hold."""
+    found = Contents.PLAIN
+    for x in tree_leaves(arguments):
+        if isinstance(x, Value) and x.data is None:
+            found |= x.contents
+        elif isinstance(x, Value | float):
+            numbers = torch.as_tensor(x.data if isinstance(x, Value) else x)
+            found |= Contents.NAN if numbers.isnan().any() else Contents.PLAIN
+            found |= Contents.INFINITY if numbers.isinf().any() else Contents.PLAIN
+    return found
 
 
 def _lowered(net: Builder, operator: Any, out: Any, args: Any, kwargs: Any) -> Any:
@@ -76,11 +92,13 @@ def _lowered(net: Builder, operator: Any, out: Any, args: Any, kwargs: Any) -> A
     leaves = tree_leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Value)]
     is_constant = all(x.data is not None for x in tensors) and not any(isinstance(x, sympy.Basic) for x in leaves)
-    if is_constant and isinstance(out, Value) and is_static(*out.shape) and math.prod(out.shape) <= MAX_FOLDED_VALUES:
+    is_small = isinstance(out, Value) and is_static(*out.shape) and math.prod(out.shape) <= MAX_FOLDED_VALUES
+    if is_constant and is_small and LOWERINGS.get(operator) is not empty:  # which would store this process's memory
         args, kwargs = tree_map(lambda x: x.data if isinstance(x, Value) else x, (args, kwargs))
         return net.constant(operator(*args, **kwargs), out.dtype)
     result = None
-    if operator in VECTORISED and all(net.suits_xnnpack(Value(out.dtype, x.shape)) for x in (out, *tensors)):
+    is_vectorised = operator in VECTORISED and not (operator in LOSING_NAN and Contents.NAN in _contents(tensors))
+    if is_vectorised and all(net.suits_xnnpack(Value(out.dtype, x.shape)) for x in (out, *tensors)):
         result = VECTORISED[operator](net, out, *args, **kwargs)
     if result is None and operator in LOWERINGS:
         result = LOWERINGS[operator](net, out, *args, **kwargs)
@@ -92,7 +110,7 @@ def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node,
     if node.op == "get_attr":
         tensor = attrgetter(node.target)(module)
         constant = net.constant(tensor, tensor.dtype)
-        constant.is_finite = _is_finite(constant)
+        constant.contents = _contents(constant)
         return constant
     if node.target is getitem:
         return values[node.args[0]][node.args[1]]
@@ -103,13 +121,13 @@ def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node,
     if node.target is aten.nonzero.default:
         net.ranges.setdefault(out.shape[0], range(net.largest_count(args[0].shape) + 1))
     result = _lowered(net, node.target, out, args, kwargs)
-    leaves = tree_leaves((args, kwargs))
+    contents = _contents((args, kwargs))
+    if node.target in PRODUCTS and Contents.ROUNDED in contents:
+        contents = Contents.ROUNDED  # as an infinity or NaN here would spoil the weight's gradient
     for value in tree_leaves(result):
-        if value.operator is None and not any(value is leaf for leaf in leaves):
+        if value.operator is None and all(value is not values[source] for source in node.all_input_nodes):
             value.operator, value.arguments = node.target, args
-            # An infinity that meets a weight, or that arithmetic makes, spoils the gradient too.
-            value.is_finite |= node.target in PRODUCTS or value.dtype == torch.bool or all(map(_is_finite, leaves))
-            value.is_inexact |= value.dtype.is_floating_point and any(getattr(x, "is_inexact", 0) for x in leaves)
+            value.contents |= contents if value.dtype.is_floating_point else Contents.PLAIN
     return result
 
 

@@ -19,7 +19,7 @@ from fedwatt_export.decompositions.range_checks import within
 from fedwatt_export.decompositions.registry import Registry, registrar
 from fedwatt_export.graph import aten, is_static
 from fedwatt_export.to_executorch import portable, xnnpack
-from fedwatt_export.to_executorch.builder import Builder, Size, Value, count, size_of
+from fedwatt_export.to_executorch.builder import Builder, Contents, Size, Value, count, size_of
 from fedwatt_export.to_executorch.xnnpack import binary, clamp, three_axes, unary
 
 MIN_RUN, LONG_RUN = 16, 64  # the numbers of neighbouring values at which vector kernels start to pay, and to do well
@@ -28,6 +28,12 @@ LOWERINGS: Registry = {}
 VECTORISED: Registry = {}
 lowers = registrar(LOWERINGS)
 vectorises = registrar(VECTORISED)
+# In XNNPACK these may give a number where PyTorch gives NaN.
+LOSING_NAN = {
+    *(aten.relu.default, aten.clamp.default, aten.maximum.default, aten.minimum.default, aten.amax.default),
+    *(aten._softmax.default, aten._log_softmax.default, aten.erf.default),
+}
+_INTEGERS = torch.int32, torch.int64
 
 
 @lowers(aten.reshape.default, aten.view.default, aten.squeeze.dims, aten.unsqueeze.default, aten.alias.default)
@@ -178,7 +184,7 @@ def power(net: Builder, out: Value, x: Value, exponent: Any) -> Value | None:
 
 @vectorises(aten.exp.default)
 def exp(net: Builder, out: Value, x: Value) -> Value | None:
-    if x.operator is aten._log_softmax.default:
+    if x.operator is aten._log_softmax.default and Contents.NAN not in x.contents:
         return softmax(net, out, *x.arguments)
     x = net.cast(x, out.dtype)
     # XNNPACK's exponential of NaN is 0, which would hide that training has diverged. Its tanh keeps a NaN.
@@ -186,10 +192,10 @@ def exp(net: Builder, out: Value, x: Value) -> Value | None:
 
 
 @vectorises(aten.erf.default)
-def erf(net: Builder, _out: Value, x: Value) -> Value | None:
+def erf(net: Builder, _out: Value, x: Value) -> Value:
     """Lower the error function through XNNPACK's GELU, which for z = x sqrt(2) is z (1 + erf(x)) / 2."""
-    if not x.is_finite:
-        return None
+    if Contents.INFINITY in x.contents:
+        x = clamp(net, net.cast(x, torch.float32), -10, 10)
     z = binary(net, "Add", binary(net, "Multiply", x, math.sqrt(2)), 1e-30)  # which keeps 0 out of the divisor
     return binary(net, "Subtract", binary(net, "Multiply", binary(net, "Div", unary(net, "Gelu", z), z), 2), 1)
 
@@ -221,15 +227,6 @@ _COMPARISONS = {
 }
 
 
-_INTEGERS = torch.int32, torch.int64
-
-
-def _is_finite_float(x: Any) -> bool:
-    if isinstance(x, Value):
-        return x.is_finite and x.dtype == torch.float32
-    return isinstance(x, int | float) and math.isfinite(x)
-
-
 def _is_small_table(x: Any) -> bool:
     """Return whether `x` is a constant of whole numbers that compare with any other as they would in float32."""
     return isinstance(x, Value) and x.data is not None and x.dtype in _INTEGERS and bool(x.data.abs().max() < 2**24)
@@ -239,12 +236,16 @@ def _compare_as_floats(a: Any, b: Any) -> bool:
     """Return whether the sign of `a - b` in float32 says how the two compare."""
     if _is_small_table(a) or _is_small_table(b):
         return all(isinstance(x, Value) and x.dtype in _INTEGERS for x in (a, b))
-    return _is_finite_float(a) and _is_finite_float(b)
+    if not isinstance(b, Value):
+        is_finite = isinstance(b, int | float) and math.isfinite(b)
+        return is_finite and a.dtype == torch.float32 and Contents.NAN not in a.contents
+    is_undefined = Contents.NAN in a.contents | b.contents or Contents.INFINITY in a.contents & b.contents
+    return a.dtype == b.dtype == torch.float32 and not is_undefined
 
 
 @vectorises(aten._to_copy.default)
 def mask(net: Builder, out: Value, x: Value, **_: Any) -> Value:
-    """Cast to float32. A comparison of finite values is redone in arithmetic, which is ten times faster."""
+    """Cast to float32. A comparison is redone in arithmetic if it can be, which is ten times faster."""
     name = x.operator.overloadpacket.__name__ if x.dtype == torch.bool and x.operator else None
     if name in _COMPARISONS and _compare_as_floats(*x.arguments):
         return net.view(_COMPARISONS[name](net, *x.arguments), x.shape)
@@ -350,7 +351,7 @@ def _reduce(reducer: Any, net: Builder, out: Value, x: Value, dims: Any = None, 
 
 @vectorises(aten.sum.dim_IntList)
 def sum_along(net: Builder, out: Value, x: Value, *args: Any, **_: Any) -> Value:
-    return _reduce(_sum_by_mean if x.is_inexact else _sum, net, out, x, *args)
+    return _reduce(_sum_by_mean if Contents.ROUNDED in x.contents else _sum, net, out, x, *args)
 
 
 vectorises(aten.mean.dim, aten.mean.default)(partial(_reduce, _mean))
