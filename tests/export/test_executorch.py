@@ -130,6 +130,17 @@ def test_missing_values_infinities_and_counts_are_exact(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_mask_may_select_no_rows(tmp_path):
+    def loss(scores, y):
+        some, none = scores[y == 4], scores[y > 4]
+        parts = some @ scores.T, some.softmax(1) * some, none.T @ none.exp(), none.log_softmax(1), scores[scores > 9]
+        return sum((part + 0.5).sin().sum() for part in parts) / len(y) + scores.square().mean()
+
+    torch.manual_seed(0)
+    assert_trains_as_pytorch(tmp_path, *zoo.classify(nn.Linear(3, 5), 3), loss)
+
+
+@pytest.mark.slow
 def test_buffers_that_take_each_others_values_are_not_overwritten_early(tmp_path):
     def forward(x, layer):
         older = layer.old.clone()

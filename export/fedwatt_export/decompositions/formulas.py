@@ -83,7 +83,7 @@ OPERATORS |= {
 def addmm(addend: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """Compute `beta * addend + alpha * (a @ b)` as a product and a separate sum.
 
-    ExecuTorch's XNNPACK kernels miscompute addmm with a matrix addend. Conversion to ONNX fuses the two again.
+    Passes then need to know only the product. Conversion to ONNX fuses the two again.
     """
     product = a @ b if alpha == 1 else (a @ b) * alpha
     if beta == 0:

@@ -106,6 +106,23 @@ def cat(net: Builder, out: Value, parts: Sequence[Value], dim: int = 0) -> Any:
     return portable.call(net, aten.cat.default, out, [net.cast(part, out.dtype) for part in parts], dim)
 
 
+def _portable_product(operator: Any, net: Builder, out: Value, a: Value, b: Value) -> Any:
+    """Lower a matrix product. With nothing to sum over, the kernel writes no result, so zeros are then appended."""
+    if not net.is_positive(a.shape[-1]):
+        a, b = _with_zeros(net, a, len(a.shape) - 1), _with_zeros(net, b, len(b.shape) - 2)
+    return portable.call(net, operator, out, a, b)
+
+
+def _with_zeros(net: Builder, x: Value, dim: int) -> Any:
+    """Append one slice of zeros along `dim`."""
+    one, all_ = (Value(x.dtype, (*x.shape[:dim], size, *x.shape[dim + 1 :])) for size in (1, x.shape[dim] + 1))
+    return cat(net, all_, [x, fill(net, one, one.shape, 0)], dim)
+
+
+for _product in aten.mm.default, aten.bmm.default:
+    lowers(_product)(partial(_portable_product, _product))
+
+
 @lowers(aten.constant_pad_nd.default)
 def pad(net: Builder, out: Value, x: Value, amounts: Sequence[Any], value: Any = 0) -> Any:
     """Lower padding with a constant. The kernel refuses negative amounts, so those crop the input first."""
