@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fedwatt_wire.accumulation import Accumulation
 from fedwatt_wire.adapter import Adapter
 from fedwatt_wire.images import Images
 from fedwatt_wire.messages import Blob, LocalConfig, Name
@@ -293,6 +294,10 @@ class Prefix:
     suffix_train_operations: dict[StepKind, PerBatch]
     suffix_eval_operations: PerBatch
     suffix_eval_bytes: PerBatch
+    suffix_train_bytes: dict[StepKind, PerBatch] | None = None
+
+
+omit_if_default(Prefix, "suffix_train_bytes")
 
 
 @dataclass(frozen=True)
@@ -329,6 +334,7 @@ class Manifest:
     min_length: PositiveCount = 1  # a batch of sequences is padded to at least this length
     class_names: tuple[str, ...] = ()  # in the order of the classes' numbers
     text: Text | None = None  # set if the bundle has a tokenizer, so that devices can train on texts
+    accumulation: Accumulation | None = None  # set if a step may be taken in micro-batches
 
     def __post_init__(self) -> None:
         for name, tensors in (WEIGHTS_FILE, self.weights), (FROZEN_FILE, self.frozen):
@@ -338,6 +344,12 @@ class Manifest:
             raise SchemaError("it does not give one hash for each frozen tensor")
         if self.text and (TOKENIZER_FILE not in self.files or len(self.text.roles) != len(self.inputs)):
             raise SchemaError(f"its text needs {TOKENIZER_FILE}, and a role for each input")
+        if (split := self.accumulation) and (
+            self.buffers
+            or len(split.noise_groups) != len(self.train_noise)
+            or len(self.inputs) <= max((0, *split.inputs))
+        ):
+            raise SchemaError("its accumulation does not match its buffers, noise or inputs")
 
     @property
     def weights(self) -> tuple[Tensor, ...]:
@@ -400,6 +412,7 @@ omit_if_default(
     "min_length",
     "class_names",
     "text",
+    "accumulation",
 )
 
 

@@ -244,13 +244,13 @@ class PersonalScores:
     """How the final model did on one device's held-out rows. Each score is None if the device has too few of them.
 
     `as_received` is that of the global model. `with_local` is with the device's local tensors, if it has any, and
-    `fine_tuned` is after fine-tuning, if there was any. `undone` says why the device did not keep that model.
+    `fine_tuned` is after fine-tuning, if there was any. `undone` says why the device has no such model.
     """
 
     as_received: Score | None = None
     with_local: Score | None = None
     fine_tuned: Score | None = None
-    undone: Literal["diverged", "worse"] | None = None
+    undone: Literal["diverged", "worse", "memory"] | None = None
 
 
 @dataclass(frozen=True)

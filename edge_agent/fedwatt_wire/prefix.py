@@ -19,11 +19,16 @@ def suffix_of(manifest: Manifest) -> Manifest:
     """
     prefix, files = manifest.prefix, manifest.files
     assert prefix is not None
+    # The features cannot stand in for an input that the loss's divisors read.
+    accumulation = None if manifest.accumulation and manifest.accumulation.inputs else manifest.accumulation
     return replace(
         manifest,
         inputs=prefix.features,
         files={name: files.get(suffix_file(name), blob) for name, blob in files.items()},
         train_operations=prefix.suffix_train_operations,
+        # For an earlier bundle, the forward pass is all that is known of the suffix's memory.
+        train_bytes=prefix.suffix_train_bytes or dict.fromkeys(manifest.train_bytes, prefix.suffix_eval_bytes),
+        accumulation=accumulation,
         eval_operations=prefix.suffix_eval_operations,
         eval_bytes=prefix.suffix_eval_bytes,
         prefix=None,

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from fedwatt_agent.training.step_memory import default_batch_size
+from fedwatt_export.accumulation import add_accumulation
 from fedwatt_export.class_names import class_names, given_names
 from fedwatt_export.errors import ExportError, explaining_untested_pytorch
 from fedwatt_export.frozen.folding import fold
@@ -206,6 +207,7 @@ def _build(
     # data, by which a device tests its runtime. They are then added to the manifest.
     max_abs_diff, answers = Parity(spec, _write(folder, manifest, files), batch_sizes, lengths).check()
     bundle = _write(folder, replace(manifest, known_answers=answers), {})
+    bundle = _updated(bundle, add_accumulation(spec, bundle, step.graphs["sgd"], store))
     if all(each is step for each in steps.values()):  # as it is whenever ExecuTorch would gain from a prefix
         bundle = _updated(bundle, add_prefix(spec, bundle, step.graphs, evaluation.graph))
     if quantize:

@@ -52,6 +52,7 @@ def compare(db: sqlite3.Connection, task: Task, version: int) -> Comparison | No
         "unscored": len(rows) - len(scored),
         "diverged": len([row for row in rows if row["undone"] == "diverged"]),
         "worse": len([row for row in rows if row["undone"] == "worse"]),
+        "memory": len([row for row in rows if row["undone"] == "memory"]),
         "metrics": {name: figures for name, figures in metrics.items() if figures},
         "by_device": scored,
     }
@@ -134,6 +135,8 @@ def notes(comparison: Comparison | None, *, is_finished: bool) -> Iterator[str]:
         )
     if diverged := comparison["diverged"]:
         yield f"Devices whose fine-tuning diverged, and was undone: {diverged:,}; lower personal.lr."
+    if short := comparison["memory"]:
+        yield f"Devices that lacked the memory to fine-tune: {short:,}; their logs say what batch size would fit."
 
 
 def _what_is_compared(comparison: Comparison) -> Iterator[str]:

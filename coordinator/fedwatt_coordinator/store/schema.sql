@@ -125,7 +125,7 @@ CREATE TABLE personal_scores (           -- of each device's models on its held-
     tag TEXT NOT NULL,                   -- names that model and the settings of the fine-tuning
     count INTEGER NOT NULL,              -- of held-out labels; 0 if the device withheld its scores
     metrics TEXT NOT NULL,               -- JSON, by model: global, local and personal
-    undone TEXT                          -- why it did not keep its fine-tuned model: diverged or worse
+    undone TEXT                          -- why it has no fine-tuned model: diverged, worse or memory
 );
 
 PRAGMA user_version = 3;

@@ -80,14 +80,25 @@ def doctor(data: Path | None, as_json: bool, **given: Any) -> None:
 @compute_options
 @json_option
 def bench(
-    bundle: Path, batch: int, length: int | None, threads: int, runtime: str, provider: str, as_json: bool
+    bundle: Path,
+    batch: int,
+    length: int | None,
+    threads: int,
+    runtime: str,
+    provider: str,
+    max_memory_mb: int | None,
+    as_json: bool,
 ) -> None:
     """Time BUNDLE's training step on this device."""
-    result = time_step(Bundle.open(bundle), batch, threads, runtime, provider, length=length)
+    result = time_step(
+        Bundle.open(bundle), batch, threads, runtime, provider, length=length, max_memory_mb=max_memory_mb
+    )
     if as_json:
         print_json(asdict(result))
     else:
         size = f"{batch} x {result.length} tokens" if result.length else batch
+        if result.micro_batch:
+            size = f"{size} in micro-batches of {result.micro_batch}"
         click.echo(
             f"{result.step_s * 1000:.3f} ms a step, {batch / result.step_s:,.0f} examples/s "
             f"(median of {result.steps} steps; batch {size}, threads {threads}, {result.runtime})"

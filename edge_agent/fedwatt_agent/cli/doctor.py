@@ -1,5 +1,6 @@
 """The checks of `fedwatt-agent doctor`: what works on this device, and how to fix the rest."""
 
+import math
 import os
 import platform
 import secrets
@@ -16,6 +17,7 @@ from fedwatt_agent.cli.options import Options
 from fedwatt_agent.data.tables.sheet import is_sheet
 from fedwatt_agent.data.text.records import has_text_column
 from fedwatt_agent.device.location import location_notes
+from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.eligibility import termux
 from fedwatt_agent.eligibility.conditions import ConditionMonitor
 from fedwatt_agent.planning.availability import parse_hours
@@ -24,6 +26,7 @@ from fedwatt_agent.runtimes.preflight import require_safe_import
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import MIN_FREE_BYTES
 from fedwatt_agent.training.row_floor import may_have_rows
+from fedwatt_agent.training.step_memory import RUNTIME_BYTES
 from fedwatt_agent.training.transforms import by_name, load_transform
 from fedwatt_power import PowerError
 from fedwatt_power.sensors import jetson
@@ -110,6 +113,18 @@ def _disk(options: Options, data: Path | None) -> Iterator[Check]:
     if free_bytes < MIN_FREE_BYTES:
         raise FedwattError(f"{nearest}: only {free_bytes / 1e6:.0f} MB are free; free some, or choose another --state")
     yield Check("disk", "ok", f"{free_bytes / 1e6:,.0f} MB free in {nearest}; a model may take {options.max_disk_mb:,}")
+
+
+def _memory(options: Options) -> Iterator[Check]:
+    """Say how much memory a session could take now."""
+    room = MemoryLimits(options.max_memory_mb, options.root).room()
+    if math.isinf(room.size_bytes):
+        yield Check("memory", "note", "this platform does not tell how much is free; set --max-memory-mb")
+        return
+    found = f"a session could take {room.size_bytes / 1e6:,.0f} MB (limited by {room.limit})"
+    if room.size_bytes < RUNTIME_BYTES:
+        raise FedwattError(f"{found}, which is too little for any model; free some, or raise the limit")
+    yield Check("memory", "ok", found)
 
 
 def _power(options: Options) -> Iterator[Check]:
@@ -243,6 +258,7 @@ def examine(options: Options, data: Path | None) -> Iterator[Check]:
         "data": _data(options, data),
         "transforms": _transforms(options),
         "disk": _disk(options, data),
+        "memory": _memory(options),
         "power": _power(options),
         "rails": _rails(options),
         "conditions": _conditions(options),

@@ -35,6 +35,7 @@ compute_options = with_options(
     click.option(
         "--provider", type=click.Choice(PROVIDERS), default=AUTO, show_default=True, help="Where ONNX Runtime computes."
     ),
+    click.option("--max-memory-mb", type=click.IntRange(1), help="Most memory to take. [default: what is free]"),
 )
 
 
@@ -172,7 +173,8 @@ class Options(SimpleNamespace):
         for hours in self.available:
             parse_hours(hours)  # raises if malformed
         state = self.state_folder(topics.fleet, name, data)
-        as_given = {key: getattr(self, key) for key in ("runtime", "provider", "available", "max_disk_mb", "min_rows")}
+        keys = "runtime", "provider", "available", "max_disk_mb", "max_memory_mb", "min_rows"
+        as_given = {key: getattr(self, key) for key in keys}
         settings = AgentSettings(data, state, broker, topics, self.describe(), name, **as_given)
         transforms = tuple(by_name(map(load_transform, self.transforms)).values())
         return replace(settings, conditions=self.conditions(), transforms=transforms, is_embedded=is_embedded)

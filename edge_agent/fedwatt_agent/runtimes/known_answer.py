@@ -56,7 +56,7 @@ def made_up_batch(manifest: Manifest, size: int, seed: int, length: int = LENGTH
     return batch + [_pattern(seed * 1000 + 100 + index, count) for index, count in enumerate(counts)]
 
 
-def _made_up_weights(manifest: Manifest, case: KnownAnswer) -> Iterator[Array]:
+def made_up_weights(manifest: Manifest, case: KnownAnswer) -> Iterator[Array]:
     """Yield repeatable values for each tensor of the weights, spread over its range in `case.ranges`."""
     for index, (tensor, (low, high)) in enumerate(zip(manifest.weights, case.ranges, strict=True)):
         values = _pattern(case.seed + 7919 * index, tensor.size)  # an arbitrary prime keeps the tensors' seeds apart
@@ -91,12 +91,12 @@ def _sketch(new: Array, old: Array) -> tuple[float, ...]:
 
 def solve(trainer: Trainer, manifest: Manifest, case: KnownAnswer) -> KnownAnswer:
     """Train on the case, and return a copy of it with this trainer's losses and sketches."""
-    trainer.start(_made_up_weights(manifest, case), case.recipe)
+    trainer.start(made_up_weights(manifest, case), case.recipe)
     # The seed moves in steps of 2, so that it stays odd or even: see `made_up_batch`.
     batches = (made_up_batch(manifest, BATCH, case.seed + 2 * step) for step in range(STEPS))
     losses = tuple(trainer.step(batch, is_last=step == STEPS) for step, batch in enumerate(batches, start=1))
     return replace(
-        case, losses=losses, sketches=tuple(map(_sketch, trainer.weights(), _made_up_weights(manifest, case)))
+        case, losses=losses, sketches=tuple(map(_sketch, trainer.weights(), made_up_weights(manifest, case)))
     )
 
 

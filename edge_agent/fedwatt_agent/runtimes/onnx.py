@@ -12,6 +12,7 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -33,6 +34,7 @@ import onnxruntime as ort  # noqa: E402
 
 T = TypeVar("T")
 _LIBRARY = "ONNX Runtime"
+_LARGE_INPUT_BYTES = 2**18
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 _FIXES = {
     "cuda": "install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it needs",
@@ -129,6 +131,9 @@ class OnnxTrainer:
     There are two sets of weights. A step reads one set and writes the other, and `_turn` says which is current. Each
     direction has an IO binding, which ties the graph's inputs and outputs to that memory. So a step copies nothing but
     its batch. With an optimiser on the host, the sets do not take turns: it updates the current one in place.
+
+    Batches of different shapes fragment the arena that holds the working memory. If `is_short_of_memory` is set, the
+    arena is emptied whenever the shape changes. That step is then slower, as it has to get its pages again.
     """
 
     def __init__(
@@ -154,6 +159,8 @@ class OnnxTrainer:
         self._parameters: list[Array] = []  # what it updates: views of the current set, or copies of a GPU's
         self._constants: dict[str, ort.OrtValue] = {}  # a binding does not keep the arrays behind these alive
         self._freeing = _freeing_options()
+        self.is_short_of_memory = False
+        self._shapes: list[tuple[int, ...]] = []  # of the last batch, while that is set
         with explained(_LIBRARY):
             # One buffer bound as both input and output corrupts the weights, so two sets take turns.
             # Momentum is read only to compute its own next value, so the two sets can share its buffers.
@@ -201,7 +208,13 @@ class OnnxTrainer:
                 self._bind_state(self._turn)
             for index, array in enumerate(batch):
                 binding.bind_cpu_input(f"d{index}", array)
+            if self.is_short_of_memory and (shapes := [array.shape for array in batch]) != self._shapes:
+                self._shapes = shapes
+                self._empty_arena(binding)
             self._session.run_with_iobinding(binding, self._freeing if is_last else None)
+            for index, array in enumerate(batch):
+                if array.nbytes > _LARGE_INPUT_BYTES:  # each binding would keep its batch until its next turn
+                    binding.bind_cpu_input(f"d{index}", np.empty(0, array.dtype))
             if self._optimizer:
                 self._optimize(self._optimizer, is_last)
             else:
@@ -210,6 +223,13 @@ class OnnxTrainer:
 
     def weights(self) -> Iterator[Array]:
         return (self._states[self._turn][f"w{index}"].numpy() for index in range(len(self._manifest.weights)))
+
+    def _empty_arena(self, binding: ort.IOBinding) -> None:
+        """Give the working memory back. Only the end of a run can do that, so start one that is stopped at once."""
+        options = _freeing_options()
+        options.terminate = True
+        with suppress(Exception):  # it fails for having been stopped, with an error of no particular class
+            self._session.run_with_iobinding(binding, options)
 
     def _optimize(self, optimizer: Optimizer, is_last: bool) -> None:
         """Finish a step in the current set: update its parameters on the host, and take over the graph's buffers."""
@@ -243,6 +263,17 @@ class OnnxTrainer:
                 self._constants[name] = value
                 for binding in self._bindings:
                     binding.bind_ortvalue_input(name, value)
+
+
+class SmallGraph:
+    """Runs a graph that is part of a manifest, on one thread of the CPU."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._session = _session(graph, threads=1)
+
+    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+        with explained(_LIBRARY):
+            return list(self._session.run(None, inputs))
 
 
 @functools.lru_cache(maxsize=1)

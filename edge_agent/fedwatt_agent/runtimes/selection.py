@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fedwatt_agent.runtimes import Trainer, known_answer
-from fedwatt_agent.runtimes.errors import GraphError, NoGpuError, UnusableError
+from fedwatt_agent.runtimes.errors import GraphError, NoGpuError, OutOfMemoryError, UnusableError
 from fedwatt_agent.runtimes.integer_check import require_exact_integers
 from fedwatt_agent.runtimes.prefix import PrefixRunner, WholeModel
 from fedwatt_agent.runtimes.preflight import require_safe_import
@@ -68,6 +68,7 @@ class RuntimeSelection:
             runtime = "onnx"
         self.threads, self._runtime, self._provider, self._root = threads, runtime, provider, root
         self._failed: dict[object, str] = {}  # by a graph file's hash and size, why it could not be trained here
+        self._passed: dict[object, str] = {}  # by graph and known-answer case, the provider that passed
         if runtime != AUTO and _not_installed(runtime):
             raise UnusableError(_not_installed(runtime))
         if runtime != "executorch":
@@ -122,6 +123,7 @@ class RuntimeSelection:
         kind: StepKind,
         path_of: Callable[[str], Path],
         prefix: PrefixRunner | None = None,
+        as_used: Callable[[Trainer], Trainer] = lambda trainer: trainer,
     ) -> Trainer:
         """Return a trainer on the first provider that reproduces PyTorch's result for the bundle's known-answer test.
 
@@ -129,13 +131,18 @@ class RuntimeSelection:
         provider fails, raise `UnusableError`, and remember not to choose this graph again.
 
         With a `prefix`, `manifest` is that of its suffix. The two are tested together, on the same provider.
+        `as_used` wraps the trainer for the test as a session will, so that the test takes no more memory. A graph that
+        has passed is not tested again when it is loaded again.
         """
         providers = [self._provider] if runtime == "onnx" else ["xnnpack"]  # XNNPACK is ExecuTorch's CPU backend
         if providers == [AUTO]:
             from fedwatt_agent.runtimes.onnx import installed_providers
 
             providers = ["cpu"] if manifest.quantization else installed_providers()
-        graph = graph_file(runtime, kind)
+        graph, whole = graph_file(runtime, kind), prefix.manifest if prefix else manifest
+        tested = manifest.files[graph], whole.files[graph], whole.known_answers.get(kind)
+        if tested in self._passed:
+            providers = providers[providers.index(self._passed[tested]) :]
         for provider in providers:
             try:
                 frozen = load_frozen(manifest, path_of(graph).parent)
@@ -143,17 +150,21 @@ class RuntimeSelection:
                     trainer = load(runtime, provider, path_of(graph), manifest, frozen, self.threads)
                 if prefix:
                     prefix.use(provider if runtime == "onnx" else "cpu")
-                    _check_known_answer(WholeModel(prefix, trainer), prefix.manifest, kind)
-                else:
-                    _check_known_answer(trainer, manifest, kind)
-            except (UnusableError, GraphError) as error:
+                if self._passed.get(tested) != provider:
+                    _check_known_answer(
+                        WholeModel(prefix, as_used(trainer)) if prefix else as_used(trainer), whole, kind
+                    )
+                    self._passed[tested] = provider
+            except (UnusableError, GraphError, OutOfMemoryError) as error:
+                if isinstance(error, OutOfMemoryError) and provider == providers[-1]:
+                    raise  # the graph may well work with less
                 failure = f"{runtime}/{provider} cannot train this model: {error}"
                 if provider != providers[-1]:
                     level = logging.INFO if isinstance(error, NoGpuError) else logging.WARNING
                     log.log(level, "%s; trying the next provider", failure)
             else:
                 return trainer
-        self._failed[(prefix.manifest if prefix else manifest).files[graph]] = failure
+        self._failed[whole.files[graph]] = failure
         raise UnusableError(failure)
 
 

@@ -5,6 +5,7 @@ out its actions.
 """
 
 import logging
+import math
 import secrets
 import time
 from contextlib import ExitStack, closing
@@ -14,6 +15,7 @@ from random import Random
 
 from fedwatt_agent import session
 from fedwatt_agent.data import DataError
+from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.device.state import State
 from fedwatt_agent.eligibility.conditions import ConditionMonitor
 from fedwatt_agent.planning.availability import AvailabilityHistory
@@ -83,7 +85,8 @@ class Agent:
             self._state = state = cleanup.enter_context(closing(State(settings.state)))
             name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
             self.name, self._cache = name, Cache(state.folder / "cache", settings.max_disk_mb)
-            worker = Worker(name, settings.data, self._cache, state.folder, runtimes, settings.min_rows, transforms)
+            limits, min_rows = MemoryLimits(settings.max_memory_mb, root, settings.is_embedded), settings.min_rows
+            worker = Worker(name, settings.data, self._cache, state.folder, runtimes, min_rows, transforms, limits)
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
@@ -94,6 +97,7 @@ class Agent:
         self._planner = Planner(self._link, name, self._timetable.input_for)
         self._availability, self._outbound = session.Availability(), Outbound()
         self._current: _CurrentSession | None = None
+        self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
         self._data_file = str(settings.data.resolve()) if isinstance(settings.data, Path) else ""
         # Whether this data has ever been trained on, also before a restart. If not, an error in it stops the agent.
@@ -147,12 +151,15 @@ class Agent:
             loop_clock = ThreadClock()
             while not self._link.is_stopped and not self._fatal:
                 self._follow_availability()
-                wait_s = min(self._logic.wake_s, self._planner.wake_s) - time.monotonic()
+                wait_s = min(self._logic.wake_s, self._planner.wake_s, self._unload_s) - time.monotonic()
                 for event in self._link.poll(min(wait_s, busy_poll_s) if self._current else wait_s):
                     self._receive(event)
                 self._advance()
                 self._planner.tick()
                 self._dispatch(session.Tick())
+                if time.monotonic() >= self._unload_s:
+                    self._unload_s = math.inf
+                    self._worker.unload()
                 loop_clock.update()
         if self._fatal:
             raise self._fatal
@@ -293,7 +300,7 @@ class Agent:
             case session.Download(assign):
                 self._monitor.set_working(True)
                 energy = EnergyMeter(self._settings.description.sensors, time.monotonic())
-                self._current = _CurrentSession(assign, energy)
+                self._current, self._unload_s = _CurrentSession(assign, energy), math.inf
                 try:
                     data = self._settings.data
                     self._current.downloader = Downloader(assign, self._cache, self._runtimes, self._screen, data)
@@ -310,7 +317,7 @@ class Agent:
                     self._timetable.last_usage = record.usage  # planning estimates a session's cost from this
                 if record.outcome != "failed":  # `_fail` has logged that
                     _log_outcome(self._current.assign, record)
-                self._current = None
+                self._current, self._unload_s = None, time.monotonic() + self._worker.keep_s
                 self._monitor.set_working(False)
 
     def _fail(self, error: BaseException) -> None:

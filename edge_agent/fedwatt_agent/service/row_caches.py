@@ -13,6 +13,7 @@ import logging
 import math
 import os
 import re
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -58,13 +59,21 @@ def _retain(path: Path, value_bytes: int, keys: set[bytes]) -> None:
 
 
 class RowCaches:
-    """Opens the stores of each session. Use it on the training thread only."""
+    """Opens the stores of each session. Use it on the training thread only.
+
+    `computing_s` is the CPU time of the sessions that computed the features which are held only in memory.
+    """
 
     def __init__(self, cache: Cache, runtimes: RuntimeSelection) -> None:
         self._cache, self._runtimes = cache, runtimes
         # Caches of one entry, as (key, value).
         self._runner: tuple[Manifest, PrefixRunner] | None = None
         self._in_memory: tuple[str, RowStore] | None = None
+        self.computing_s = 0.0
+
+    def unload(self) -> None:
+        """Free the prefix and the features that are in memory."""
+        self._runner, self._in_memory, self.computing_s = None, None, 0.0
 
     def erase_removed(self, data: Dataset | None) -> None:
         """Erase from every task's files what belongs to rows that are not in `data`.
@@ -93,7 +102,7 @@ class RowCaches:
                     self._prefix_runner(manifest), self._feature_store(manifest, data, local, stack)
                 )
             else:
-                self._runner = self._in_memory = None
+                self.unload()
             # Pictures are read once for their features, but in every pass if they are cropped or there is no prefix.
             pixels = None
             if data.photos and (features is None or local.crop):
@@ -102,8 +111,11 @@ class RowCaches:
                 path.unlink(missing_ok=True)
             if data.photos and pixels:
                 data.photos.pixel_store = self._on_disk(pixels, data.photos.pixel_bytes, set(data.keys), stack)
+            start_s = time.thread_time()
             yield Feed(manifest, features, checkpoint)
             if features and features.computed_rows:
+                if self._in_memory and not local.crop:
+                    self.computing_s += time.thread_time() - start_s
                 log.info("ran the frozen prefix on %d rows", features.computed_rows)
             elif features:
                 features.runner.unload()

@@ -32,6 +32,7 @@ class AgentSettings:
     available: tuple[str, ...] = ()  # the local hours for training, such as "22:00-07:00"; empty means any
     conditions: TrainingConditions = field(default_factory=TrainingConditions)
     max_disk_mb: int = DEFAULT_MAX_DISK_MB
+    max_memory_mb: int | None = None
     min_rows: int = DEFAULT_MIN_ROWS  # the row floor: the fewest rows from which it sends an update
     transforms: tuple[DeviceTransform, ...] = ()  # those installed; a session applies only the ones its task names
     is_embedded: bool = False

@@ -8,28 +8,34 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 from fedwatt_agent.data import DataError, Dataset, Examples, hold_out
 from fedwatt_agent.data.dataset import MAX_IN_MEMORY_BYTES
 from fedwatt_agent.data.images import PhotoChangedError
+from fedwatt_agent.data.padding import row_lengths
 from fedwatt_agent.data.source import Arrays, Source, fetch, fingerprint
 from fedwatt_agent.data.text.batches import bundled_tokenizer, check_first_text
 from fedwatt_agent.data.text.token_store import TokenStore
 from fedwatt_agent.device.final_model import ModelStore
 from fedwatt_agent.device.local_store import LocalStore
+from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
 from fedwatt_agent.service.row_caches import RowCaches
+from fedwatt_agent.service.trainers import Trainers
 from fedwatt_agent.training import row_floor
+from fedwatt_agent.training.accumulation import UnevenSharesError
 from fedwatt_agent.training.client_session import ClientSession
 from fedwatt_agent.training.feed import Feed
 from fedwatt_agent.training.loop import Progress, TrainingError
 from fedwatt_agent.training.personalising import personalise
 from fedwatt_agent.training.scoring import Evaluator, warn_once
+from fedwatt_agent.training.step_memory import TooLittleMemoryError
 from fedwatt_agent.training.transforms import DeviceTransform
 from fedwatt_common.cpu_time import ThreadClock
 from fedwatt_wire import FedwattError
@@ -37,13 +43,16 @@ from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.compression import decode, encoded_bytes, view
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.frozen import load_frozen
-from fedwatt_wire.manifest import EVAL_GRAPH, Array, Manifest, step_kind
+from fedwatt_wire.manifest import EVAL_GRAPH, Array, Manifest
 from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer
 from fedwatt_wire.tensor_bytes import bytes_of
 
 log = logging.getLogger(__name__)
 
 MAX_READINGS = 3  # of a folder of photos that keeps changing during one session
+# An idle agent keeps what it has loaded for this many times the CPU time that loading took, and at least `MIN_KEEP_S`.
+# So loading again keeps a core busy for at most a twentieth of the pause before it.
+KEEP_PER_LOADING, MIN_KEEP_S = 20, 10.0
 
 
 def _row_terms(assign: Assign) -> object:
@@ -70,30 +79,52 @@ class Job(ClientSession):
         self.prefix_rows: int | None = None
         self._scored_prefix_rows = 0  # the rows that went through the prefix before the first step
 
+    def resolve(self) -> None:
+        """Run the session, and put its offer or its error into `result`. Call it on the training thread."""
+        try:
+            self.result.set_result(self.execute())
+        except BaseException as error:
+            self.result.set_exception(error)
+
     def execute(self) -> Offer:
-        """Load the data and run the session. Call it on the training thread."""
+        """Load the data and run the session."""
         self._clock = ThreadClock(self._worker.runtimes.threads)
         self._stop_if_cancelled()
         if not self.assign.uses_data:
             return self._keep_final_model(None, None)
         source = self._worker.fetch_data()
         try:
-            return self._run_on(source)
+            return self._run_within_memory(source)
         except GraphError as error:
             raise DataError(f"{source} does not fit the model: {error}") from None
         finally:
             self.cpu_s = self._clock.update()
 
+    def _run_within_memory(self, source: Path | Arrays) -> Offer:
+        """Run the session. If it runs out of memory or cannot be split, start over with another plan, or decline."""
+        trainers = self._worker.trainers
+        while True:
+            try:
+                return self._run_on(source)
+            except UnevenSharesError as error:
+                log.info("%s", error)
+                trainers.stop_splitting(self.assign)
+                continue
+            except MemoryError:
+                log.warning("an allocation failed, so the session starts again with less memory, if it can")
+            if not trainers.plan_for_less(self.assign):  # out here, the error no longer holds on to the trainer
+                raise TooLittleMemoryError("declined: it ran out of memory before it could train; free some")
+
     def _run_on(self, source: Path | Arrays) -> Offer:
         """Run the session. If its owner changes or removes a photo meanwhile, read the folder again and start over."""
-        worker, assign, whole = self._worker, self.assign, self.manifest
+        worker, assign, whole = self._worker, self.assign, self.split.manifest
         for _ in range(MAX_READINGS):
             try:
-                training, held_out = worker.split_data(source, assign, whole, self._checkpoint)
+                self._training, self._held_out = worker.split_data(source, assign, whole, self._checkpoint)
                 with worker.feed(whole, assign.recipe, self._checkpoint) as feed:
                     self._feed, self.manifest = feed, feed.manifest
-                    training = feed.for_training(training, assign.recipe, assign.seed)
-                    held_out = held_out and feed.for_scoring(held_out)
+                    training = feed.for_training(self._training, assign.recipe, assign.seed)
+                    held_out = self._held_out and feed.for_scoring(self._held_out)
                     if assign.final:
                         return self._keep_final_model(training, held_out)
                     return self.run(training, held_out, worker.min_rows)
@@ -101,6 +132,10 @@ class Job(ClientSession):
                 log.info("%s", error)
                 worker.close_data()
         raise TrainingError("its data kept changing during the session")
+
+    def _longest(self, data: Examples | None) -> int | None:
+        """Return the length of the longest row, if the graphs that run leave that free."""
+        return int(row_lengths(self.split.manifest, data).max()) if data and self.manifest.max_length else None
 
     def _checkpoint(self) -> None:
         """Update the CPU time, and raise `CancelledError` if the job has been cancelled."""
@@ -124,8 +159,14 @@ class Job(ClientSession):
         graph = cache.path(self.manifest.files[EVAL_GRAPH])
         return OnnxEvaluator(graph, load_frozen(self.manifest, cache.folder), threads)
 
+    def scoring_budget_bytes(self) -> int:
+        return self._worker.trainers.scoring_budget_bytes(
+            self.assign, self._feed, partial(self._longest, self._held_out)
+        )
+
     def open_trainer(self) -> Trainer:
-        trainer = self._worker.load_trainer(self.assign, self._feed)
+        data = self._training
+        trainer = self._worker.trainers.open(self.assign, self._feed, data.size, partial(self._longest, data))
         self.runtime, self._stepping_since_s = trainer.label, time.monotonic()
         if features := self._feed.features:
             self._scored_prefix_rows = features.computed_rows
@@ -198,16 +239,18 @@ class Worker:
         runtimes: RuntimeSelection,
         min_rows: int,
         transforms: Mapping[str, DeviceTransform],
+        limits: MemoryLimits | None = None,
     ) -> None:
         self.device, self.source, self.cache, self.delta_path = device, source, cache, folder / "delta.bin"
         self.runtimes, self.min_rows, self.transforms = runtimes, min_rows, transforms
         self.models, self._row_caches = ModelStore(folder), RowCaches(cache, runtimes)
+        self.trainers = Trainers(cache, runtimes, limits or MemoryLimits())
+        self._reading_s = 0.0  # the CPU time of the longest reading of the data
         # Caches of one entry, as (key, value). A value is reused while its key stays the same.
-        self._trainer: tuple[object, Trainer] | None = None
         self._data: tuple[object, Dataset] | None = None
         self._tokens: tuple[object, TokenStore] | None = None
         self._failure: tuple[object, FedwattError] | None = None
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # A daemon thread and not a `ThreadPoolExecutor`, for which Python would wait before it lets an app exit.
         self._thread = threading.Thread(target=self._run_jobs, name="training", daemon=True)
         self._thread.start()
@@ -216,11 +259,11 @@ class Worker:
         """Queue a session whose files are all in the cache. `on_done` is called on the training thread."""
         job = Job(self, assign)
         job.result.add_done_callback(lambda _: on_done())
-        self._jobs.put(job)
+        self._jobs.put(job.resolve)
         return job
 
     def screen(self, assign: Assign) -> None:
-        """Raise if the session is sure to fail on this data, or to use fewer rows than --min-rows (the row floor).
+        """Raise if the session is sure to fail on this data, to use fewer rows than --min-rows, or to lack memory.
 
         The agent calls this before it downloads the model, which spares a download that would be wasted.
         """
@@ -235,6 +278,7 @@ class Worker:
             manifest = self.cache.manifest(assign)
             row_floor.check_steps(assign.recipe, manifest.min_batch, self.min_rows)
             check_first_text(self.source, manifest)
+        self.trainers.screen(assign, self.cache.manifest(assign))
 
     def _check_source(self, source: Source) -> None:
         """Raise if the data is surely too short or unreadable. Its owner may have deleted it, so its caches go too."""
@@ -270,7 +314,9 @@ class Worker:
         try:
             if self._data is None or self._data[0] != data_key:
                 self.close_data()
+                start_s = time.thread_time()
                 self._data = data_key, self._read_data(source, manifest, checkpoint)
+                self._reading_s = max(self._reading_s, time.thread_time() - start_s)
                 self._row_caches.erase_removed(self._data[1])
             training, held_out = hold_out(self._data[1], assign.recipe.holdout, manifest.min_batch)
             if not assign.only_scores:
@@ -312,25 +358,29 @@ class Worker:
         assert self._data
         return self._row_caches.feed(manifest, self._data[1], local, checkpoint)
 
-    def load_trainer(self, assign: Assign, feed: Feed) -> Trainer:
-        """Return a trainer for this session's `feed`, reusing the last one if it has the same graph."""
-        manifest, kind = feed.manifest, step_kind(assign.recipe)
-        runtime = self.runtimes.runtime(feed.whole, kind, assign.recipe.batch_size)
-        if self._trainer is None or self._trainer[0] != (assign.manifest, kind, runtime):
-            self._trainer = None  # free the old one first
-            trainer = self.runtimes.open(
-                runtime, manifest, kind, lambda name: self.cache.path(manifest.files[name]), feed.prefix
-            )
-            self._trainer = (assign.manifest, kind, runtime), trainer
-            log.info("training on %s", trainer.label)
-        return self._trainer[1]
+    @property
+    def keep_s(self) -> float:
+        """For how long to keep what is loaded when no session follows."""
+        loading_s = self._reading_s + self.trainers.loading_s + self._row_caches.computing_s
+        return max(MIN_KEEP_S, KEEP_PER_LOADING * loading_s)
+
+    def unload(self) -> None:
+        """Give the memory of the trainer, the data and their caches back to the system, after any current job."""
+        self._jobs.put(self._unload)
+
+    def _unload(self) -> None:
+        has_trained = self.trainers.loading_s > 0
+        self.close_data()
+        self._close_tokens()
+        self._reading_s = 0.0
+        self._row_caches.unload()
+        self.trainers.unload()
+        if has_trained:
+            log.info("no session has followed, so the agent gave its memory back")
 
     def _run_jobs(self) -> None:
-        for job in iter(self._jobs.get, None):  # until `close` queues None
-            try:
-                job.result.set_result(job.execute())
-            except BaseException as error:
-                job.result.set_exception(error)
+        while work := self._jobs.get():  # until `close` queues None
+            work()
 
     def close_data(self) -> None:
         if self._data:

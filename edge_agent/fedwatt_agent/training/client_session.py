@@ -86,6 +86,10 @@ class ClientSession(ABC):
     def store_delta(self, changes: Iterator[Array]) -> Blob:
         """Keep `self.encode(changes)` for upload, and return its hash and size."""
 
+    def scoring_budget_bytes(self) -> int | None:
+        """Return the working memory for a batch of held-out rows, or None for the usual amount."""
+        return None
+
     def report(self, progress: loop.Progress) -> None:
         """Take note of a finished step. A subclass may raise here to abandon the session."""
         self.progress = progress
@@ -122,8 +126,10 @@ class ClientSession(ABC):
         return Offer(assign.session, delta, done.examples, done.steps, done.loss, data.size, score=scored)
 
     def score(self, held_out: Examples, weights: Iterable[Array], min_rows: int) -> Score:
-        evaluator, statistics = self.open_evaluator(), self.assign.statistics
-        return score_with_statistics(evaluator, self.manifest, held_out, list(weights), statistics, min_rows)
+        budget_bytes, evaluator = self.scoring_budget_bytes(), self.open_evaluator()
+        return score_with_statistics(
+            evaluator, self.manifest, held_out, list(weights), self.assign.statistics, min_rows, (), budget_bytes
+        )
 
     def train(
         self, trainer: Trainer, data: row_floor.CountedRows, weights: Iterable[Array], local: LocalConfig

@@ -17,11 +17,15 @@ MAX_ROWS = 128  # larger batches are no faster
 BUDGET_BYTES = 2**27  # a single row may need more
 
 
-def rows_at_once(manifest: Manifest, length: int | None = None) -> int:
-    """Return the most rows of a batch that is padded to `length`, or to the model's greatest length."""
+def row_bytes(manifest: Manifest, length: int | None = None) -> int:
+    """Return the working memory for each row of a batch that is padded to `length`, or to the greatest length."""
     # An older bundle states only the memory of a training step, which is more.
-    needs = (manifest.eval_bytes or manifest.train_bytes["sgd"]).at(length)
-    return max(min(BUDGET_BYTES // max(needs.per_example, 1), MAX_ROWS), manifest.min_batch)
+    return max((manifest.eval_bytes or manifest.train_bytes["sgd"]).at(length).per_example, 1)
+
+
+def rows_at_once(manifest: Manifest, length: int | None = None, budget_bytes: int | None = None) -> int:
+    """Return the most rows of such a batch. `budget_bytes` is for a device that cannot spare `BUDGET_BYTES`."""
+    return max(min((budget_bytes or BUDGET_BYTES) // row_bytes(manifest, length), MAX_ROWS), manifest.min_batch)
 
 
 def split(rows: Array, max_rows: int) -> list[Array]:
@@ -29,7 +33,13 @@ def split(rows: Array, max_rows: int) -> list[Array]:
     return np.array_split(rows, math.ceil(len(rows) / max_rows))
 
 
-def plan_batches(manifest: Manifest, data: Examples, rows: Array | None = None, may_sort: bool = False) -> list[Array]:
+def plan_batches(
+    manifest: Manifest,
+    data: Examples,
+    rows: Array | None = None,
+    may_sort: bool = False,
+    budget_bytes: int | None = None,
+) -> list[Array]:
     """Return the row numbers of each batch, which together are `rows`, or all those of `data`.
 
     They keep their order, unless `may_sort` lets sequences of like length share a batch, which saves padding. The
@@ -37,12 +47,12 @@ def plan_batches(manifest: Manifest, data: Examples, rows: Array | None = None, 
     """
     rows = np.arange(data.size) if rows is None else rows
     if manifest.max_length is None:
-        return split(rows, rows_at_once(manifest))
+        return split(rows, rows_at_once(manifest, None, budget_bytes))
     lengths = row_lengths(manifest, Subset(data, rows))
     if may_sort:
         order = np.argsort(-lengths, kind="stable")
         rows, lengths = rows[order], lengths[order]
-    most = functools.cache(functools.partial(rows_at_once, manifest))
+    most = functools.cache(functools.partial(rows_at_once, manifest, budget_bytes=budget_bytes))
     starts, longest = [0], 0
     for at, length in enumerate(lengths.tolist()):
         longest = max(longest, length)

@@ -1,15 +1,17 @@
 """The local training loop: it cuts a device's data into batches, and runs the training step on each."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice, pairwise
+from typing import Any
 
 import numpy as np
 
 from fedwatt_agent.data import Examples
 from fedwatt_agent.runtimes import Trainer
-from fedwatt_agent.runtimes.noise import draw
+from fedwatt_agent.runtimes.noise import draw, draw_deferred
+from fedwatt_agent.training.accumulation import MicroBatchTrainer
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import LocalConfig
@@ -70,6 +72,11 @@ def batches(size: int, local: LocalConfig, min_batch: int, rng: np.random.Genera
     return islice((order[start : start + batch_size] for order in orders for start in starts), local.steps)
 
 
+def noise_source(trainer: Trainer) -> Callable[..., list[Any]]:
+    """Return the function that draws the random inputs of this trainer's steps. Each gives the same values."""
+    return draw_deferred if isinstance(trainer, MicroBatchTrainer) else draw
+
+
 def train(
     trainer: Trainer,
     manifest: Manifest,
@@ -87,12 +94,12 @@ def train(
     used = np.zeros(data.size, bool)
     examples, step, batched = 0, 0, 0
     loss_sum, finite_losses = 0.0, 0
-    rng = np.random.default_rng(seed)
+    rng, draw_noise = np.random.default_rng(seed), noise_source(trainer)
     # Look one batch ahead to know which step is the last: there, `next_rows` is the empty array added at the end.
     for rows, next_rows in pairwise(chain(batches(data.size, local, manifest.min_batch, rng), [np.empty(0)])):
         # A batch is a list of arrays: the model's inputs, the target, then random inputs such as for dropout.
         batch = data.take(rows)
-        batch = batch + draw(manifest.train_noise, len(rows), rng, manifest.length_of(batch))
+        batch = batch + draw_noise(manifest.train_noise, len(rows), rng, manifest.length_of(batch))
         if manifest.labels and manifest.labels.is_ignored(batch[len(manifest.inputs)]).all():
             continue  # the loss ignores every label here, so there is nothing to learn, and it would likely be NaN
         step, batched = step + 1, batched + len(rows)

@@ -2,7 +2,8 @@
 
     score the global model -> put in the local tensors, and score -> fine-tune, and score
 
-Fine-tuning is undone if it diverges, or scores clearly worse than the model that it started from.
+Fine-tuning is undone if it diverges, or scores clearly worse than the model that it started from. A device that
+lacks the memory to score or to fine-tune goes without, and still keeps the model.
 
 Only the scores are sent. The weights stay on the device, so fine-tuning itself needs no row floor.
 """
@@ -18,6 +19,7 @@ from fedwatt_agent.training import loop
 from fedwatt_agent.training.client_session import ClientSession
 from fedwatt_agent.training.divergence import has_diverged
 from fedwatt_agent.training.row_floor import CountedRows
+from fedwatt_agent.training.step_memory import TooLittleMemoryError
 from fedwatt_wire.manifest import Array
 from fedwatt_wire.messages import LocalConfig, Personalisation, PersonalScores, Score
 
@@ -36,7 +38,11 @@ def personalise(
     """
 
     def scored(weights: Iterable[Array]) -> Score | None:
-        return session.score(held_out, weights, min_rows) if held_out else None
+        try:
+            return session.score(held_out, weights, min_rows) if held_out else None
+        except TooLittleMemoryError as error:
+            log.warning("%s: scoring is %s", session.device, error)
+            return None
 
     own = session.read_local() if personal.local else ()
     weights = list(session.split.with_local(session.read_weights(writable=True), own)) if own else None
@@ -48,13 +54,16 @@ def personalise(
             fine_tuned = _trained(session, rows, weights or session.read_weights(writable=True), personal.fine_tuning)
         except loop.DivergedError:
             scores = replace(scores, undone="diverged")
+        except TooLittleMemoryError as error:
+            log.warning("%s: fine-tuning is %s", session.device, error)
+            scores = replace(scores, undone="memory")
         if fine_tuned:
             scores = replace(scores, fine_tuned=scored(fine_tuned))
             if is_clearly_worse(scores.fine_tuned, scores.with_local or scores.as_received):
                 scores = replace(scores, undone="worse")
             else:
                 weights = fine_tuned
-        if scores.undone:
+        if scores.undone in ("diverged", "worse"):
             cause = "diverged" if scores.undone == "diverged" else "made the model clearly worse"
             log.warning("%s: fine-tuning %s, and is undone; lower personal.lr", session.device, cause)
         if fine_tuned and not rows.meets_floor:  # the change in a score says something of the rows that were trained on

@@ -71,23 +71,24 @@ def mean_by_count(scores: Sequence[Score], values: Sequence[float | None]) -> fl
     return finite(sum((math.nan if value is None else value) * (count / total) for count, value in pairs))
 
 
-def score(evaluator: Evaluator, manifest: Manifest, data: Examples, weights: Sequence[Array]) -> Score:
-    """Score all the rows of `data`, a batch at a time. Labels that the loss ignores do not count."""
+def score(
+    evaluator: Evaluator, manifest: Manifest, data: Examples, weights: Sequence[Array], budget_bytes: int | None = None
+) -> Score:
+    """Score all the rows of `data`, in batches within `budget_bytes`. Labels that the loss ignores do not count."""
+    batches = functools.partial(plan_batches, manifest, data, budget_bytes=budget_bytes)
     if manifest.scoring is None:
-        return _score_format_1(evaluator, manifest, data, weights)
+        return _score_format_1(evaluator, manifest, data, weights, batches())
     # Sums do not depend on the rows' order. A loss that keeps a value for each row might.
     may_sort = all(part.combine != "rows" for part in manifest.scoring.parts)
     if data.size <= manifest.scoring.max_rows:
-        return score_from_parts(evaluator, manifest, data, weights, plan_batches(manifest, data, may_sort=may_sort))
+        return score_from_parts(evaluator, manifest, data, weights, batches(may_sort=may_sort))
     warn_once(
         f"this loss relates rows to each other, and has memory for {manifest.scoring.max_rows:,} at once; "
         "on more held-out rows, the reported loss is its mean over equal groups of at most that many"
     )
     # Too many rows to score as one. Group them by a hash, so that the result does not depend on the file's order.
     groups = split(_in_order_of_content(manifest, data), manifest.scoring.max_rows)
-    scores = [
-        score_from_parts(evaluator, manifest, data, weights, plan_batches(manifest, data, rows)) for rows in groups
-    ]
+    scores = [score_from_parts(evaluator, manifest, data, weights, batches(rows)) for rows in groups]
     return _averaged(scores, from_parts=True)
 
 
@@ -148,12 +149,14 @@ def _averaged(scores: Sequence[Score], *, from_parts: bool) -> Score:
     )
 
 
-def _score_format_1(evaluator: Evaluator, manifest: Manifest, data: Examples, weights: Sequence[Array]) -> Score:
+def _score_format_1(
+    evaluator: Evaluator, manifest: Manifest, data: Examples, weights: Sequence[Array], batches: Sequence[Array]
+) -> Score:
     """Score with a bundle of format 1, whose graph gives only each batch's loss.
 
     The result is exact for plain cross-entropy, or if all the rows fit in one batch.
     """
-    batches, labels = plan_batches(manifest, data), manifest.labels
+    labels = manifest.labels
     if not manifest.is_plain_cross_entropy:
         # The memory of one training step on all the rows serves as an estimate for scoring them as one batch.
         if manifest.train_bytes["sgd"].of(1, data.size) <= MAX_SCORING_BYTES:

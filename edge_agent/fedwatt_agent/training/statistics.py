@@ -110,6 +110,7 @@ def score_with_statistics(
     statistics: Collection[Statistic],
     min_rows: int = 0,
     observers: Sequence[Observer] = (),
+    budget_bytes: int | None = None,
 ) -> Score:
     """Score `data`, and add the `statistics` to the score. Any further `observers` see each batch too.
 
@@ -128,7 +129,7 @@ def score_with_statistics(
 
     if everyone:
         evaluator = evaluator.observed([name for observer in everyone for name in observer.outputs], observe)
-    scored = score(evaluator, manifest, data, weights)
+    scored = score(evaluator, manifest, data, weights, budget_bytes)
     for tally in tallies:
         if tally.rows >= min_rows:
             scored = tally.added_to(scored)

@@ -29,7 +29,7 @@ from fedwatt_export.prefix.halves import UncuttableError, prefix_graph, suffix_g
 from fedwatt_export.prefix.search import Cut, find_cut
 from fedwatt_export.to_onnx.builder import inputs_read
 from fedwatt_export.to_onnx.convert import to_onnx
-from fedwatt_export.tracing.cost_model import count_operations, working_bytes
+from fedwatt_export.tracing.cost_model import count_operations, peak_bytes, working_bytes
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import (
@@ -126,6 +126,7 @@ def add_prefix(spec: ModelSpec, bundle: Bundle, training: dict[StepKind, Graph],
             suffix_train_operations={kind: count_operations(step.module) for kind, step in steps.items()},
             suffix_eval_operations=count_operations(scoring.module),
             suffix_eval_bytes=working_bytes(scoring.module),
+            suffix_train_bytes={kind: peak_bytes(step.module) for kind, step in steps.items()},
         )
         for kind, step in steps.items():
             if "onnx" in manifest.runtimes:

@@ -20,6 +20,7 @@ from fedwatt_wire.manifest import Array, Noise
 # The two random operators that may remain in a trace, with the manifest's name for each one's distribution.
 _KINDS: dict[Any, Any] = {aten.rand.default: "uniform", aten.randn.default: "normal"}
 _DEVICE = torch.ops.prim.device.default
+DRAWN_SHAPE = "drawn_shape"  # the key, in the `meta` of a random input, of the shape that the model asked for
 
 
 class ExplicitNoise(TorchDispatchMode):
@@ -119,6 +120,7 @@ def noise_as_inputs(module: GraphModule, after: Node) -> tuple[Noise, ...]:
         with module.graph.inserting_after(after):
             after = module.graph.placeholder(f"noise_{len(found)}")
         after.meta["val"] = node.meta["val"].flatten()
+        after.meta[DRAWN_SHAPE] = node.meta["val"].shape
         found.append(noise)
         node.replace_all_uses_with(insert(node, aten.reshape.default, after, node.args[0]))
         module.graph.erase_node(node)

@@ -81,7 +81,7 @@ class Cut:
         return are_sums and not has_rows
 
 
-def _is_proportional(size: Any) -> bool:
+def is_proportional(size: Any) -> bool:
     """Return whether a size is a multiple of the number of rows, or of the number of values that a mask selects."""
     return len(row_symbols(size)) == 1 and size_at(size, 2) == 2 * size_at(size, 1)
 
@@ -98,11 +98,11 @@ def _means_as_sums(module: GraphModule) -> None:
     prune(module)
 
 
-def _relates_rows(node: Node) -> bool:
+def relates_rows(node: Node) -> bool:
     """Return whether a node's result for one row can depend on other rows, as far as operators and shapes show."""
     axes = batch_axes(node)
     # Two batch axes mean pairs of rows. A size such as batch - 1 means that rows were shifted or dropped.
-    if len(axes) > 1 or (axes and not _is_proportional(value_of(node).shape[axes[0]])):
+    if len(axes) > 1 or (axes and not is_proportional(value_of(node).shape[axes[0]])):
         return True
     if node.target in _AXIS_ARGUMENTS:
         source: Any = node.args[0]
@@ -177,13 +177,13 @@ def _combinations(
             given[node] = "rows"
         elif not related.isdisjoint(sources):
             related.add(node)
-        elif _relates_rows(node):
+        elif relates_rows(node):
             related.add(node)
             if node.target in _REDUCTIONS and not batch_axes(node):
                 candidates[node] = _REDUCTIONS[node.target]
         elif batch_axes(node):
             candidates[node] = "rows"
-    numbered_rows = _from_row_numbers(module)
+    numbered_rows = from_row_numbers(module)
     candidates = {node: how for node, how in candidates.items() if node not in numbered_rows}
     # Comparing every value costs many times as much as computing it, and the last candidates nearly always do combine.
     last = {node: candidates[node] for node in _needed(module, results, given | candidates) if node in candidates}
@@ -192,7 +192,7 @@ def _combinations(
     return given | {node: candidates[node] for node in _confirmed(module, candidates, trials)}
 
 
-def _from_row_numbers(module: GraphModule) -> set[Node]:
+def from_row_numbers(module: GraphModule) -> set[Node]:
     """Return the values that depend on a row's place in its batch, which small trial batches may not show.
 
     Such values come from `torch.arange(batch_size)`. Using those numbers only to look each row up, as
@@ -201,7 +201,7 @@ def _from_row_numbers(module: GraphModule) -> set[Node]:
     found: set[Node] = set()
     for node in module.graph.nodes:
         positions = node.args[2] if node.target in _INDEXING else None
-        sources = [source for source in node.all_input_nodes if source is not positions and not _is_size(source)]
+        sources = [source for source in node.all_input_nodes if source is not positions and not is_size(source)]
         if (node.target is aten.arange.start_step and batch_axes(node)) or not found.isdisjoint(sources):
             found.add(node)
     return found
@@ -211,12 +211,12 @@ def _needed(module: GraphModule, results: Sequence[Node], combinations: dict[Nod
     """Return the nodes of the finish: those from the cut to the results, inclusive."""
     needed = set(results)
     for node in reversed(module.graph.nodes):
-        if node in needed and node not in combinations and not _is_size(node):
+        if node in needed and node not in combinations and not is_size(node):
             needed.update(node.all_input_nodes)
     return needed
 
 
-def _is_size(node: Node) -> bool:
+def is_size(node: Node) -> bool:
     """Return whether a node gives a number that is computed from shapes, rather than tensors."""
     return not isinstance(value_of(node), Tensor | list | tuple)
 
@@ -229,7 +229,7 @@ def _selections(module: GraphModule) -> dict[Any, Any]:
 
 def _sizes_read(module: GraphModule, needed: set[Node]) -> list[Any]:
     """Return the symbolic sizes that the finish must be told: the number of rows, and of values that a mask selects."""
-    sizes = [value_of(node) for node in needed if _is_size(node)]
+    sizes = [value_of(node) for node in needed if is_size(node)]
     sizes += [size for node in needed if is_tensor(node) for size in value_of(node).shape]
     symbols = {symbol for size in sizes if hasattr(size, "node") for symbol in size.node.expr.free_symbols}
     masked = [node for symbol, node in _selections(module).items() if symbol in symbols and node not in needed]
@@ -271,7 +271,7 @@ def cut(module: GraphModule, results: Sequence[int], trials: Sequence[Sequence[T
         parts.append(Part(combinations[node], dtype_of(node.name, value), axis, shape))
     # Copy everything after the cut into the finish.
     for node in in_order:
-        if _is_size(node):
+        if is_size(node):
             copies[node] = _size_node(finish, value_of(node))
         elif node not in combinations:
             copies[node] = finish.node_copy(node, copies.__getitem__)
