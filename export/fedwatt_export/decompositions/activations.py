@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._decomp import decompositions as pytorch
 
 from fedwatt_export.decompositions.kernels import above, ramp
-from fedwatt_export.decompositions.registry import ONNX, decomposes, decomposes_layer
+from fedwatt_export.decompositions.registry import ONNX, decomposes, decomposes_layer, traced_runtime
 from fedwatt_export.decompositions.sources import note_sources, sources_of
 from fedwatt_export.graph import aten
 
@@ -116,7 +116,8 @@ def rrelu_backward(grad: Tensor, x: Tensor, slopes: Tensor, *_: Any) -> Tensor:
 def _normal_cdf(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return x / sqrt(2), and the normal distribution function at x. GELU's forward and backward pass share both."""
     scaled = x * math.sqrt(0.5)
-    return scaled, (scaled.erf() + 1) * 0.5
+    is_one_pass = traced_runtime.get() is ONNX and x.dtype == torch.float32
+    return scaled, ramp(scaled.erf(), 0.5, 0.5) if is_one_pass else (scaled.erf() + 1) * 0.5
 
 
 @decomposes(aten.gelu.default)
@@ -134,6 +135,17 @@ def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Any:
     scaled, cdf = _normal_cdf(x)
     exponent = torch.sub(x.new_full((), -0.5 * math.log(math.pi)), scaled * scaled)
     return grad * (cdf + scaled * exponent.exp())
+
+
+@ONNX.decomposes_layer(aten.scaled_dot_product_attention.default)
+def unmasked_attention(
+    query: Tensor, key: Tensor, value: Tensor, *settings: Any, scale: float | None = None, enable_gqa: bool = False
+) -> Any:
+    """Compute attention that has no mask and no dropout, and so needs no `safe_softmax`."""
+    if enable_gqa or any(isinstance(each, Tensor) or each for each in settings):
+        return NotImplemented
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)
+    return scores.softmax(-1) @ value
 
 
 @decomposes(aten._safe_softmax.default)

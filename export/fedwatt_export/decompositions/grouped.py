@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedwatt_export.decompositions.channels_first import from_stored, stored_places, stored_tile, to_stored
-from fedwatt_export.decompositions.gather import MAX_POSITIONS, select, untiled
+from fedwatt_export.decompositions.gather import MAX_POSITIONS, Positions, collect, select, untiled
 from fedwatt_export.decompositions.tiles import Direction, Tiling
 
 MAX_TAPS = 128  # a table of taps times a matrix's entries is held in memory, so larger kernels use the runtime's Conv
@@ -37,34 +37,51 @@ def _stored_tiling(direction: Direction) -> Tiling:
     return Tiling(writes[rows], reads[columns], taps[rows][:, columns])
 
 
-def _spreading(taps: Any, count: int, like: Tensor) -> Tensor:
+def _spreading(taps: Positions, count: int, like: Tensor) -> Tensor:
     """Return the 0s and 1s by which a row of `count` weights is spread over a matrix that has these `taps`."""
     return (torch.tensor(np.arange(count)[:, None]) == torch.tensor(taps.ravel())).to(like.dtype)
 
 
-def _gathered(x: Tensor, places: Any, groups: int) -> Tensor:
+def _gathered(x: Tensor, places: Positions, groups: int) -> Tensor:
     """Return the tiles or patches at `places`, as (group, channel and place within one, tile and batch)."""
     rows = x.shape[0] // groups * places.shape[0]
     return select(x, 1, places.ravel()).reshape(groups, rows, places.shape[1] * x.shape[2])
 
 
-def _apply(weight: Tensor, patches: Tensor, tiling: Tiling, batch: int) -> Tensor:
-    """Multiply the patches by `weight`, which is (group, channel written, channel read, tap). Return the stored map."""
+def _products(weight: Tensor, taps: Positions, columns: Tensor) -> Tensor:
+    """Multiply by the matrices that have these `taps` of `weight`, which is (group, channel written, channel read, tap)."""
     groups, written, read, count = weight.shape
-    entries = weight.reshape(-1, count) @ _spreading(tiling.taps, count, weight)
-    matrices = entries.reshape(groups, written, read, *tiling.taps.shape).transpose(2, 3)
-    tiles = torch.bmm(matrices.reshape(groups, -1, patches.shape[1]), patches)
-    return untiled(tiles.reshape(groups * written, tiling.writes.size, batch), 1, tiling.writes)
+    entries = weight.reshape(-1, count) @ _spreading(taps, count, weight)
+    matrices = entries.reshape(groups, written, read, *taps.shape).transpose(2, 3)
+    return torch.bmm(matrices.reshape(groups, -1, columns.shape[1]), columns)
+
+
+def _from_patches(weight: Tensor, patches: Tensor, tiling: Tiling, batch: int) -> Tensor:
+    """Return the stored map that the `patches` give."""
+    tiles = _products(weight, tiling.taps, patches).reshape(-1, tiling.writes.size, batch)
+    return untiled(tiles, 1, tiling.writes)
+
+
+def _by_overlap_add(weight: Tensor, x: Tensor, backwards: Tiling, pixels: int) -> Tensor:
+    """Compute the forward pass as the transpose of the backward one: each tile of `x` adds to a patch of the output.
+
+    After a stride the output has few pixels, so these patches are cheaper to gather than those of the input.
+    """
+    parts = _products(weight, backwards.taps.T, _gathered(x, backwards.writes, len(weight)))
+    return collect(parts.reshape(-1, backwards.reads.size, x.shape[2]), 1, backwards.reads, pixels)
 
 
 class _Grouped(torch.autograd.Function):
     """Convolves the stored map `x` with `weight`, which is (group, output channel, input channel, tap)."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, forwards: Tiling, backwards: Tiling) -> Tensor:
-        ctx.tiling = backwards
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Direction) -> Tensor:
+        ctx.tiling = _stored_tiling(layer.opposite())
         ctx.save_for_backward(x, weight)
-        return _apply(weight, _gathered(x, forwards.reads, len(weight)), forwards, x.shape[2]).clone()
+        if layer.prefers_overlap_add(stored_tile(layer.read_sizes), stored_tile(layer.written_sizes)):
+            return _by_overlap_add(weight, x, ctx.tiling, math.prod(layer.written_sizes)).clone()
+        tiling = _stored_tiling(layer)
+        return _from_patches(weight, _gathered(x, tiling.reads, len(weight)), tiling, x.shape[2]).clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -78,12 +95,12 @@ class _Grouped(torch.autograd.Function):
             sums = entries.reshape(-1, tiling.taps.size) @ _spreading(tiling.taps.T, count, weight).t()
             grad_weight = sums.reshape(weight.shape)
         if ctx.needs_input_grad[0]:
-            grad_x = _apply(weight.transpose(1, 2), patches, tiling, x.shape[2])
-        return grad_x, grad_weight, None, None
+            grad_x = _from_patches(weight.transpose(1, 2), patches, tiling, x.shape[2])
+        return grad_x, grad_weight, None
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, layer: Direction) -> Tensor:
     """Compute the convolution whose forward pass is `layer`."""
     by_group = weight.reshape(layer.groups, -1, weight.shape[1], math.prod(weight.shape[2:]))
-    y = _Grouped.apply(to_stored(x), by_group, _stored_tiling(layer), _stored_tiling(layer.opposite()))
+    y = _Grouped.apply(to_stored(x), by_group, layer)
     return from_stored(y if bias is None else y.flatten(1) + bias[:, None], layer.written_sizes, x.shape[0])

@@ -112,12 +112,20 @@ class Direction(NamedTuple):
 
     def cost(self, tile: Shape) -> float:
         """Estimate the multiply-adds for one group, with each gathered value counted as `MOVE_COST`."""
-        tilings = self._axis_tilings(tile)
-        patch, count = (math.prod(each.reads.shape[dim] for each in tilings) for dim in (0, 1))
-        entries = math.prod(tile) * patch * self.channels_read * self.channels_written
-        columns = count * USUAL_ROWS + math.prod(axis.kernel for axis in self.axes)  # the taps are to fill the matrix
+        patch, count = self._patches(tile)
         gathered = self.channels_read * patch * count * USUAL_ROWS if count > 1 else 0
-        return self._products * entries * columns + MOVE_COST * gathered
+        return self._products * self._product_cost(tile) + MOVE_COST * gathered
+
+    def prefers_overlap_add(self, read_tile: Shape, written_tile: Shape) -> bool:
+        """Return whether this forward pass is cheaper as the backward pass's transpose, given the maps' stored tiles."""
+        backwards = self.opposite()
+        _, tile = backwards.best_tile(read_tile)
+        # The output is gathered once for each patch that can overlap at one pixel.
+        tilings = backwards._axis_tilings(tile)
+        overlaps = math.prod(np.bincount(each.reads[each.reads != PADDING]).max(initial=1) for each in tilings)
+        gathered = overlaps * self.channels_written * math.prod(self.written_sizes) * USUAL_ROWS
+        cost = backwards._product_cost(tile) + MOVE_COST * gathered
+        return bool(tile == read_tile and cost < self.best_tile(written_tile)[0])
 
     def tiles(self) -> list[Shape]:
         """Return the tiles to choose from."""
@@ -131,6 +139,15 @@ class Direction(NamedTuple):
     def _products(self) -> int:
         """Backwards, the same patches give both the input's gradient and the weight's."""
         return 2 if self.backwards else 1
+
+    def _patches(self, tile: Shape) -> tuple[int, ...]:
+        """Return the pixels in a patch, and the number of patches."""
+        return tuple(math.prod(each.reads.shape[dim] for each in self._axis_tilings(tile)) for dim in (0, 1))
+
+    def _product_cost(self, tile: Shape) -> int:
+        patch, count = self._patches(tile)
+        columns = count * USUAL_ROWS + math.prod(axis.kernel for axis in self.axes)  # the taps are to fill the matrix
+        return math.prod(tile) * patch * self.channels_read * self.channels_written * columns
 
     def _allows(self, tile: Shape) -> bool:
         pairs = zip(self.axes, tile, strict=True)

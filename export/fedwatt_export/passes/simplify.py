@@ -20,11 +20,18 @@ _NEUTRAL = {
 }
 
 
+def _is_zeros(node: Any) -> bool:
+    return is_tensor(node) and node.target in (aten.full.default, aten.full_like.default) and node.args[1] == 0
+
+
 def _equivalent(node: Any) -> Node | None:
     """If a node only passes one of its arguments on, return that argument. Also drop the empty parts of a `cat`."""
     args = node.args
     if node.target in _NO_OPS or (node.target in _NEUTRAL and args[1] == _NEUTRAL[node.target]):
         candidate = args[0]
+    elif node.target is aten.add.Tensor and not node.kwargs and any(map(_is_zeros, args)):
+        # Autograd adds such zeros for the old values of a tensor that was overwritten.
+        candidate = args[0] if _is_zeros(args[1]) else args[1]
     elif node.target is aten.copy.default:
         candidate = args[1]
     elif node.target is aten.cat.default:

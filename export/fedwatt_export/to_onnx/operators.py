@@ -18,7 +18,7 @@ from torch import Tensor
 from fedwatt_agent.runtimes.errors import check_name
 from fedwatt_export.decompositions.range_checks import within
 from fedwatt_export.decompositions.registry import Registry, registrar
-from fedwatt_export.graph import Geometry, aten, is_tensor, value_of
+from fedwatt_export.graph import Geometry, aten, is_static, is_tensor, size_at, value_of
 from fedwatt_export.passes.layout import is_reshape, order_of
 from fedwatt_export.to_onnx.builder import Builder
 
@@ -194,12 +194,21 @@ def nonzero(net: Builder, _out: Tensor, x: Any) -> str:
 
 
 @lowers(aten.mm.default, aten.addmm.default)
-def product(net: Builder, _out: Tensor, *operands: Any) -> str:
+def product(net: Builder, out: Tensor, *operands: Any) -> str:
     """Lower `a @ b`, plus an addend if one comes first. Gemm can take over a transpose of either factor."""
     *addends, a, b = operands
     # Gemm takes over a transpose (the permutation [1, 0]) only if at most two operators use it. A matrix that many
     # products share, as in a recurrent layer, is better transposed once.
     flipped = [order_of(factor) == [1, 0] and len(factor.users) <= 2 for factor in (a, b)]
+    if not addends and is_static(*out.shape) and min(out.shape) < size_at(value_of(a).shape[1], 1):
+        # This is a weight's gradient, summed over many pixels. ONNX Runtime copies the right-hand factor, so that
+        # should be the smaller one. MatMul keeps that order, whereas a Gemm would be swapped to take over a later
+        # transpose.
+        if not any(flipped):
+            return net.op("MatMul", net.get(a), net.get(b))
+        if flipped[1] and len(out) < out.shape[1]:
+            right = net.get(a.args[0]) if flipped[0] else net.op("Transpose", net.get(a), perm=[1, 0])
+            return net.op("Transpose", net.op("MatMul", net.get(b.args[0]), right), perm=[1, 0])
     factors = (net.get(factor.args[0] if flip else factor) for factor, flip in zip((a, b), flipped, strict=True))
     return net.op("Gemm", *factors, *map(net.get, addends), transA=int(flipped[0]), transB=int(flipped[1]))
 
