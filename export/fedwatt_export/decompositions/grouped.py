@@ -49,7 +49,7 @@ def _gathered(x: Tensor, places: Positions, groups: int) -> Tensor:
 
 
 def _products(weight: Tensor, taps: Positions, columns: Tensor) -> Tensor:
-    """Multiply by the matrices that have these `taps` of `weight`, which is (group, channel written, channel read, tap)."""
+    """Multiply by matrices of these `taps`. `weight` is (group, channel written, channel read, tap)."""
     groups, written, read, count = weight.shape
     entries = weight.reshape(-1, count) @ _spreading(taps, count, weight)
     matrices = entries.reshape(groups, written, read, *taps.shape).transpose(2, 3)

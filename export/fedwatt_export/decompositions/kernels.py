@@ -34,3 +34,5 @@ ramp = define("ramp(Tensor x, float slope, float offset) -> Tensor", lambda x, a
 above = define("above(Tensor x, float limit) -> Tensor", lambda x, limit: torch.where(x > limit, x, 0), True)
 # Gives its operand's values under another name, so that what is computed from the two is not merged as repeated work.
 separate = define("separate(Tensor x) -> Tensor", torch.clone)
+# Gives its first operand, but only once the second, of the same shape, has been computed.
+after = define("after(Tensor x, Tensor earlier) -> Tensor", lambda x, _: x.clone())

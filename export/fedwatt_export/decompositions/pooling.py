@@ -17,8 +17,9 @@ from torch import Tensor
 from fedwatt_export.decompositions import gather
 from fedwatt_export.decompositions.activations import before_relu
 from fedwatt_export.decompositions.gather import PADDING, Positions, collect, select, sliding_windows, take, windows
+from fedwatt_export.decompositions.kernels import after
 from fedwatt_export.decompositions.range_checks import Arguments, RangeChecker, checks
-from fedwatt_export.decompositions.registry import decomposes_layer
+from fedwatt_export.decompositions.registry import ONNX, decomposes_layer, traced_runtime
 from fedwatt_export.graph import Sizes, aten, per_axis
 
 MAX_PAIRWISE_TAPS = 4  # in larger windows, one argmax is used in place of comparing taps in pairs
@@ -34,6 +35,9 @@ class _PairwiseMax(torch.autograd.Function):
         for other in others:
             wins.append(other > best)
             best = torch.maximum(best, other)
+            if ctx.needs_input_grad[0] and traced_runtime.get() is ONNX:
+                # ONNX Runtime would put the comparison off until the backward pass, and so keep both of its operands.
+                best = after(best, wins[-1])
         ctx.where = dim, taps, x.shape[dim]  # for `collect`, which adds each gradient to the position that was read
         ctx.save_for_backward(*wins)
         return best.clone()

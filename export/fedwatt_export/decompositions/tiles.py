@@ -117,7 +117,7 @@ class Direction(NamedTuple):
         return self._products * self._product_cost(tile) + MOVE_COST * gathered
 
     def prefers_overlap_add(self, read_tile: Shape, written_tile: Shape) -> bool:
-        """Return whether this forward pass is cheaper as the backward pass's transpose, given the maps' stored tiles."""
+        """Return whether this forward pass is cheaper as the backward pass's transpose, given the stored tiles."""
         backwards = self.opposite()
         _, tile = backwards.best_tile(read_tile)
         # The output is gathered once for each patch that can overlap at one pixel.

@@ -4,7 +4,8 @@ After a convolution, the backward pass reads the input of BatchNorm, that of the
 The last two follow from the first by element-wise operators, so only the first is kept.
 
 In general, values that follow from one large tensor by cheap operators form a tree. Of the values in a tree that the
-backward pass reads, only their smallest common ancestor is kept, along with those that are smaller still.
+backward pass reads, only their smallest common ancestor is kept. Attention's scores need not be kept at all if they are
+larger than the queries and keys, as those are kept anyway.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,15 @@ from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, pr
 
 MIN_KEPT_BYTES = 4 * 2**20  # for each row. A step that keeps less needs little memory, and would only be slowed.
 _VIEWS = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default, aten.permute.default)
-_MOVES = (*_VIEWS, aten.index_select.default, aten.cat.default, aten._to_copy.default, reorder, scale_rows)
+_CHEAP = (
+    *_VIEWS,
+    aten.index_select.default,
+    aten.cat.default,
+    aten._to_copy.default,
+    aten._softmax.default,
+    reorder,
+    scale_rows,
+)
 
 
 def _is_activation(node: Node) -> bool:
@@ -28,8 +37,18 @@ def _is_activation(node: Node) -> bool:
 
 
 def _row_bytes(node: Node) -> int:
-    """Return what it costs to keep an activation. An input of the graph is there in any case."""
-    return 0 if node.op == "placeholder" else size_at(value_of(node).numel(), 1) * value_of(node).element_size()
+    return size_at(value_of(node).numel(), 1) * int(value_of(node).element_size())
+
+
+def _is_scores(node: Node) -> bool:
+    """Return whether a node is a product of two activations that is larger than both together."""
+    factors = list(filter(_is_activation, node.all_input_nodes)) if node.target is aten.bmm.default else []
+    return len(factors) == 2 and sum(map(_row_bytes, factors)) < _row_bytes(node)
+
+
+def _keeping_bytes(node: Node) -> int:
+    """Return what it costs for each row to have an activation in the backward pass."""
+    return 0 if node.op == "placeholder" or _is_scores(node) else _row_bytes(node)
 
 
 def _viewed(node: Any) -> Any:
@@ -37,12 +56,16 @@ def _viewed(node: Any) -> Any:
     return _viewed(node.args[0]) if node.target in _VIEWS else node
 
 
+def _total_bytes(nodes: Iterable[Node]) -> int:
+    return sum(map(_keeping_bytes, set(map(_viewed, nodes))))
+
+
 def _large_operands(node: Node) -> list[Node]:
     """Return the activations from which a cheap operator computes its result, apart from those that it broadcasts."""
     operands = list(filter(_is_activation, node.all_input_nodes))
     if has_tag(node, torch.Tag.pointwise):
         return [operand for operand in operands if same_shape(operand, node)]
-    return operands if node.target in _MOVES else []
+    return operands if node.target in _CHEAP else []
 
 
 class _Trees:
@@ -70,7 +93,10 @@ def _recompute(kept: Node, values: list[Node], backward: dict[Node, int]) -> Non
     """Make the backward pass compute these `values` from `kept`, just before it first reads one of them."""
     readers = [(user, value) for value in values for user in value.users if user in backward]
     first = min((user for user, _ in readers), key=backward.__getitem__)
-    copies = {kept: insert(first, separate, kept)}
+    if _is_scores(kept):
+        copies = {kept: insert(first, kept.target, insert(first, separate, kept.args[0]), kept.args[1])}
+    else:
+        copies = {kept: insert(first, separate, kept)}
 
     def copy_of(node: Node) -> Node:
         if node not in copies:
@@ -89,14 +115,13 @@ def recompute_cheap_values(module: GraphModule, lr: Node) -> None:
     start = min(map(nodes.index, lr.users))
     backward = {node: place for place, node in enumerate(nodes[start:]) if node.target is not aten.sym_size.int}
     read = [node for node in nodes[:start] if _is_activation(node) and not backward.keys().isdisjoint(node.users)]
-    if sum(map(_row_bytes, set(map(_viewed, read)))) < MIN_KEPT_BYTES:
+    if _total_bytes(read) < MIN_KEPT_BYTES:
         return
     trees, by_root = _Trees(nodes[:start]), dict[Node, list[Node]]()
     for node in read:
         by_root.setdefault(list(trees.ancestors(node))[-1], []).append(node)
     for values in by_root.values():
-        kept = _viewed(min(trees.common_ancestors(values), key=_row_bytes))
-        larger = [each for each in values if _row_bytes(each) >= _row_bytes(kept)]
-        if sum(map(_row_bytes, set(map(_viewed, larger)))) > _row_bytes(kept):
-            _recompute(kept, [each for each in larger if _viewed(each) is not kept], backward)
+        kept = _viewed(min(trees.common_ancestors(values), key=_keeping_bytes))
+        if _total_bytes(values) > _keeping_bytes(kept):
+            _recompute(kept, [each for each in values if _viewed(each) is not kept], backward)
     prune(module)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedwatt_export.decompositions.channels_first import reorder, reorder_sources
-from fedwatt_export.decompositions.kernels import above, ramp, row_dots, scale_rows, separate
+from fedwatt_export.decompositions.kernels import above, after, ramp, row_dots, scale_rows, separate
 from fedwatt_export.graph import value_of
 from fedwatt_export.to_onnx.builder import Builder
 from fedwatt_export.to_onnx.operators import lowers
@@ -36,6 +36,7 @@ def _lower_row_dots(net: Builder, out: Tensor, a: Any, b: Any) -> str:
 
 # In a shape, 0 keeps the size that the axis has. So this Reshape changes nothing, and copies nothing.
 lowers(separate)(lambda net, out, x: net.op("Reshape", net.get(x), net.constant([0] * out.ndim)))
+lowers(after)(lambda net, _out, x, earlier: net.op("Reshape", net.get(x), net.op("Shape", net.get(earlier))))
 lowers(ramp)(lambda net, _out, x, slope, offset: net.op("HardSigmoid", net.get(x), alpha=slope, beta=offset))
 lowers(above)(lambda net, _out, x, limit: net.op("ThresholdedRelu", net.get(x), alpha=limit))
 
