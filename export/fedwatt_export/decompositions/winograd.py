@@ -6,7 +6,7 @@ matrices. One batched matrix product then sums over the channels, and a third tr
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from fedwatt_export.graph import Sizes
 
 MAX_KERNEL = 5  # the longest kernel, along one axis, that `_POINTS` has enough points for
 MAX_TILE = 4  # the most outputs along one axis of a tile
+MAX_BAND_VALUES = 2**21  # the most values of transformed kernels that are held at once
 # The finite interpolation points for each patch size (tile + kernel - 1). One more point lies at infinity. Larger
 # patches lose too many digits in float32.
 _POINTS = {
@@ -77,10 +78,14 @@ class _Tiling:
         """Return the input's transformed patches, as (place in a patch, tile and batch, channel)."""
         return _along_axes(self._data, select(x, 0, self._reads)).reshape(len(self._reads), -1, x.shape[2])
 
-    def kernels(self, weight: Tensor) -> Tensor:
-        """Return the transformed kernels, as (place in a patch, output channel, input channel) of the layer."""
-        columns = weight.reshape(-1, self.filters.shape[1]).t()
-        return (torch.tensor(self.filters, dtype=weight.dtype) @ columns).reshape(-1, *weight.shape[:2])
+    def bands(self, weight: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Yield some rows of the kernel's transform, and the same places of each of the transformed `tensors`.
+
+        A wide layer's transformed kernels are several times its weight, so they are made and used a band at a time.
+        """
+        rows = max(MAX_BAND_VALUES // (weight.shape[0] * weight.shape[1]), 1)
+        for at in range(0, len(self.filters), rows):
+            yield torch.tensor(self.filters[at : at + rows], dtype=weight.dtype), *(x[at : at + rows] for x in tensors)
 
     def pixels(self, products: Tensor, batch: int) -> Tensor:
         """Return the output, given the products of the patches and the kernels."""
@@ -91,6 +96,11 @@ class _Tiling:
         """Apply the transpose of `pixels`."""
         tiles = select(y, 0, self._writes)
         return _along_axes([each.T for each in self._results], tiles).reshape(len(self._reads), -1, y.shape[2])
+
+
+def _kernels(filters: Tensor, weight: Tensor) -> Tensor:
+    """Return the transformed kernels, as (place in a patch, output channel, input channel) of the layer."""
+    return (filters @ weight.reshape(-1, filters.shape[1]).t()).reshape(-1, *weight.shape[:2])
 
 
 def _along_axes(matrices: Sequence[NDArray[Any]], x: Tensor) -> Tensor:
@@ -113,7 +123,8 @@ class _Winograd(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, forwards: _Tiling, backwards: _Tiling) -> Tensor:
         ctx.tiling = backwards
         ctx.save_for_backward(x, weight)
-        products = torch.bmm(forwards.patches(x), forwards.kernels(weight).transpose(1, 2))
+        bands = forwards.bands(weight, forwards.patches(x))
+        products = torch.cat([patches @ _kernels(filters, weight).transpose(1, 2) for filters, patches in bands])
         return forwards.pixels(products, x.shape[1]).clone()
 
     @staticmethod
@@ -121,11 +132,12 @@ class _Winograd(torch.autograd.Function):
         (x, weight), tiling = ctx.saved_tensors, ctx.tiling
         patches, grad_x, grad_weight = tiling.patches(grad), None, None
         if ctx.needs_input_grad[1]:
-            kernels = torch.bmm(patches.transpose(1, 2), tiling.products(x)).flatten(1)
-            by_tap = torch.tensor(tiling.filters.T, dtype=x.dtype) @ kernels
-            grad_weight = by_tap.t().reshape(weight.shape)
+            bands = tiling.bands(weight, patches, tiling.products(x))
+            by_tap = (filters.t() @ (a.transpose(1, 2) @ b).flatten(1) for filters, a, b in bands)
+            grad_weight = functools.reduce(torch.add, by_tap).t().reshape(weight.shape)
         if ctx.needs_input_grad[0]:
-            grad_x = tiling.pixels(torch.bmm(patches, tiling.kernels(weight)), x.shape[1])
+            products = [part @ _kernels(filters, weight) for filters, part in tiling.bands(weight, patches)]
+            grad_x = tiling.pixels(torch.cat(products), x.shape[1])
         return grad_x, grad_weight, None, None
 
 
