@@ -106,9 +106,11 @@ def step_operations(model, x) -> int:
     from torch.utils.flop_counter import FlopCounterMode
 
     # The counter knows no fused kernels.
-    with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as c:
+    torch.backends.mkldnn.enabled = False
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(x)
-    return 3 * c.get_total_flops()
+    torch.backends.mkldnn.enabled = True
+    return 3 * counter.get_total_flops()
 
 
 def measure(name: str, size: int, folder: Path, peers: list[str], threads: int) -> list[object]:

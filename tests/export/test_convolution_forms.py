@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedwatt_export.bundling import _export_settings
-from fedwatt_export.decompositions import channels_first, convolution, tiles
+from fedwatt_export.decompositions import channels_first, convolution, tiles, winograd
 from fedwatt_export.graph import Geometry
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.model_spec import ModelSpec
@@ -53,10 +53,11 @@ def random_convolution(rng, kind):
 
 
 @pytest.mark.parametrize("kind", ["depthwise", "grouped", "dense", "winograd"])
-def test_each_form_is_the_convolution(kind):
+def test_each_form_is_the_convolution(monkeypatch, kind):
     for seed in range(60):
         torch.manual_seed(seed)
         rng = Random(seed)
+        monkeypatch.setattr(winograd, "MAX_BAND_VALUES", rng.choice([1, 2000, 10**6]))
         layer, shape = random_convolution(rng, kind)
         layer, x = layer.double(), torch.randn(rng.randint(1, 3), *shape, dtype=torch.float64, requires_grad=True)
         geometry = Geometry(*map(list, (layer.stride, layer.padding, layer.dilation)), False, [0], layer.groups)
@@ -170,6 +171,18 @@ def test_maps_stay_in_one_layout_and_recomputing_saves_memory():
     with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
         lean = assert_same_step(*mobile_stack())
     assert working_bytes(lean.module).per_example < 0.7 * working_bytes(plain.module).per_example
+
+
+@pytest.mark.slow
+def test_recomputed_attention_and_pools_take_pytorchs_step():
+    torch.manual_seed(0)
+    stem = *vision.conv_norm(3, 8, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), Fn(lambda x: x.flatten(2).transpose(1, 2))
+    encoder = vision.EncoderBlock(8, 2), vision.EncoderBlock(8, 4)
+    built = classify(nn.Sequential(*stem, *encoder, nn.Flatten(), nn.LazyLinear(5)), 3, 13, 16)
+    with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
+        graph = assert_same_step(*built)
+    softmaxes = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten._softmax.default)
+    assert len(softmaxes) == 2 * len(encoder)
 
 
 @pytest.mark.slow

@@ -37,6 +37,11 @@ def storing(tiles: Mapping[Shape, Shape]) -> Iterator[None]:
         _stored_tiles.reset(token)
 
 
+def is_in_use() -> bool:
+    """Return whether any map has this layout."""
+    return bool(_stored_tiles.get({}))
+
+
 def is_channels_first(sizes: Sequence[int]) -> bool:
     """Return whether maps of this size have this layout."""
     return is_static(*sizes) and tuple(sizes) in _stored_tiles.get({})

@@ -33,12 +33,16 @@ def pixels_last(x: Tensor) -> Tensor:
     return x.permute(x.ndim - 2, x.ndim - 1, *range(x.ndim - 2)).contiguous()
 
 
+def _with_zeros(x: Tensor, dim: int) -> Tensor:
+    """Append one slice of zeros along `dim`, for the PADDING positions to read."""
+    return torch.cat([x, x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :])], dim)
+
+
 def select(x: Tensor, dim: int, positions: Positions) -> Tensor:
     """Return `x` at `positions`, with zeros for PADDING. Dimension `dim` takes the shape of `positions`."""
     size, flat = x.shape[dim], positions.ravel()
     if (flat == PADDING).any():
-        # Append one slice of zeros, at index `size`, for the PADDING positions to read.
-        x = torch.cat([x, x.new_zeros(*x.shape[:dim], 1, *x.shape[dim + 1 :])], dim)
+        x = _with_zeros(x, dim)
     if not np.array_equal(flat, np.arange(size)):
         x = x.index_select(dim, torch.tensor(np.where(flat == PADDING, size, flat)))
     return torch.unflatten(x, dim, positions.shape)
@@ -65,6 +69,8 @@ def collect(parts: Tensor, dim: int, positions: Positions, size: int) -> Tensor:
     # Gathering by each row and adding the results thus sums all the parts of each position.
     sources = np.full((ranks.max(initial=0) + 1, size), PADDING)
     sources[ranks, targets] = order
+    if (sources == PADDING).any():  # all rows then read one copy of the parts, so that the other can be freed
+        parts, sources = _with_zeros(parts, dim), np.where(sources == PADDING, len(flat), sources)
     if len(sources) > MAX_ADDED_PARTS:
         return select(parts, dim, sources).sum(dim)
     return reduce(torch.add, (select(parts, dim, row) for row in sources))

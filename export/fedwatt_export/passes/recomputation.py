@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fedwatt_export.decompositions.channels_first import reorder
-from fedwatt_export.decompositions.kernels import scale_rows, separate
+from fedwatt_export.decompositions.kernels import after, scale_rows, separate
 from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, prune, same_shape, size_at, value_of
 
 MIN_KEPT_BYTES = 4 * 2**20  # for each row. A step that keeps less needs little memory, and would only be slowed.
@@ -119,7 +119,8 @@ def recompute_cheap_values(module: GraphModule, lr: Node) -> None:
         return
     trees, by_root = _Trees(nodes[:start]), dict[Node, list[Node]]()
     for node in read:
-        by_root.setdefault(list(trees.ancestors(node))[-1], []).append(node)
+        if all(user.target is not after for user in node.users):  # or else a decomposition has chosen to keep it
+            by_root.setdefault(list(trees.ancestors(node))[-1], []).append(node)
     for values in by_root.values():
         kept = _viewed(min(trees.common_ancestors(values), key=_keeping_bytes))
         if _total_bytes(values) > _keeping_bytes(kept):

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from fedwatt_export.decompositions import channels_first
 from fedwatt_export.decompositions.registry import LAYERS, ONNX, built_in
 from fedwatt_export.graph import Sizes, aten, per_axis
 from fedwatt_export.model_spec import ModelSpec
@@ -76,13 +77,15 @@ def _native_if_frozen(native: Callable[..., Any], decomposition: Callable[..., A
 
 @contextmanager
 def native_frozen_layers(spec: ModelSpec) -> Iterator[None]:
-    """Trace for ONNX with native layers inside this block, if the model has a frozen convolution.
+    """Trace for ONNX with native layers inside this block, if the model has a frozen or a grouped convolution.
+
+    A grouped convolution's decomposition is slow on a single row, which is what predictions often have.
 
     ExecuTorch has quick kernels only for weights that are part of its program, so it keeps the decompositions.
     """
     trained = {name.rpartition(".")[0] for name in spec.trained}
     layers = spec.model.named_modules()
     has_frozen = any(isinstance(layer, nn.modules.conv._ConvNd) and name not in trained for name, layer in layers)
-    natives, usual = _NATIVE if has_frozen else {}, LAYERS | ONNX.layers
+    natives, usual = _NATIVE if has_frozen or channels_first.is_in_use() else {}, LAYERS | ONNX.layers
     with patch.dict(ONNX.layers, {op: partial(_native_if_frozen, native, usual[op]) for op, native in natives.items()}):
         yield

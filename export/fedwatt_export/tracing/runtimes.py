@@ -44,7 +44,7 @@ def trace_for_runtimes(
     steps: dict[Runtime, TrainingStep] = {}
     decompositions = ONNX
     report("Tracing the training step")
-    with native_frozen_layers(spec), planned_layouts(spec):
+    with planned_layouts(spec), native_frozen_layers(spec):
         if "executorch" in runtimes:
             with tracing_for(EXECUTORCH):
                 step = steps["executorch"] = trace_training(spec)
