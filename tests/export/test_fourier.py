@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedwatt_export import ExportError, export
+from tests.support import zoo
+from tests.support.steps import SideBySide
 from tests.support.traced import assert_as_in_pytorch, converted
 from tests.support.zoo import Fn
 
@@ -191,3 +193,46 @@ def test_an_operator_without_a_complex_form_is_refused_with_its_layer(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: (1j * x).tanh().imag))
     with pytest.raises(ExportError, match=r"layer '1' \(Fn\) needs the operator aten.tanh.* on complex numbers"):
         export(model, (torch.randn(8, 4), torch.arange(8) % 4), tmp_path / "bundle")
+
+
+class SpectralFilter(nn.Module):
+    """Mixes channels in the lowest bins, as a Fourier neural operator does, and returns a complex spectrum."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = nn.Parameter(weight)
+
+    def forward(self, x):
+        spectrum = torch.zeros(len(x), 2, 5, dtype=torch.complex64)
+        low = torch.fft.rfft(x)[..., :3]
+        spectrum[..., :3] = torch.einsum("bik,iok->bok", low, torch.view_as_complex(self.weight))
+        return spectrum
+
+
+def spectral_loss(spectrum, y):
+    return (spectrum - torch.fft.rfft(F.pad(y, (-1, 1)))).abs().mean()
+
+
+@slow
+@pytest.mark.parametrize("runtime", ["onnx", "executorch"])
+def test_complex_weights_train_as_pairs_of_real_ones(tmp_path, runtime):
+    seeded(0)
+    x, y = torch.randn(2, 8, 2, 8)
+    SideBySide(tmp_path, SpectralFilter(torch.randn(2, 2, 3, 2)), (x, y), spectral_loss, runtime).assert_same(x, y)
+
+
+def test_a_complex_parameter_is_refused_with_the_fix(tmp_path):
+    model = SpectralFilter(torch.randn(2, 2, 3, dtype=torch.complex64))
+    with pytest.raises(ExportError, match=r"weight is complex.*view_as_real"):
+        export(model, tuple(torch.randn(2, 8, 2, 8)), tmp_path / "bundle", spectral_loss)
+
+
+@slow
+def test_devices_cache_a_front_end_that_has_no_weights(exported):
+    assert [feature.shape for feature in exported("log_mel").manifest.prefix.features] == [(20, 26)]
+
+
+@slow
+def test_a_spectral_mask_trains_on_executorch(tmp_path):
+    model, (x, y), loss_fn = zoo.build("denoiser")
+    SideBySide(tmp_path, model, (x, y), loss_fn, "executorch").assert_same(x, y, atol=1e-3)

@@ -62,7 +62,10 @@ def test_the_operation_count_is_near_pytorchs(exported, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*EXAMPLES, "resnet", "mobilenet", "transformer", "recurrent", "several_inputs"])
+@pytest.mark.parametrize(
+    "name",
+    [*EXAMPLES, "resnet", "mobilenet", "transformer", "recurrent", "several_inputs", "denoiser", "spatial_transformer"],
+)
 def test_the_gpu_path_matches_the_cpu(vulkan, exported, name):
     bundle, recipe = exported(name), RECIPES[1]
     gpu = trainer_for(bundle, recipe, provider="webgpu")

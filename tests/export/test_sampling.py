@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_export.tracing.noise import ExplicitNoise
+from tests.support import zoo
 from tests.support.steps import SideBySide
 from tests.support.traced import assert_as_in_pytorch
 from tests.support.zoo import Fn
@@ -81,6 +82,12 @@ def test_affine_grid(sizes, align_corners):
     seeded(0)
     theta = torch.randn(3, len(sizes), len(sizes) + 1)
     assert_as_in_pytorch(lambda theta: F.affine_grid(theta, (theta.shape[0], 2, *sizes), align_corners), theta)
+
+
+def test_warping_and_unpooling_train_on_executorch(tmp_path):
+    model, (x, y) = zoo.build("spatial_transformer")
+    nn.init.normal_(model.inner[0].weight, std=0.01)  # on a pixel's centre, rounding picks one of two gradients
+    SideBySide(tmp_path, model, (x, y), runtime="executorch").assert_same(x, y)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -21,7 +21,10 @@ MODEL_ERRORS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError)
 
 
 def _check_tensor(name: str, tensor: Tensor) -> None:
-    """Refuse a parameter that devices cannot train."""
+    """Refuse a parameter that devices cannot train, or a tensor that they cannot store."""
+    if tensor.is_complex():
+        fix = "keep torch.view_as_real of it in the model, and call torch.view_as_complex in forward"
+        raise ExportError(f"{name} is complex, but devices store only real numbers; {fix}")
     if tensor.requires_grad and tensor.dtype != torch.float32:
         raise ExportError(f"{name} has type {tensor.dtype}; devices train float32, so call .float()")
     if tensor.requires_grad and not tensor.isfinite().all():
