@@ -85,6 +85,12 @@ _OPERANDS = {
 COMPLEX_RULES |= {operator: partial(_on_each_part, operator, operands) for operator, operands in _OPERANDS.items()}
 
 
+@rule(aten.view_as_real.default)
+def as_pairs(z: Parts) -> Tensor:
+    """Stack the two parts along a new last dimension."""
+    return torch.cat([part.unsqueeze(-1) for part in z], -1)
+
+
 def _product(multiply: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Parts:
     """Multiply two values, of which one may be real, by an element-wise or a matrix product."""
     if not _is_complex(a):
@@ -174,7 +180,6 @@ COMPLEX_RULES |= {
     aten.sym_size.int: lambda z, dim: z.real.shape[dim],
     aten.complex.default: lambda real, imag: Parts(*torch.broadcast_tensors(real, imag)),
     aten.view_as_complex.default: lambda x: Parts(x.select(-1, 0), x.select(-1, 1)),
-    aten.view_as_real.default: lambda z: torch.cat([part.unsqueeze(-1) for part in z], -1),
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _times),
     **dict.fromkeys((aten.mm.default, aten.bmm.default), partial(_product, torch.matmul)),
     **dict.fromkeys((aten.ne.Tensor, aten.ne.Scalar), lambda a, b: ~_equal(a, b)),

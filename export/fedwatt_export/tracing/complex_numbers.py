@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fedwatt_export.decompositions.complex_arithmetic import COMPLEX_RULES, Parts
+from fedwatt_export.decompositions.complex_arithmetic import COMPLEX_RULES, Parts, as_pairs
 from fedwatt_export.decompositions.registry import Registry
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import aten, inputs_of, insert, is_static, value_of
@@ -42,6 +42,8 @@ class _InRealNumbers(Interpreter):
             return aten.neg(*args)
         if node.target is getitem or not any(map(_is_complex, [node, *node.all_input_nodes])):
             return super().run_node(node)
+        if node.op == "output":  # devices get a complex output as pairs of real numbers
+            return [as_pairs(result) if isinstance(result, Parts) else result for result in args[0]]
         if node.op == "get_attr":
             with _disable_current_modes():
                 constant = self.fetch_attr(node.target).resolve_conj()
