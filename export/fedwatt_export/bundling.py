@@ -30,6 +30,7 @@ from fedwatt_export.inspection.default_loss import default_loss
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.inspection.free_length import LengthRequest, build_at_best_length, lengths_to_check
 from fedwatt_export.inspection.model_runner import LossFn
+from fedwatt_export.inspection.packing import padding_to_width_if_safe
 from fedwatt_export.inspection.preparation import prepared
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.prefix.stage import add_prefix, finish_prefix
@@ -325,7 +326,8 @@ def export(
             example = with_labels(model, example)
         given = Example(example)
         name_problem_type(model, given.tensors[-1])
-        max_abs_diff = build_at_best_length(build, model, given, loss_fn, request)
+        with padding_to_width_if_safe(model, given, loss_fn):
+            max_abs_diff = build_at_best_length(build, model, given, loss_fn, request)
     bundle = Bundle.open(folder)
     if progress:
         _state_choices(bundle.manifest)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -31,6 +32,11 @@ class SymbolicSizes(ShapeEnv):
     length: Any = None
     lengths: range | None = None  # all that devices may use
     traced_length = 1
+
+    @functools.cached_property
+    def largest(self) -> dict[Any, Any]:
+        """The most that a size which depends on the data's values can be, by its symbol: see `bound_size`."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -107,12 +113,30 @@ class Geometry(NamedTuple):
         return cls._make(each if isinstance(each, int) else per_axis(each, axes) for each in arguments)
 
 
+def bound_size(size: Any, least: int, most: Any) -> None:
+    """Declare the range of a size that depends on the data's values. Costs and noise are then sized for the `most`."""
+    torch._check(size >= least)
+    torch._check(size <= most)
+    if not is_static(size):
+        most = at_most(most)
+        size.node.shape_env.largest[size.node.expr] = most if is_static(most) else most.node.expr
+
+
+def at_most(size: Any) -> Any:
+    """Return the most that a size can be, with the limits from `bound_size` put in."""
+    if is_static(size) or size.node.expr.free_symbols.isdisjoint(size.node.shape_env.largest):
+        return size
+    sizes = size.node.shape_env
+    return sizes.create_symintnode(sympy.sympify(size.node.expr.xreplace(sizes.largest)), hint=None)
+
+
 def size_at(size: Any, batch_size: int, bounds: SizeBounds = (), length: int | None = None) -> int:
     """Return the value of a static or symbolic size when the batch has `batch_size` rows of this `length`.
 
     The length is by default that of the trace. A size that depends on the data's values is taken to be its bound in
-    `bounds`, or `batch_size` if it has no bound.
+    `bounds` or from `bound_size`, or `batch_size` if it has no bound.
     """
+    size = at_most(size)
     if isinstance(size, int):
         return size
     sizes, expression = size.node.shape_env, size.node.expr.subs(bounds) if bounds else size.node.expr

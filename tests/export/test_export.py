@@ -62,11 +62,6 @@ def counting(x, layer):
     return layer(x) * min(layer.calls / 20, 1)
 
 
-def packed(x, lstm):
-    lengths = (x[:, 0] > 0) + 4
-    return lstm(nn.utils.rnn.pack_padded_sequence(x.view(-1, 5, 4), lengths, True, False))[1][0][0]
-
-
 class FixedBatch(nn.Linear):
     def forward(self, x):
         return super().forward(x.view(8, 20))
@@ -85,7 +80,6 @@ class Branching(nn.Linear):
         (nn.Sequential(Branching(20, 4)), r"layer '0' \(Branching\) has a branch or shape that depends on the values"),
         (nn.Sequential(nn.Linear(20, 4), Fn(torch.lgamma)), r"layer '1' \(Fn\) needs the operator aten.lgamma"),
         (Fn(lambda x, layer: layer(x).digamma(), nn.Linear(20, 4)), r"Fn.forward .*aten.digamma"),
-        (Fn(packed, nn.LSTM(4, 4, batch_first=True)), "pack_padded_sequence"),
         (Fn(lambda x, layer: torch.stack([layer(row) for row in x]), nn.Linear(20, 4)), "loops over the batch"),
         (Fn(lambda x, layer: layer(x) * (2 if x.size(0) > 100 else 1), nn.Linear(20, 4)), r"batch sizes \[101\]"),
         (Fn(lambda x, layer: layer(x) * random.random(), nn.Linear(20, 4)), "Python's or NumPy's random"),

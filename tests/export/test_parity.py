@@ -85,9 +85,8 @@ def test_cuda_matches_the_cpu(exported, name):
     assert_same_steps(gpu, trainer_for(bundle, recipe), bundle, zoo.build(name)[1], recipe)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_every_node_has_a_cuda_kernel(exported, name):
-    for file in exported(name).folder.glob("*.onnx"):
+def assert_cuda_kernels(bundle):
+    for file in bundle.folder.glob("*.onnx"):
         model = onnx.load(file, load_external_data=False)  # a prefix leaves its weights to the device
         graph = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
         graphs = [graph, *(each.g for node in graph.node for each in node.attribute if each.name == "body")]
@@ -97,6 +96,11 @@ def test_every_node_has_a_cuda_kernel(exported, name):
         for node in (node for each in graphs for node in each.node):
             data_type = onnx.TensorProto.DataType.Name(types[node.input[node.op_type == "Where"]]).lower()
             assert data_type in CUDA_KERNELS[node.op_type].split(), node.op_type
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_node_has_a_cuda_kernel(exported, name):
+    assert_cuda_kernels(exported(name))
 
 
 def random_layer(rng, channels, axes):

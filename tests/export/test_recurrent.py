@@ -151,13 +151,3 @@ def test_a_frozen_layer_is_cached_and_quantised(tmp_path, quantize):
     else:
         recipe = LocalConfig(lr=0.01)
         assert_same_steps(trainer_for(bundle, recipe), eager_for(bundle, *built), bundle, built[1], recipe)
-
-
-@pytest.mark.slow
-def test_a_loop_runs_on_webgpu(vulkan, tmp_path):
-    torch.manual_seed(0)
-    model = Fn(last_output, nn.GRU(FEATURES, 4, batch_first=True), nn.Linear(4, 1))
-    example, recipe = rows(8, MAX_UNROLLED + 1), LocalConfig(lr=0.01)
-    bundle = export(model, example, tmp_path / "bundle", functional.mse_loss).bundle
-    gpu = trainer_for(bundle, recipe, provider="webgpu")
-    assert_same_steps(gpu, trainer_for(bundle, recipe), bundle, example, recipe)

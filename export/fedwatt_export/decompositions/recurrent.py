@@ -20,7 +20,7 @@ from fedwatt_export.decompositions.cells import Cell, GruCell, LstmCell, PlainCe
 from fedwatt_export.decompositions.loops import Tensors, loop
 from fedwatt_export.decompositions.registry import decomposes_layer
 from fedwatt_export.errors import ExportError
-from fedwatt_export.graph import aten, row_symbols
+from fedwatt_export.graph import at_most, aten, row_symbols
 
 # By the `mode` of PyTorch's layer.
 CELLS: dict[str, Cell] = {
@@ -156,7 +156,7 @@ def _layers(
 ) -> tuple[Tensor, ...]:
     """Run a stack of recurrent layers. The arguments after `cell` are those of ATen's `lstm`, `gru` and `rnn`."""
     x = x.transpose(0, 1).contiguous() if batch_first else x
-    if row_symbols(x.shape[0]):
+    if row_symbols(at_most(x.shape[0])):
         raise ExportError("it loops over the batch, as if the rows were its time steps; check its batch_first")
     parts = [initial] if isinstance(initial, Tensor) else initial
     between = partial(dropout, p=dropout_p, training=training)

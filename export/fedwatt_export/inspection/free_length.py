@@ -252,28 +252,35 @@ class _Trial:
         """Cut the rows to `length`, and return what goes wrong when they are padded to `padded_length`, if anything."""
         short = resized(self._columns, self._batch, length)
         try:
-            results = [self._results(batch) for batch in (short, resized(self._columns, short, padded_length))]
+            plain = loss_and_gradients(self._runner, short)
+            padded = loss_and_gradients(self._runner, resized(self._columns, short, padded_length))
         except Exception as error:
             return f"the model fails on rows of another length ({summary(error)})"
-        # A gradient that is all rounding error, such as that of a bias before a softmax, is judged by the largest.
-        floor = 0.01 * max((float(each.norm()) for each in results[0][2:]), default=0)
-        for at, (plain, padded) in enumerate(zip(*results, strict=True)):
-            if (plain - padded).norm() > TOLERANCE * (plain.norm() + (floor if at >= 2 else 1e-6)):
-                return _DEPENDS_ON_PADDING
-        return None
+        return None if are_close(plain, padded) else _DEPENDS_ON_PADDING
 
-    def _results(self, batch: Sequence[Tensor]) -> list[Tensor]:
-        """Return the loss in evaluation, the loss in training, and then each gradient. NaN counts as 0."""
-        results = []
-        for training in False, True:
-            state, generator = self._runner.fresh_state(training=training), torch.Generator().manual_seed(0)
-            weights = [tensor for tensor in state.tensors.values() if tensor.requires_grad]
-            for weight in weights:  # a layer that starts at zero would hide whatever comes before it
-                weight.detach().add_(torch.randn(weight.shape, generator=generator), alpha=0.02)
-            with state.active(), _KeepingEverything(), torch.set_grad_enabled(training):
-                loss, _ = self._runner.run([tensor.clone() for tensor in batch])
-                results.append(loss.detach())
-                if loss.requires_grad:
-                    gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
-                    results += [gradient.to_dense() for gradient in gradients]
-        return [result.nan_to_num(0) for result in results]
+
+def loss_and_gradients(runner: ModelRunner, batch: Sequence[Tensor]) -> list[Tensor]:
+    """Return the loss in evaluation, the loss in training, and then each gradient. NaN counts as 0."""
+    results = []
+    for training in False, True:
+        state, generator = runner.fresh_state(training=training), torch.Generator().manual_seed(0)
+        weights = [tensor for tensor in state.tensors.values() if tensor.requires_grad]
+        for weight in weights:  # a layer that starts at zero would hide whatever comes before it
+            weight.detach().add_(torch.randn(weight.shape, generator=generator), alpha=0.02)
+        with state.active(), _KeepingEverything(), torch.set_grad_enabled(training):
+            loss, _ = runner.run([tensor.clone() for tensor in batch])
+            results.append(loss.detach())
+            if loss.requires_grad:
+                gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+                results += [gradient.to_dense() for gradient in gradients]
+    return [result.nan_to_num(0) for result in results]
+
+
+def are_close(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float = TOLERANCE) -> bool:
+    """Return whether two results of `loss_and_gradients` agree, each tensor to this share of its norm."""
+    # A gradient that is all rounding error, such as that of a bias before a softmax, is judged by the largest.
+    floor = 0.01 * max((float(each.norm()) for each in first[2:]), default=0)
+    return not any(
+        (one - other).norm() > tolerance * (one.norm() + (floor if at >= 2 else 1e-6))
+        for at, (one, other) in enumerate(zip(first, second, strict=True))
+    )

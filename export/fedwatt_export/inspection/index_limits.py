@@ -59,6 +59,7 @@ def index_limit(runner: ModelRunner, index: int) -> int | None:
             return int(min(look_ups.sizes))
         positions = range(batch[index][0].numel())
         for size in sizes:
-            if all(fails(size, at) for at in positions):
+            # An input that fails just below the size too is no index, but something else, such as a length.
+            if all(fails(size, at) for at in positions) and not all(fails(size - 1, at) for at in positions):
                 return size
     return None

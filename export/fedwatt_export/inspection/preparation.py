@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 from fedwatt_export.errors import ExportError
 from fedwatt_export.inspection.example import widened
 from fedwatt_export.inspection.model_state import ModelState, tensors_of
+from fedwatt_export.inspection.packing import sorting_when_packing
 from fedwatt_export.pretrained.settings import set_up_pretrained
 
 
@@ -21,7 +22,12 @@ def prepared(model: nn.Module) -> Iterator[None]:
     if not isinstance(model, nn.Module) or any(isinstance(m, torch.jit.ScriptModule) for m in model.modules()):
         raise ExportError(f"the model must be a torch.nn.Module that is not scripted, not {type(model).__name__}")
     tensors = {name: _in_float32(name, tensor) for name, tensor in tensors_of(model).items()}
-    with ModelState(model, tensors, training=None).active(), _without_checkpointing():
+    with (
+        ModelState(model, tensors, training=None).active(),
+        _without_checkpointing(),
+        sorting_when_packing(),
+        _checking_ctc_labels(),
+    ):
         set_up_pretrained(model)
         yield
 
@@ -57,4 +63,24 @@ def _without_checkpointing() -> Iterator[None]:
         patch.object(checkpoint.CheckpointFunction, "apply", reentrant),
         patch.object(checkpoint, "_checkpoint_without_reentrant_generator", non_reentrant),
     ):
+        yield
+
+
+@contextmanager
+def _checking_ctc_labels() -> Iterator[None]:
+    """Make the CTC loss refuse a label that is out of range. PyTorch's kernel would write past the end of its memory.
+
+    Such a label may be in the example, and inspection also calls a loss on made-up labels.
+    """
+    ctc_loss = torch.ctc_loss
+
+    def checked(log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any, *settings: Any) -> Tensor:
+        labels, classes = targets, log_probs.shape[-1]
+        if targets.ndim == 2:
+            labels = targets[torch.arange(targets.shape[1]) < torch.as_tensor(target_lengths).reshape(-1, 1)]
+        if ((labels < 0) | (labels >= classes)).any():
+            raise ValueError(f"ctc_loss got a label outside 0 to {classes - 1}")
+        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)
+
+    with patch("torch.ctc_loss", checked):
         yield

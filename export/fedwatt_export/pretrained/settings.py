@@ -24,6 +24,7 @@ def set_up_pretrained(model: nn.Module) -> None:
         _start_training(model)
         for each in found:
             _allow_padding(each)
+            _skip_ctc_label_check(each)
 
 
 def name_problem_type(model: nn.Module, target: Tensor) -> None:
@@ -114,3 +115,20 @@ def _forward_padded(forward: Any, token: int, input_ids: Any = None, *args: Any,
     if input_ids is not None and mask is not None and mask.shape == input_ids.shape:
         input_ids = input_ids.masked_fill(mask == 0, token)
     return forward(input_ids, *args, **kwargs)
+
+
+def _skip_ctc_label_check(model: Any) -> None:
+    """Keep a CTC head from comparing `labels.max()` with its vocabulary in Python, which cannot be traced.
+
+    The graph checks the labels of a CTC loss itself.
+    """
+    if hasattr(model.config, "ctc_loss_reduction") and hasattr(model, "lm_head"):
+        model.forward = update_wrapper(partial(_forward_unchecked, model.forward), model.forward)
+
+
+def _forward_unchecked(forward: Any, *args: Any, labels: Any = None, **kwargs: Any) -> Any:
+    if labels is None:
+        return forward(*args, **kwargs)
+    labels = labels.clone()
+    labels.max = lambda: 0
+    return forward(*args, labels=labels, **kwargs)

@@ -3,6 +3,7 @@
 Dropout masks and other noise then follow the session's seed, and are the same on every runtime and in PyTorch.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fedwatt_export.errors import ExportError, LengthError
-from fedwatt_export.graph import aten, depends_on_length, insert, size_at
+from fedwatt_export.graph import at_most, aten, depends_on_length, insert, size_at
 from fedwatt_wire.manifest import Array, Noise
 
 # The two random operators that may remain in a trace, with the manifest's name for each one's distribution.
@@ -34,7 +35,15 @@ class ExplicitNoise(TorchDispatchMode):
         self._given = None if given is None else iter(given)
 
     def _draw(self, operator: Any, shape: Sequence[int]) -> Any:
-        return operator(list(shape)) if self._given is None else torch.from_numpy(next(self._given)).reshape(shape)
+        count = math.prod(shape)
+        if self._given is not None:
+            return torch.from_numpy(next(self._given))[:count].reshape(shape)
+        # Where the count depends on the data, as in a packed sequence, devices draw the most that could be needed.
+        most = at_most(count)
+        if most is count:
+            return operator(list(shape))
+        torch._check(count <= most)
+        return operator([most])[:count].reshape(shape)
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run the operator `func`. PyTorch calls this for every operator while the mode is active."""

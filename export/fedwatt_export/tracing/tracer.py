@@ -24,6 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fedwatt_common.user_code import summary
 from fedwatt_export.decompositions import operator_decompositions, using_layer_decompositions
 from fedwatt_export.decompositions.loops import scan
+from fedwatt_export.decompositions.range_checks import RangeChecker
 from fedwatt_export.errors import ExportError, LengthError
 from fedwatt_export.fake_mode import MemoisingFakeMode
 from fedwatt_export.graph import (
@@ -47,7 +48,9 @@ from fedwatt_export.pretrained.models import untraceable_settings_advice
 from fedwatt_export.to_onnx.operators import LOWERINGS
 from fedwatt_export.tracing.complex_numbers import split_complex
 from fedwatt_export.tracing.layer_attribution import LayerAttribution
+from fedwatt_export.tracing.length_lists import tracing_length_lists
 from fedwatt_export.tracing.noise import ExplicitNoise, noise_as_inputs
+from fedwatt_export.tracing.packed_sequences import tracing_packed_sequences
 from fedwatt_export.tracing.recorder import record
 from fedwatt_wire.manifest import DType, Noise
 
@@ -182,9 +185,6 @@ def _traceable(model: torch.nn.Module, len_scopes: list[dict[str, Any]]) -> Iter
         # This function reads the attention mask's values, only to choose a faster kernel.
         causal = "torch.nn.modules.transformer._detect_is_causal_mask"
         stack.enter_context(patch(causal, lambda mask, is_causal=None, size=None: bool(is_causal)))
-        # Replace the table of native functions that PyTorch's RNN utilities call with a mock that refuses to pack.
-        refusal = NotImplementedError("pack_padded_sequence makes shapes depend on the data: pad, and mask the outputs")
-        stack.enter_context(patch("torch.nn.utils.rnn._VF"))._pack_padded_sequence.side_effect = refusal
         # NNPACK takes batches of 16 or more. That would pass for a branch of the model, and be checked at great cost.
         stack.enter_context(torch.backends.nnpack.flags(enabled=False))
         with torch.backends.mkldnn.flags(enabled=False), sdpa_kernel(SDPBackend.MATH):
@@ -231,7 +231,9 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
     def tracing() -> Iterator[None]:
         layers = using_layer_decompositions(lambda: attribution.layer)
         with _traceable(spec.model, len_scopes), layers, attribution.following(), ExplicitNoise():
-            yield
+            check = RangeChecker(lambda: attribution.layer)
+            with tracing_packed_sequences(check, spec.model.training), tracing_length_lists():
+                yield
 
     def run(*tensors: Tensor) -> list[Tensor]:
         return function(tracing, tensors[:columns], tensors[columns:])
@@ -250,6 +252,8 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
     except Exception as error:
         if sizes.lengths:
             raise LengthError(f"{attribution.layer} cannot be traced for any length ({summary(error)})") from error
+        if isinstance(error, ExportError):
+            raise ExportError(f"{attribution.layer} cannot be traced: {error}") from error
         raise ExportError(f"{attribution.layer} cannot be traced ({summary(error)}); use other layers") from error
     batch: Any = fakes[0].shape[0]
     # The batch size is no longer a symbol if the traced code forced it to a fixed number.
