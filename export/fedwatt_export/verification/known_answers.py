@@ -24,6 +24,7 @@ SEEDS = 6  # how many cases are tried
 STRICT_TOLERANCE = 0.01  # a fifth of the error that devices accept, to leave room for their own rounding
 LOOSE_TOLERANCE = 0.5  # an error beyond this is a fault, not rounding
 NUDGE = 2.0**-20  # a relative change of a weight that is about as large as the rounding error of one layer
+RAISED_BIASES = 1.0, 2.0  # a standard deviation or two of a normalised activation
 
 Ranges = tuple[tuple[float, float], ...]  # the lowest and highest made-up value of each tensor
 
@@ -70,6 +71,18 @@ def _scaled(ranges: Ranges, manifest: Manifest, factor: float) -> Ranges:
     return (*((low * factor, high * factor) for low, high in ranges[:count]), *ranges[count:])
 
 
+def _steadier(ranges: Ranges, manifest: Manifest) -> Ranges:
+    """Return ranges on which a network amplifies rounding less: with `RAISED_BIASES`, or else a tenth the size.
+
+    Rounding changes a gradient mostly by moving a ReLU's input across 0, and positive biases leave few inputs near it.
+    They are tried first, since small weights also make the gradients of all but the last layers too small to judge.
+    """
+    biases = {at for at, tensor in enumerate(manifest.parameters) if tensor.name.endswith("bias")}
+    if all(ranges[at] == RAISED_BIASES for at in biases):
+        ranges = _scaled(ranges, manifest, 0.1)
+    return tuple(RAISED_BIASES if at in biases else each for at, each in enumerate(ranges))
+
+
 def _amplifies_rounding(spec: ModelSpec, manifest: Manifest, known: KnownAnswer) -> bool:
     """Return whether PyTorch misses its own answer when the weights change by no more than a few rounding errors."""
     nudged = replace(known, ranges=_scaled(known.ranges, manifest, 1 + NUDGE))
@@ -78,19 +91,31 @@ def _amplifies_rounding(spec: ModelSpec, manifest: Manifest, known: KnownAnswer)
 
 
 def find_known_answer(
-    spec: ModelSpec, bundle: Bundle, trainers: Sequence[Trainer], config: LocalConfig, like: KnownAnswer | None = None
+    spec: ModelSpec,
+    bundle: Bundle,
+    trainers: Sequence[Trainer],
+    config: LocalConfig,
+    like: KnownAnswer | None = None,
+    step_error: float = 0.0,
 ) -> KnownAnswer | None:
     """Return a case that PyTorch can train on and every runtime gets right with room to spare, if there is one.
 
     At the usual size of its weights, a deep network amplifies rounding so much that no two machines agree on two steps
-    of a small batch. After each miss on such a network, the next case has parameters a tenth the size. The search
-    starts from the seed and weights of `like`, the answer for another `config`, if there is one.
+    of a small batch. So after a miss that rounding can explain, the next case has steadier weights.
 
-    Raises `MismatchError` if a runtime is far off on all the cases where rounding cannot be the cause.
+    Two hints spare cases that would fail. `like` is the answer for another `config`, and the search starts from its
+    seed and weights. `step_error` is the relative error of a runtime's step on the model's own weights.
+
+    Raises `MismatchError` if there is no answer, and a runtime is far off several times without rounding as the cause.
     """
-    manifest, usual = bundle.manifest, tuple(map(_usual_range, bundle.initial_weights()))
-    first_seed, ranges = (like.seed, like.ranges) if like else (0, usual)
-    errors = []  # for each failed case that rounding cannot explain, what a runtime got far wrong, or None
+    manifest = bundle.manifest
+    if like:
+        first_seed, ranges = like.seed, like.ranges
+    else:
+        first_seed, ranges = 0, tuple(map(_usual_range, bundle.initial_weights()))
+        if step_error > STRICT_TOLERANCE / 10:  # a case has two steps, and each of its tensors must agree
+            ranges = _steadier(ranges, manifest)
+    errors = []  # for each failed case that rounding cannot explain, what a runtime got far wrong
     for seed in range(first_seed, first_seed + SEEDS):
         try:
             # The losses and the sketches (short summaries of the weights' change) are empty until it is solved.
@@ -103,13 +128,12 @@ def find_known_answer(
                 return known
             by_runtime = (known_answer.find_error(manifest, answer, known, LOOSE_TOLERANCE) for answer in given)
             far_off = next(filter(None, by_runtime), None)
-            # A network that has amplified rounding once is taken to have done so again, unless the miss is a wide one.
-            if (ranges != usual and not far_off) or _amplifies_rounding(spec, manifest, known):
-                ranges = _scaled(ranges, manifest, 0.1)
-            else:
+            if far_off and not _amplifies_rounding(spec, manifest, known):
                 errors.append(far_off)
+            else:
+                ranges = _steadier(ranges, manifest)
         except (*MODEL_ERRORS, GraphError):
             continue  # the model's own checks reject the made-up values
-    if len(errors) > 1 and all(errors):
+    if len(errors) > 1:
         raise MismatchError(f"{errors[0]} is wrong on other weights than the initial ones")
     return None

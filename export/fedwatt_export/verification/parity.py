@@ -5,7 +5,7 @@ step. Each training graph goes through these trials, which `tolerance` judges:
 
 1. A session of three small steps, for the optimiser and the buffers.
 2. One step at a huge learning rate, for tiny gradients. At a usual rate they are lost when added to the weights. It
-   starts where the session ended, because a layer that starts at zero, as in LoRA, passes no gradient on at first.
+   starts where a session ended, because a layer that starts at zero, as in LoRA, passes no gradient on at first.
 3. For plain SGD, such a step at each batch size where the graph or the model's Python code could take another path.
 4. For sequences of free length, such a step at the least length, a longer one, and each where the code could branch.
 
@@ -19,7 +19,7 @@ The evaluation graph must give PyTorch's loss on one batch, and the same loss wh
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -72,6 +72,8 @@ class _Trial:
     sizes: Sequence[int]
     strictness: Strictness
     length: int | None = None  # of the sequences, if not the example's
+    # PyTorch's outcomes of a single step, in float32 and float64. They are the same for every runtime and graph.
+    outcomes: dict[tuple[object, ...], Outcome] = field(default_factory=dict)
 
 
 @contextmanager
@@ -92,6 +94,8 @@ class Parity:
         self._sizes = sorted({spec.min_batch, SMALL_SIZE, *sizes} - set(self._rows.session))
         self._initial = self._snapshot(read_tensors(self._manifest.weights, bundle.folder / WEIGHTS_FILE))
         self._lengths = sorted(lengths)
+        self._gradient_trial: _Trial | None = None
+        self._step_error = 0.0  # the relative error of the update in the latest run of trial 2
         self._threads = torch.get_num_threads()  # the runtimes take turns with PyTorch, on as many cores
 
     def check(self) -> tuple[float, dict[StepKind, KnownAnswer]]:
@@ -114,7 +118,8 @@ class Parity:
                     largest = max(largest, self._check_training(trainer, replace(config, lr=rate), other_sizes))
                     if kind == "sgd":
                         self._check_training_at_lengths(trainer, replace(config, lr=rate))
-                if answer := find_known_answer(self._spec, self._bundle, trainers, config, answers.get("sgd")):
+                hints = answers.get("sgd"), self._step_error
+                if answer := find_known_answer(self._spec, self._bundle, trainers, config, *hints):
                     answers[kind] = answer
                 del trainers, trainer
             report("Checking the evaluation against PyTorch")
@@ -166,7 +171,11 @@ class Parity:
         expected = self._run_trial(trainer, session)
         largest = max(map(tolerance.max_difference, trainer.weights(), expected))
         huge_step = replace(config, lr=HUGE_RATE, weight_decay=0.0)
-        self._run_trial(trainer, _Trial(expected, huge_step, [self._rows.usual], _GRADIENT))
+        # Momentum does not change a first step, so all graphs share trial 2, and PyTorch takes its step only once.
+        shared = self._gradient_trial = self._gradient_trial or _Trial(
+            expected, huge_step, [self._rows.usual], _GRADIENT
+        )
+        self._run_trial(trainer, replace(shared, config=huge_step))
         for size in other_sizes:
             self._run_trial(trainer, _Trial(expected, huge_step, [size], _OTHER_SIZE))
         return largest
@@ -194,7 +203,7 @@ class Parity:
         for attempt in range(ATTEMPTS):
             # No trial has as many as 10 steps, so every step of every attempt gets a seed of its own.
             batches = [self._batch(size, attempt * 10 + step, noise, trial.length) for step, size in enumerate(sizes)]
-            wrong, expected = self._attempt(trainer, trial, batches)
+            wrong, expected = self._attempt(trainer, trial, batches, attempt)
             always_wrong = {what: how for what, how in wrong.items() if attempt == 0 or what in always_wrong}
             if not always_wrong:
                 return expected
@@ -202,7 +211,7 @@ class Parity:
         raise MismatchError(f"on {trainer.label}, at batch sizes {sizes}, {what} {how}")
 
     def _attempt(
-        self, trainer: Trainer, trial: _Trial, batches: Sequence[Sequence[Array]]
+        self, trainer: Trainer, trial: _Trial, batches: Sequence[Sequence[Array]], attempt: int
     ) -> tuple[dict[str, str], Snapshot]:
         """Run a trial once, on the runtime and in PyTorch. Return the mismatches, and PyTorch's last weights."""
         trim_heap()  # of what PyTorch has freed, before the runtime takes its memory
@@ -214,21 +223,24 @@ class Parity:
         losses.append(trainer.step(batches[-1], is_last=True))
         given = Outcome(losses, self._snapshot(trainer.weights()))
 
-        eager = EagerTrainer(self._spec, self._manifest)
-        expected = self._replay(eager, trial.config, starts, batches)
-        if len(batches) == 1 and not math.isfinite(eager.gradient_norm):
-            # The loss may ignore every row of a small batch, such as padding, which leaves nothing to compare.
-            return {}, expected.weights
-        for tensor, stored in zip(self._manifest.frozen, self._bundle.frozen(), strict=True):
-            if tensor.name in eager.copied and not np.array_equal(stored, eager.array(tensor.name), equal_nan=True):
-                raise MismatchError(f"{tensor.name} changes in PyTorch, but not in the trace")
+        def replayed(kind: type[EagerTrainer]) -> Outcome:
+            if len(batches) > 1:  # the later steps start from this runtime's own weights
+                return self._replay(kind, trial.config, starts, batches)
+            key = kind, attempt, len(batches[0][0])
+            if key not in trial.outcomes:
+                trial.outcomes[key] = self._replay(kind, trial.config, starts, batches)
+            return trial.outcomes[key]
 
-        del eager  # before the trainer in float64 takes its memory
+        expected = replayed(EagerTrainer)
+        if not expected.is_comparable:
+            return {}, expected.weights
         comparison = Comparison(self._manifest, starts[-1], expected, trial.strictness)
+        if trial.strictness is _GRADIENT:
+            self._step_error = comparison.relative_error(given)
         if not comparison.mismatches(given):  # float64 takes thrice the time, so it runs only when it could matter
             return {}, expected.weights
         try:
-            exact = self._replay(Float64Trainer(self._spec, self._manifest), trial.config, starts, batches)
+            exact = replayed(Float64Trainer)
         except MODEL_ERRORS:
             # Without float64, a gradient that is only rounding error cannot be told from a tiny one.
             coarse = replace(trial.strictness, floor_share=_SESSION.floor_share)
@@ -236,15 +248,30 @@ class Parity:
         return comparison.mismatches(given, exact), expected.weights
 
     def _replay(
-        self, eager: EagerTrainer, config: LocalConfig, starts: Sequence[Snapshot], batches: Sequence[Sequence[Array]]
+        self,
+        kind: type[EagerTrainer],
+        config: LocalConfig,
+        starts: Sequence[Snapshot],
+        batches: Sequence[Sequence[Array]],
     ) -> Outcome:
         """Repeat a runtime's steps in PyTorch. Step i begins at `starts[i]`; only the momentum carries over."""
+        eager = kind(self._spec, self._manifest)
         eager.start(starts[0], config)
         losses = []
         for step, (weights, batch) in enumerate(zip(starts, batches, strict=True), start=1):
             eager.set_weights(weights)
             losses.append(eager.step(batch, is_last=step == len(batches)))
-        return Outcome(losses, self._snapshot(eager.weights()))
+        # The loss may ignore every row of a small batch, such as padding, which leaves nothing to compare.
+        is_comparable = len(batches) > 1 or math.isfinite(eager.gradient_norm)
+        if is_comparable and kind is EagerTrainer:
+            self._check_frozen(eager)
+        return Outcome(losses, self._snapshot(eager.weights()), is_comparable)
+
+    def _check_frozen(self, eager: EagerTrainer) -> None:
+        """Check that PyTorch's steps have left alone the tensors that the graph takes for frozen."""
+        for tensor, stored in zip(self._manifest.frozen, self._bundle.frozen(), strict=True):
+            if tensor.name in eager.copied and not np.array_equal(stored, eager.array(tensor.name), equal_nan=True):
+                raise MismatchError(f"{tensor.name} changes in PyTorch, but not in the trace")
 
     def _check_evaluation(self, evaluator: OnnxEvaluator, sizes: Iterable[int], length: int | None = None) -> None:
         """Compare the evaluation graph's loss with PyTorch's, at each of these batch sizes."""

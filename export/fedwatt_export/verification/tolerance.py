@@ -36,6 +36,7 @@ class Outcome:
 
     losses: Sequence[float]
     weights: Snapshot
+    is_comparable: bool = True  # False if PyTorch gave no finite gradient
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Comparison:
         """Describe each quantity that differs too much, by name. `exact` is PyTorch's outcome in float64, if known."""
         exact = exact or self._expected
         return self._wrong_updates(given, exact) | self._wrong_values(given, exact)
+
+    def relative_error(self, given: Outcome) -> float:
+        """Return the error of all the parameters' updates together, as a share of their size."""
+        indices = range(len(self._update_norms))
+        error = math.hypot(*(_norm(given.weights[index] - self._expected.weights[index]) for index in indices))
+        return error / (math.hypot(*self._update_norms) or 1.0)
 
     def _wrong_updates(self, given: Outcome, exact: Outcome) -> dict[str, str]:
         """Compare each parameter's update as a whole, by the limit that the module's docstring gives."""
