@@ -21,9 +21,14 @@ _PERIOD = 4099
 _EPSILON = float(np.finfo(np.float32).eps)
 
 
-def _pattern(seed: int, size: int) -> Array:
-    """Return `size` repeatable values from 0 to 1. NumPy promises never to change this generator's stream."""
-    return np.resize(np.random.RandomState(seed % 2**32).random_sample(_PERIOD).astype(np.float32), size)
+def _pattern(seed: int, size: int, generator: np.random.RandomState | None = None) -> Array:
+    """Return `size` repeatable values from 0 to 1. NumPy promises never to change this generator's stream.
+
+    A `generator` that is given is seeded anew, which is far quicker than making one.
+    """
+    generator = generator or np.random.RandomState()
+    generator.seed(seed % 2**32)
+    return np.resize(generator.random_sample(min(size, _PERIOD)).astype(np.float32), size)
 
 
 def _column(column: Column, limit: int | None, size: int, length: int, seed: int, is_cautious: bool) -> Array:
@@ -58,8 +63,10 @@ def made_up_batch(manifest: Manifest, size: int, seed: int, length: int = LENGTH
 
 def made_up_weights(manifest: Manifest, case: KnownAnswer) -> Iterator[Array]:
     """Yield repeatable values for each tensor of the weights, spread over its range in `case.ranges`."""
+    generator = np.random.RandomState()
     for index, (tensor, (low, high)) in enumerate(zip(manifest.weights, case.ranges, strict=True)):
-        values = _pattern(case.seed + 7919 * index, tensor.size)  # an arbitrary prime keeps the tensors' seeds apart
+        # An arbitrary prime keeps the tensors' seeds apart.
+        values = _pattern(case.seed + 7919 * index, tensor.size, generator)
         values *= high - low
         values += low
         yield values.astype(tensor.dtype, copy=False).reshape(tensor.shape)
