@@ -54,23 +54,26 @@ def untiled(tiles: Tensor, dim: int, positions: Positions) -> Tensor:
     return select(tiles, dim, np.argsort(flat)[np.count_nonzero(flat == PADDING) :])  # PADDING sorts first
 
 
+def overlaps(positions: Positions, size: int) -> Positions:
+    """Return, in row r and for each of `size` positions, the r-th entry of `positions` that names it, or PADDING."""
+    flat = positions.ravel()
+    # `order` lists the entries by the position that they name. PADDING sorts first, and is dropped.
+    order = np.argsort(flat, kind="stable")[np.count_nonzero(flat == PADDING) :]
+    targets = flat[order]
+    ranks = np.arange(len(order)) - np.searchsorted(targets, targets)  # how many earlier entries name the same position
+    sources = np.full((ranks.max(initial=0) + 1, size), PADDING)
+    sources[ranks, targets] = order
+    return sources
+
+
 def collect(parts: Tensor, dim: int, positions: Positions, size: int) -> Tensor:
     """Compute the gradient of `select`: add each part along `dim` to the position, out of `size`, that it came from.
 
     A part is one slice of `parts` along `dim`. There is one for each entry of `positions`, in flattened order.
     """
-    flat = positions.ravel()
-    # `order` lists the parts by the position that they came from. PADDING sorts first, and is dropped.
-    order = np.argsort(flat, kind="stable")[np.count_nonzero(flat == PADDING) :]
-    targets = flat[order]
-    # A part's rank is how many earlier parts came from the same position.
-    ranks = np.arange(len(order)) - np.searchsorted(targets, targets)
-    # Row r of `sources` holds, for each position, the r-th part that came from there, or PADDING if there are fewer.
-    # Gathering by each row and adding the results thus sums all the parts of each position.
-    sources = np.full((ranks.max(initial=0) + 1, size), PADDING)
-    sources[ranks, targets] = order
+    sources = overlaps(positions, size)  # gathering by each row and adding the results sums the parts of each position
     if (sources == PADDING).any():  # all rows then read one copy of the parts, so that the other can be freed
-        parts, sources = _with_zeros(parts, dim), np.where(sources == PADDING, len(flat), sources)
+        parts, sources = _with_zeros(parts, dim), np.where(sources == PADDING, positions.size, sources)
     if len(sources) > MAX_ADDED_PARTS:
         return select(parts, dim, sources).sum(dim)
     return reduce(torch.add, (select(parts, dim, row) for row in sources))

@@ -12,10 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwatt_export.decompositions.channels_first import from_stored, stored_places, stored_tile, to_stored
-from fedwatt_export.decompositions.gather import MAX_POSITIONS, Positions, collect, select, untiled
+from fedwatt_export.decompositions.channels_first import (
+    from_stored,
+    stored_places,
+    stored_tile,
+    to_stored,
+)
+from fedwatt_export.decompositions.gather import MAX_POSITIONS, PADDING, Positions, overlaps, select, untiled
 from fedwatt_export.decompositions.tiles import Direction, Tiling
 
+RUN_LENGTHS = 4, 2  # tiles are interleaved from the quarters or the halves of a map
 MAX_TAPS = 128  # a table of taps times a matrix's entries is held in memory, so larger kernels use the runtime's Conv
 
 
@@ -42,10 +48,32 @@ def _spreading(taps: Positions, count: int, like: Tensor) -> Tensor:
     return (torch.tensor(np.arange(count)[:, None]) == torch.tensor(taps.ravel())).to(like.dtype)
 
 
+def _select_in_runs(x: Tensor, places: Positions) -> Tensor:
+    """Return the values of a stored map at `places`, in that order, but in no particular shape after the channels.
+
+    ONNX Runtime takes as long over each index as over copying dozens of values, and one place has only a batch of them.
+    So runs of neighbouring places are moved whole, if that saves enough indices. Any run that `x` does not have is
+    gathered first, and appended to `x`.
+    """
+    channels, size, batch = x.shape
+    for length in (length for length in RUN_LENGTHS if size % length == len(places) % length == 0):
+        runs = places.reshape(-1, length)
+        is_whole = (runs == runs[:, :1] // length * length + np.arange(length)).all(1) & (runs[:, 0] != PADDING)
+        broken, which = np.unique(runs[~is_whole], axis=0, return_inverse=True)
+        if 0 < 2 * broken.size < len(places) - len(runs):
+            is_inside = torch.tensor(broken.reshape(-1, 1) != PADDING, dtype=x.dtype).expand(-1, batch).flatten()
+            appended = select(x, 1, broken.ravel().clip(0)).flatten(1) * is_inside
+            sources = runs[:, 0] // length
+            sources[~is_whole] = size // length + which.ravel()
+            by_run = torch.cat([x.flatten(1), appended], 1).reshape(channels, size // length + len(broken), -1)
+            return select(by_run, 1, sources)
+    return select(x, 1, places)
+
+
 def _gathered(x: Tensor, places: Positions, groups: int) -> Tensor:
     """Return the tiles or patches at `places`, as (group, channel and place within one, tile and batch)."""
     rows = x.shape[0] // groups * places.shape[0]
-    return select(x, 1, places.ravel()).reshape(groups, rows, places.shape[1] * x.shape[2])
+    return _select_in_runs(x, places.ravel()).reshape(groups, rows, places.shape[1] * x.shape[2])
 
 
 def _products(weight: Tensor, taps: Positions, columns: Tensor) -> Tensor:
@@ -68,7 +96,9 @@ def _by_overlap_add(weight: Tensor, x: Tensor, backwards: Tiling, pixels: int) -
     After a stride the output has few pixels, so these patches are cheaper to gather than those of the input.
     """
     parts = _products(weight, backwards.taps.T, _gathered(x, backwards.writes, len(weight)))
-    return collect(parts.reshape(-1, backwards.reads.size, x.shape[2]), 1, backwards.reads, pixels)
+    sources = overlaps(backwards.reads, pixels)
+    gathered = _select_in_runs(parts.reshape(-1, backwards.reads.size, x.shape[2]), sources.ravel())
+    return gathered.reshape(len(gathered), len(sources), -1).sum(1).reshape(len(gathered), pixels, -1)
 
 
 class _Grouped(torch.autograd.Function):

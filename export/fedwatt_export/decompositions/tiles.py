@@ -71,10 +71,23 @@ def _axis_tiling(axis: Axis, backwards: bool, tile: int) -> Tiling:
     return Tiling(windows(written, count, tile, tile, 0), reads[is_needed], taps[:, is_needed])
 
 
+def _interleaved(tables: Sequence[Positions], sizes: Sequence[int]) -> Positions:
+    """Combine a (place, tile) table for each axis, and list the same tile of each quarter of the map in turn.
+
+    Neighbouring tiles are then neighbours in all quarters alike, so most of a patch can be gathered for all at once.
+    An axis with an odd number of tiles is not halved.
+    """
+    halved = [
+        size for table in tables for size in ((1, table.shape[1]) if table.shape[1] % 2 else (2, table.shape[1] // 2))
+    ]
+    tiles = np.arange(math.prod(halved)).reshape(halved)
+    return across_axes(tables, sizes)[:, tiles.transpose(*range(1, tiles.ndim, 2), *range(0, tiles.ndim, 2)).ravel()]
+
+
 def tile_order(sizes: Shape, tile: Shape) -> Positions:
     """Return a map's pixels, sorted by their place in a tile and then by their tile. `tile` must divide `sizes`."""
     tables = [windows(size, size // length, length, length, 0) for size, length in zip(sizes, tile, strict=True)]
-    return across_axes(tables, sizes).ravel()
+    return _interleaved(tables, sizes).ravel() if math.prod(tile) > 1 else np.arange(math.prod(sizes))
 
 
 class Direction(NamedTuple):
@@ -100,7 +113,9 @@ class Direction(NamedTuple):
     def tiling(self, tile: Shape) -> Tiling:
         writes, reads, taps = zip(*self._axis_tilings(tile), strict=True)
         kernel = [axis.kernel for axis in self.axes]
-        return Tiling(*map(across_axes, (writes, reads, taps), (self.written_sizes, self.read_sizes, kernel)))
+        return Tiling(
+            _interleaved(writes, self.written_sizes), _interleaved(reads, self.read_sizes), across_axes(taps, kernel)
+        )
 
     def best_tile(self, stored_tile: Shape) -> tuple[float, Shape]:
         """Return the least cost and its tile, if the written map is stored in the order of `stored_tile`."""
