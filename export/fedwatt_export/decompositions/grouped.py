@@ -12,12 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwatt_export.decompositions.channels_first import (
-    from_stored,
-    stored_places,
-    stored_tile,
-    to_stored,
-)
+from fedwatt_export.decompositions.channels_first import from_stored, stored_places, stored_tile, to_stored
 from fedwatt_export.decompositions.gather import MAX_POSITIONS, PADDING, Positions, overlaps, select, untiled
 from fedwatt_export.decompositions.tiles import Direction, Tiling
 
