@@ -6,7 +6,6 @@ from random import Random
 from unittest.mock import patch
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 import torch
@@ -165,9 +164,8 @@ def mobile_stack():
 @pytest.mark.slow
 def test_maps_stay_in_one_layout_and_recomputing_saves_memory():
     plain = assert_same_step(*mobile_stack())
-    operators = [node.op_type for node in onnx.load_from_string(to_onnx(plain)).graph.node]
-    # One gather puts the image in tile order. Each depthwise layer has one in each direction.
-    assert operators.count("Gather") - operators.count("Shape") == 1 + 3 * 2
+    # Only the image itself is put in tile order.
+    assert len(plain.module.graph.find_nodes(op="call_function", target=channels_first.reorder)) == 1
     with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
         lean = assert_same_step(*mobile_stack())
     assert working_bytes(lean.module).per_example < 0.7 * working_bytes(plain.module).per_example
