@@ -66,11 +66,15 @@ def _has_hints(argument: Any) -> bool:
     return not isinstance(argument, SYMBOLIC_NUMBERS) or _hint(argument) is not None
 
 
+def _tiny_shape(shape: Sequence[Any]) -> list[int]:
+    return [min(_hint(size), 2) for size in shape]
+
+
 def _tiny(argument: Any) -> Any:
     """Return a real tensor of ones, with at most two along each axis, whose strides are ordered as the argument's."""
     if not isinstance(argument, Tensor):
         return _hint(argument)
-    shape, strides = [min(_hint(size), 2) for size in argument.shape], list(map(_hint, argument.stride()))
+    shape, strides = _tiny_shape(argument.shape), list(map(_hint, argument.stride()))
     ranked = {stride: 2**rank for rank, stride in enumerate(sorted(set(strides) - {0}))}
     strides = [ranked.get(stride, 0) for stride in strides]
     return torch.ones(sum(strides) + 1, dtype=argument.dtype).as_strided(shape, strides)
@@ -142,7 +146,7 @@ class MemoisingFakeMode(FakeTensorMode):
             return None
         with _disable_current_modes():
             tiny = operator(*map(_tiny, args), **{name: _tiny(each) for name, each in kwargs.items()})
-        if not isinstance(tiny, Tensor) or tiny.ndim != len(shape):
+        if not isinstance(tiny, Tensor) or list(tiny.shape) != _tiny_shape(shape):
             return None
         order = sorted(range(tiny.ndim), key=lambda axis: -tiny.stride(axis))
         return self.result(torch.ops.aten.empty_permuted.default, (shape, order), {"dtype": tiny.dtype})

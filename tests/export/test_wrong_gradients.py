@@ -7,10 +7,11 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
 
+from fedwatt_agent.runtimes import known_answer
 from fedwatt_export import ExportError, export
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.model_spec import ModelSpec
-from fedwatt_export.verification.known_answers import find_known_answer
+from fedwatt_export.verification.known_answers import RAISED_BIASES, find_known_answer
 from fedwatt_export.verification.tolerance import MismatchError
 from tests.support import zoo
 from tests.support.reference import FAULTS, RECIPES, WrongGradient, assert_same_steps, eager_for, trainer_for
@@ -118,3 +119,18 @@ def test_a_second_runtime_that_is_wrong_on_other_weights_is_refused(mlp_bundle):
     wrong = WrongGradient(other, 0, lambda change: 5 * change)
     with pytest.raises(MismatchError, match="wrong on other weights"):
         find_known_answer(ModelSpec(model, Example(example), None), mlp_bundle, [right, wrong], RECIPES[0])
+
+
+@pytest.mark.slow
+def test_the_known_answer_of_a_network_that_amplifies_rounding_shows_a_fault_in_any_convolution(tmp_path):
+    torch.manual_seed(0)
+    layers = [layer for at in range(20) for layer in (*zoo.conv_norm(24 if at else 3, 24, 1), nn.ReLU())]
+    model, example = zoo.classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), 3, 16, 16)
+    bundle = export(model, example, tmp_path / "bundle").bundle
+    manifest, known = bundle.manifest, bundle.manifest.known_answers["sgd"]
+    assert RAISED_BIASES in known.ranges
+    trainer = trainer_for(bundle, known.recipe)
+    assert known_answer.find_error(manifest, known_answer.solve(trainer, manifest, known), known) is None
+    for index in (at for at, tensor in enumerate(manifest.parameters) if len(tensor.shape) == 4):
+        given = known_answer.solve(WrongGradient(trainer, index, FAULTS["zeroed"]), manifest, known)
+        assert known_answer.find_error(manifest, given, known), manifest.parameters[index].name

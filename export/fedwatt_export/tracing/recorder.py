@@ -9,6 +9,7 @@ The graph has no in-place operators, as the later stages need. Each one is recor
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from operator import getitem
 from typing import Any
@@ -43,12 +44,24 @@ def _is_composite(operator: Any) -> bool:
     return not has_kernel and operator._can_decompose()
 
 
+class _PythonArithmetic(PythonReferenceAnalysis):
+    """Evaluates a size's expression in Python's numbers. PyTorch's class gives SymPy's for these two operations."""
+
+    @staticmethod
+    def int_truediv(a: Any, b: Any) -> Any:
+        return a / b
+
+    @staticmethod
+    def trunc_to_int(x: Any, _dtype: torch.dtype) -> Any:
+        return math.trunc(x)
+
+
 @functools.cache  # so that equal expressions have one function, and their nodes can be merged
 def _formula(expression: Any, symbols: tuple[Any, ...]) -> Callable[..., Any]:
     """Return a function that computes a symbolic size from the values of its `symbols`."""
 
     def size(*values: Any) -> Any:
-        return sympy_interp(PythonReferenceAnalysis, dict(zip(symbols, values, strict=True)), expression)
+        return sympy_interp(_PythonArithmetic, dict(zip(symbols, values, strict=True)), expression)
 
     return size
 
