@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from fedwatt_agent.runtimes import selection
 from fedwatt_export import export
 from fedwatt_export.decompositions.unfolding import unfolded
+from fedwatt_export.passes import recomputation
 from fedwatt_wire.manifest import graph_file
 from fedwatt_wire.messages import LocalConfig
 from tests.support import zoo
@@ -57,6 +58,21 @@ def test_unfolding_is_the_convolution(transposed):
 @pytest.mark.parametrize("name", [name for name in zoo.NAMES if name not in EXAMPLES])
 def test_every_kind_of_layer_trains(tmp_path, name):
     assert_trains_as_pytorch(tmp_path, *zoo.build(name))
+
+
+@pytest.mark.slow
+def test_recomputed_activations_train_alike_in_less_memory(tmp_path, monkeypatch):
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    sizes_bytes = []
+    for min_kept_bytes in math.inf, 0:
+        monkeypatch.setattr(recomputation, "MIN_KEPT_BYTES", min_kept_bytes)
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU()) for _ in range(4))
+        assert_trains_as_pytorch(tmp_path, *zoo.classify(nn.Sequential(*blocks, nn.Flatten()), 4, 6, 6))
+        file = deserialize_pte_binary((tmp_path / "bundle" / graph_file("executorch", "sgd")).read_bytes())
+        sizes_bytes.append(sum(file.program.execution_plan[0].non_const_buffer_sizes))
+    assert sizes_bytes[1] < 0.8 * sizes_bytes[0]
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedwatt_export.decompositions.registry import ONNX, traced_runtime
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import Graph, inputs_of, numbered, results_of
 from fedwatt_export.inspection.linear_backward import has_linear_backward
@@ -109,8 +108,7 @@ def trace_training(spec: ModelSpec) -> TrainingStep:
     plain = {"loss": 0} | outputs("w", 1) | {f"next_{graph_names[name]}": at for name, at in changed.items()}
     with_momentum = plain | outputs("w", 1 + count) | outputs("m", 1 + 2 * count)
     graphs: dict[StepKind, Graph] = {"sgd": traced.graph(names, plain), "momentum": traced.graph(names, with_momentum)}
-    if traced_runtime.get() is ONNX:
-        for graph in graphs.values():
-            recompute_cheap_values(graph.module, inputs_of(graph.module)[graph.inputs.index("lr")])
-            schedule(graph.module)
+    for graph in graphs.values():
+        recompute_cheap_values(graph.module, inputs_of(graph.module)[graph.inputs.index("lr")])
+        schedule(graph.module)
     return TrainingStep(graphs, list(changed), frozen, input_names, traced.branch_batch_sizes, traced.branch_lengths)
