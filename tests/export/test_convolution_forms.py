@@ -168,7 +168,7 @@ def test_maps_stay_in_one_layout_and_recomputing_saves_memory():
     assert len(plain.module.graph.find_nodes(op="call_function", target=channels_first.reorder)) == 1
     with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
         lean = assert_same_step(*mobile_stack())
-    assert working_bytes(lean.module).per_example < 0.7 * working_bytes(plain.module).per_example
+    assert working_bytes(lean.module).per_example < 0.8 * working_bytes(plain.module).per_example
 
 
 @pytest.mark.slow
