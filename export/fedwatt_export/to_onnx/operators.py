@@ -33,6 +33,7 @@ LOWERINGS: Registry = {
     aten.select.int: lambda net, out, x, dim, index: net.op("Gather", net.get(x), net.get(index), axis=dim),
 }
 lowers = registrar(LOWERINGS)
+MIN_COPIED_RUN = 8  # copying shorter runs of values is no faster than copying each value
 
 # The ONNX operator for each ATen one, by name.
 _ELEMENTWISE = {
@@ -233,9 +234,22 @@ def reshape(net: Builder, out: Tensor, x: Any, *_: Any) -> str:
 
 @lowers(aten.permute.default)
 def permute(net: Builder, out: Tensor, x: Any, order: Sequence[int]) -> str:
+    """Lower a transpose, in two parts if that is faster.
+
+    ONNX Runtime is quick if one axis moves or the last one stays, and otherwise copies one value at a time. So the
+    result's last axis is then put in place first.
+    """
     if is_reshape(out, order):
         return reshape(net, out, x)
-    return net.op("Transpose", net.get(x), perm=[dim % out.ndim for dim in order])
+    *others, last = order = [dim % out.ndim for dim in order]
+    without_last = [dim for dim in order if dim != len(others)]
+    is_quick = last == len(others) or any(rest == sorted(rest) for rest in (others, without_last))
+    if is_quick or is_static(*out.shape) or (is_static(out.shape[-1]) and out.shape[-1] < MIN_COPIED_RUN):
+        return net.op("Transpose", net.get(x), perm=order)
+    moved = net.op("Transpose", net.get(x), perm=[*sorted(others), last])
+    # A Reshape that changes nothing stops ONNX Runtime from merging the two again.
+    moved = net.op("Reshape", moved, net.constant([0] * out.ndim))
+    return net.op("Transpose", moved, perm=[*map(sorted(others).index, others), len(others)])
 
 
 @lowers(aten.expand.default)
