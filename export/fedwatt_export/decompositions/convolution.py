@@ -27,12 +27,13 @@ from fedwatt_export.decompositions.gather import (
     across_axes,
     pixels_first,
     pixels_last,
-    sliding_windows,
     take,
+    windows,
 )
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
 from fedwatt_export.decompositions.sources import note_sources
 from fedwatt_export.decompositions.tiles import forward_direction
+from fedwatt_export.decompositions.zero_padding import before_padding
 from fedwatt_export.graph import Geometry, Sizes, aten, is_static
 
 MIN_WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than they save
@@ -71,15 +72,15 @@ def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, reads: Positions, 
 @decomposes_layer(aten.convolution.default)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """Choose a method for this layer, or return NotImplemented to keep the runtime's Conv."""
-    (batch, _, *sizes), (channels_out, channels_in, *kernel) = x.shape, weight.shape
+    batch, (channels_out, channels_in, *kernel) = x.shape[0], weight.shape
     geometry = stride, padding, dilation, transposed, _, groups = Geometry.of(settings, len(kernel))
     if transposed or not is_static(*x.shape[1:], *weight.shape):
         return NotImplemented
-    layer = forward_direction(x.shape, weight.shape, geometry)
+    unpadded, layer = before_padding(x, forward_direction(x.shape, weight.shape, geometry))
     outputs = layer.written_sizes
     taps, pixels = math.prod(kernel), math.prod(outputs)
     if groups > 1:
-        return grouped.convolve(x, weight, bias, layer) if grouped.suits(layer) else NotImplemented
+        return grouped.convolve(unpadded, weight, bias, layer) if grouped.suits(layer) else NotImplemented
     if taps * pixels > MAX_POSITIONS:
         return NotImplemented
     fits_winograd = {*stride, *dilation} == {1} and len(kernel) <= 2 and 1 < max(kernel) <= winograd.MAX_KERNEL
@@ -88,8 +89,8 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) 
     layer_size = max(math.prod(x.shape[1:]), pixels * channels_out, SMALL_LAYER)
     if taps * pixels * channels_in > MAX_PATCH_GROWTH * layer_size:
         return NotImplemented
-    reads = across_axes(list(map(sliding_windows, sizes, kernel, stride, padding, dilation)), sizes)
-    return _unfolded(x, weight, bias, reads, outputs)
+    tables = [windows(a.size, a.outputs, a.kernel, a.stride, a.padding, a.dilation) for a in layer.axes]
+    return _unfolded(unpadded, weight, bias, across_axes(tables, layer.read_sizes), outputs)
 
 
 def _cropped(x: Tensor, sizes: Sizes) -> Tensor:

@@ -8,14 +8,18 @@ from typing import Any
 from torch import Tensor
 
 
-def note_sources(y: Any, layer: str, *sources: Tensor) -> Any:
+def _versions(*values: Any) -> list[int]:
+    """Return each tensor's count of in-place changes. Those made in inference mode have none."""
+    return [each._version for each in values if isinstance(each, Tensor) and not each.is_inference()]
+
+
+def note_sources(y: Any, layer: str, *sources: Any) -> Any:
     """Note that `y` is the result of this kind of `layer` on the `sources`, and return it."""
-    # PyTorch raises a tensor's `_version` at each in-place change.
-    y.made_by = layer, sources, [each._version for each in (y, *sources)]
+    y.made_by = layer, sources, _versions(y, *sources)
     return y
 
 
-def sources_of(y: Tensor, layer: str) -> tuple[Tensor, ...]:
+def sources_of(y: Tensor, layer: str) -> tuple[Any, ...]:
     """Return what this kind of `layer` made `y` from, or nothing if it did not or if a tensor has changed since."""
     maker, sources, versions = getattr(y, "made_by", (None, (), None))
-    return sources if maker == layer and versions == [each._version for each in (y, *sources)] else ()
+    return sources if maker == layer and versions == _versions(y, *sources) else ()

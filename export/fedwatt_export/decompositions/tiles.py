@@ -34,10 +34,12 @@ class Axis(NamedTuple):
     stride: int
     padding: int
     dilation: int
+    end_padding: int
 
     @property
     def outputs(self) -> int:
-        return (self.size + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
+        padded = self.padding + self.size + self.end_padding
+        return (padded - self.dilation * (self.kernel - 1) - 1) // self.stride + 1
 
 
 class Tiling(NamedTuple):
@@ -179,7 +181,8 @@ def _cheapest(direction: Direction) -> tuple[float, Shape]:
 
 def forward_direction(x_shape: Sequence[int], weight_shape: Sequence[int], geometry: Geometry) -> Direction:
     """Return the forward pass of a convolution with these shapes."""
-    axes = map(Axis, x_shape[2:], weight_shape[2:], geometry.stride, geometry.padding, geometry.dilation)
+    stride, padding, dilation, *_ = geometry
+    axes = map(Axis, x_shape[2:], weight_shape[2:], stride, padding, dilation, padding)
     return Direction(tuple(axes), False, geometry.groups, weight_shape[1], weight_shape[0] // geometry.groups)
 
 

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fedwatt_export.decompositions import grouped
 from fedwatt_export.decompositions.channels_first import storing
 from fedwatt_export.decompositions.tiles import Direction, forward_direction, stored_tiles
+from fedwatt_export.decompositions.zero_padding import before_padding, note_padding
 from fedwatt_export.graph import Geometry, aten
 from fedwatt_export.model_spec import ModelSpec
 
@@ -24,8 +25,9 @@ class _GroupedConvolutions(TorchDispatchMode):
             x, weight, _bias, *settings = args
             geometry = Geometry.of(settings, x.ndim - 2)
             if not geometry.transposed and grouped.suits(layer := forward_direction(x.shape, weight.shape, geometry)):
-                self.layers.append(layer)
-        return func(*args, **(kwargs or {}))
+                self.layers.append(before_padding(x, layer)[1])
+        result = func(*args, **(kwargs or {}))
+        return note_padding(result, *args) if func is aten.constant_pad_nd.default else result
 
 
 def planned_layouts(spec: ModelSpec) -> AbstractContextManager[None]:
