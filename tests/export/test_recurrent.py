@@ -1,5 +1,7 @@
 """Recurrent layers, whose loops over time stay loops in the graph."""
 
+from functools import partial
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -21,7 +23,7 @@ from tests.support.reference import assert_same_steps, eager_for, trainer_for
 from tests.support.traced_steps import TracedStep
 from tests.support.zoo import Fn
 
-FEATURES = 3
+FEATURES, RUNTIMES = 3, ["onnx", "executorch"]
 KINDS = "LSTM", "GRU", "tanh", "relu", "projected"
 
 
@@ -90,6 +92,17 @@ def test_a_random_layer_matches_pytorch(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(KINDS)))
+def test_a_random_layer_loops_on_executorch(tmp_path, seed):
+    rng = Random(100 + seed)
+    torch.manual_seed(seed)
+    built, recipe = (Reader(rng, KINDS[seed]), rows(8, 40), functional.mse_loss), LocalConfig(lr=1e-4, momentum=0.5)
+    bundle = export(*built[:2], tmp_path / "bundle", built[2], runtimes=["executorch"], max_batch=32).bundle
+    assert bundle.manifest.files["train_sgd.pte"].size_bytes < 200_000
+    assert_same_steps(trainer_for(bundle, recipe, "executorch"), eager_for(bundle, *built), bundle, built[1], recipe)
+
+
+@pytest.mark.slow
 def test_a_long_sequence_has_the_same_graph_and_costs_in_proportion():
     torch.manual_seed(0)
     short, long = lstm_step(50), lstm_step(1000)
@@ -122,13 +135,16 @@ def test_a_recurrent_model_has_a_free_length_and_predicts_as_one_file(tmp_path):
     def forward(ids, words, gru, head):
         return head(masked_mean(gru(words(ids))[0], ids != 0))
 
+    def loss_on(x, y, model):
+        return functional.cross_entropy(model(x), y)
+
     torch.manual_seed(0)
     model = Fn(forward, nn.Embedding(WORDS, WIDTH), nn.GRU(WIDTH, 6, batch_first=True), nn.Linear(6, CLASSES))
-    bundle = export(model, EXAMPLE, tmp_path / "bundle", max_length=300).bundle
+    bundle = export(model, EXAMPLE, tmp_path / "bundle", max_length=300, runtimes=RUNTIMES).bundle
     assert bundle.manifest.max_length == 300
     x, y = texts([300, 1, 7], 300)
-    for data in (x, y), (x[1:], y[1:]):
-        assert_steps_as_pytorch(bundle, data, model, lambda m, data=data: functional.cross_entropy(m(data[0]), data[1]))
+    for runtime, data in product(RUNTIMES, [(x[1:], y[1:]), (x, y), (x[2:], y[2:])]):
+        assert_steps_as_pytorch(bundle, data, model, partial(loss_on, *data), runtime)
 
     graph, weights = inference_graph(bundle, bundle.initial_weights())
     graph.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())

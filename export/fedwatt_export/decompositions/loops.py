@@ -3,8 +3,6 @@
 The node is a call of our operator `scan`, which works like ONNX's Scan. It names its *body*, a plain function of
 tensors. Passes treat the node like any other operator with several results. What must look inside, such as conversion
 and the cost model, gets the body as a graph from `Loop.of`.
-
-A trace for ExecuTorch has the loop unrolled instead, as that runtime's own scan fails on a batch of varying size.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from fedwatt_export.decompositions.registry import EXECUTORCH, traced_runtime
 from fedwatt_export.graph import value_of, with_results
 from fedwatt_export.tracing.recorder import record
 
@@ -39,26 +36,18 @@ def loop(
     gradient, so call this inside an `autograd.Function` whose backward pass is another loop.
     """
     _BODIES[repr(body)] = body
-    run = _unrolled if traced_runtime.get() is EXECUTORCH else scan
-    results = run(repr(body), list(states), list(sequences), list(constants), reverse)
+    results = scan(repr(body), list(states), list(sequences), list(constants), reverse)
     return results[: len(states)], results[len(states) :]
 
 
-def _unrolled(body: str, states: Tensors, sequences: Tensors, constants: Tensors, reverse: bool) -> list[Tensor]:
-    """Compute `scan` with a Python loop."""
-    slices = list(zip(*(getattr(each, "loop_slices", None) or each.unbind() for each in sequences), strict=True))
+def _scan_in_python(body: str, states: Tensors, sequences: Tensors, constants: Tensors, reverse: bool) -> list[Tensor]:
+    """Compute `scan` on real tensors."""
+    slices = list(zip(*(sequence.unbind() for sequence in sequences), strict=True))
     outputs = []
     for inputs in reversed(slices) if reverse else slices:
         states, output = _BODIES[body](states, inputs, constants)
         outputs.append(output)
-    return [*states, *map(_stacked, zip(*(reversed(outputs) if reverse else outputs), strict=True))]
-
-
-def _stacked(slices: Tensors) -> Any:
-    """Stack the slices, and note them on the result, so that a later loop can read them without two copies."""
-    stacked: Any = torch.stack(list(slices))
-    stacked.loop_slices = slices
-    return stacked
+    return [*states, *map(torch.stack, zip(*(reversed(outputs) if reverse else outputs), strict=True))]
 
 
 def _like_slices(sequences: Tensors) -> list[Tensor]:
@@ -72,7 +61,7 @@ def _fake_scan(body: str, states: Tensors, sequences: Tensors, constants: Tensor
     return [*(state.new_empty(state.shape) for state in states), *stacked]
 
 
-_library.impl("scan", _unrolled, "CPU")
+_library.impl("scan", _scan_in_python, "CPU")
 torch.library.register_fake(scan, _fake_scan, lib=_library)
 
 

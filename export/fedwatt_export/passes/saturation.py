@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fedwatt_export.decompositions.loops import scan
+from fedwatt_export.decompositions.loops import Loop, scan
 from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is_tensor, prune, value_of
 
 # These turn a small absolute error into a large one.
@@ -22,7 +22,7 @@ from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is
 _AMPLIFIERS = (aten.log.default, aten.reciprocal.default, aten.sqrt.default, aten.pow.Tensor_Tensor)
 # The operators that apply a layer's weight.
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.convolution.default)
-NEEDS_EXACT_SATURATION = "needs_exact_saturation"  # the key of a mark in the `meta` of a loop's node
+_IS_SENSITIVE = "is_sensitive"  # the key of a mark in the `meta` of a loop's node
 
 
 def _amplified_operand(node: Any) -> Any:
@@ -88,12 +88,15 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
         if node.target in _EXACT and value_of(node.all_input_nodes[0]).is_floating_point():
             node.replace_all_uses_with(_EXACT[node.target](node))
         elif node.target is scan:
-            node.meta[NEEDS_EXACT_SATURATION] = True
+            node.meta[_IS_SENSITIVE] = True
     prune(module)
 
 
-def make_all_saturation_exact(module: GraphModule) -> None:
-    """Replace every sigmoid and tanh."""
-    for node in [node for node in module.graph.nodes if node.target in _EXACT]:
-        node.replace_all_uses_with(_EXACT[node.target](node))
-    prune(module)
+def exact_loop(node: Node) -> Loop:
+    """Return a node's loop. If `make_saturation_exact` has marked it, every sigmoid and tanh in it is replaced."""
+    loop = Loop.of(node)
+    for inner in list(loop.body.graph.nodes):
+        if node.meta.get(_IS_SENSITIVE) and inner.target in _EXACT:
+            inner.replace_all_uses_with(_EXACT[inner.target](inner))
+    prune(loop.body)
+    return loop

@@ -29,6 +29,8 @@ _SIZE_OPERATORS = {
     "Mod": "mod.Scalar",
     "ToFloat": "sym_float.Scalar",
 }
+# Stands for a kernel in the call that ends a loop. Unless its first argument is true, it goes back to its second.
+JUMP = "jump"
 
 
 class Contents(enum.Flag):
@@ -159,9 +161,7 @@ class Builder:
         self, kernel: str | bytes, arguments: Sequence[Any], results: Sequence[Any], is_elementwise: bool = False
     ) -> tuple[Value, ...]:
         """Call a kernel that has a result for each (type, shape) of `results`. Sizes may be among the arguments."""
-        given = tuple(
-            tuple(map(self._number, a)) if isinstance(a, list | tuple) else self._number(a) for a in arguments
-        )
+        given = tuple(tuple(map(self.number, a)) if isinstance(a, list | tuple) else self.number(a) for a in arguments)
         # The types tell 1 from 1.0 and True.
         key = kernel, given, tuple(map(type, given)), tuple((dtype, tuple(shape)) for dtype, shape in results)
         if key not in self._known:
@@ -192,7 +192,7 @@ class Builder:
             return self.constant(x.data, dtype)
         return x if x.dtype == dtype else self.call("aten::_to_copy.out", [x, False, None], dtype, x.shape)
 
-    def _number(self, argument: Any) -> Any:
+    def number(self, argument: Any) -> Any:
         """Return an argument as it is, or if it is a symbolic number, add the calls that compute it."""
         size = size_of(argument)
         if not isinstance(size, sympy.Basic):
@@ -211,7 +211,7 @@ class Builder:
             # If the size is the length of sequences, fixing that is a way out.
             raise LengthError(f"the model computes {size} from a size or a value in Python; use tensor operations")
         compute = functools.partial(self._compute, f"executorch_prim::{_SIZE_OPERATORS[kind]}")
-        numbers = list(map(self._number, terms))
+        numbers = list(map(self.number, terms))
         return functools.reduce(compute, numbers) if len(numbers) > 1 else compute(*numbers)
 
     def _double(self, size: Size) -> Value:
@@ -222,8 +222,8 @@ class Builder:
         if key not in self._known:
             self._known[key] = Number()
             self.calls.append(Call(kernel, arguments, (self._known[key],)))
-        number: Number = self._known[key]
-        return number
+        result: Number = self._known[key]
+        return result
 
     def drop_unneeded(self, results: Sequence[Value]) -> None:
         """Remove the calls that neither the `results` nor a check needs."""

@@ -1,6 +1,8 @@
 """Converts a traced graph to an ExecuTorch program. To *lower* a node is to write it as calls of that program."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fedwatt_export.decompositions.loops import scan
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import (
     Graph,
@@ -22,9 +25,10 @@ from fedwatt_export.graph import (
     with_results,
 )
 from fedwatt_export.inspection.example import TRACED_BATCH
-from fedwatt_export.passes.saturation import PRODUCTS, make_saturation_exact
+from fedwatt_export.passes.saturation import PRODUCTS, exact_loop, make_saturation_exact
 from fedwatt_export.to_executorch import memory, portable
 from fedwatt_export.to_executorch.builder import Builder, Contents, Value, size_of
+from fedwatt_export.to_executorch.loops import lowered_loop
 from fedwatt_export.to_executorch.operators import LOSING_NAN, LOWERINGS, VECTORISED, empty
 from fedwatt_export.to_executorch.serialisation import serialised
 from fedwatt_wire.manifest import HYPERPARAMETERS, Manifest, PerBatch
@@ -114,6 +118,12 @@ def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node,
         return constant
     if node.target is getitem:
         return values[node.args[0]][node.args[1]]
+    if node.target is scan:
+        loop, contents = exact_loop(node), _contents([values[source] for source in node.all_input_nodes])
+        results = lowered_loop(net, loop, partial(_lower_graph, net, loop.body), values, contents)
+        for value in results.values():
+            value.contents = contents
+        return results
     if not is_tensor(node) and not isinstance(value_of(node), list | tuple):
         return size_of(value_of(node))  # the builder computes a size where it is needed
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -131,6 +141,15 @@ def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node,
     return result
 
 
+def _lower_graph(net: Builder, module: GraphModule, inputs: Sequence[Value]) -> list[Value]:
+    """Add the calls of a traced graph, and return its results."""
+    values = dict(zip(inputs_of(module), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op in ("get_attr", "call_function"):
+            values[node] = _lower_node(net, module, node, values)
+    return [values[node] for node in results_of(module)]
+
+
 def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
     """Return the `.pte` file for a training graph, with memory planned for batches of up to `max_batch`."""
     module = with_results(graph.module, range(len(graph.outputs)))  # a copy, as the next line changes it
@@ -139,11 +158,7 @@ def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
     ranges = {rows.expr: range(1, max(max_batch, TRACED_BATCH) + 1)}
     net = Builder(ranges | ({rows.shape_env.length: rows.shape_env.lengths} if rows.shape_env.lengths else {}))
     inputs = _inputs(net, graph, manifest)
-    values = {node: inputs[name] for node, name in zip(inputs_of(module), graph.inputs, strict=True)}
-    for node in module.graph.nodes:
-        if node.op in ("get_attr", "call_function"):
-            values[node] = _lower_node(net, module, node, values)
-    results = {name: values[node] for name, node in zip(graph.outputs, results_of(module), strict=True)}
+    results = dict(zip(graph.outputs, _lower_graph(net, module, [inputs[name] for name in graph.inputs]), strict=True))
     net.drop_unneeded(list(results.values()))
     outputs = memory.separate_outputs(net, results, inputs)
     copied = [value for name, value in inputs.items() if name.startswith("d") or name in HYPERPARAMETERS]

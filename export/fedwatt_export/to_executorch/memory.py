@@ -87,7 +87,7 @@ def plan(net: Builder, copied_inputs: Sequence[Value], outputs: Sequence[Value])
         read = dict.fromkeys(x.owner for x in call.reads() if isinstance(x, Value))
         finished = [x for x in read if x in offsets and x not in kept and last_reads[x] == at]
         for result in call.results:
-            if not isinstance(result, Value) or result.base or result in kept:
+            if not isinstance(result, Value) or result.base or result in offsets:  # an output, or a loop's state
                 continue
             if reused := next((x for x in finished if _overwrites_safely(call, x)), None):
                 finished.remove(reused)

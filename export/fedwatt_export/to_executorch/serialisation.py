@@ -10,7 +10,7 @@ from executorch.exir.tensor import scalar_type_enum
 from executorch.exir.version import EXECUTORCH_SCHEMA_VERSION
 
 from fedwatt_export.graph import is_static
-from fedwatt_export.to_executorch.builder import Builder, Call, Number, Value
+from fedwatt_export.to_executorch.builder import JUMP, Builder, Call, Number, Value
 from fedwatt_export.to_executorch.memory import OVERREAD_BYTES, Plan
 
 _LITERALS = {bool: schema.Bool, int: schema.Int, float: schema.Double, str: schema.String}
@@ -69,11 +69,15 @@ class _Tables:
         return self._numbers[key]
 
     def instruction(self, call: Call) -> Any:
-        arguments = list(map(self.number, call.arguments + call.results))
+        if call.kernel == JUMP:
+            return schema.JumpFalseCall(self.number(call.arguments[0]), self._net.calls.index(call.arguments[1]))
+        # A kernel that writes into its first argument is passed no results.
+        results = () if isinstance(call.results[0], Value) and call.results == call.arguments[:1] else call.results
+        arguments = list(map(self.number, call.arguments + results))
         if isinstance(call.kernel, bytes):
             return schema.DelegateCall(self.delegates.setdefault(call.kernel, len(self.delegates)), arguments)
         # A kernel for tensors is passed its results twice: to write to, and as what it returns.
-        if isinstance(call.results[0], Value) and not call.results[0].base:
+        if results and isinstance(results[0], Value) and not results[0].base:
             arguments.append(self.number(call.results if len(call.results) > 1 else call.results[0]))
         return schema.KernelCall(self.operators.setdefault(call.kernel, len(self.operators)), arguments)
 

@@ -11,14 +11,14 @@ from fedwatt_export.decompositions.loops import Loop, scan
 from fedwatt_export.graph import Graph, inputs_of, is_static, is_tensor, results_of, value_of, with_results
 from fedwatt_export.passes.fusion import fuse_moves, fuse_sums
 from fedwatt_export.passes.node_order import order_for_onnx_runtime
-from fedwatt_export.passes.saturation import NEEDS_EXACT_SATURATION, make_all_saturation_exact, make_saturation_exact
+from fedwatt_export.passes.saturation import exact_loop, make_saturation_exact
 from fedwatt_export.to_onnx.builder import Builder, declared, rename
 from fedwatt_export.to_onnx.operators import LOWERINGS
 
 OPSET = 18  # the version of ONNX's operator set that the lowerings are written for
 IR_VERSION = 10  # the newest version of the file format that every supported ONNX Runtime reads
-# A loop of up to this many iterations is unrolled. That is a little slower than Scan on a CPU, but much faster on
-# WebGPU, which has no kernel for Scan, and copies the values of each iteration to the CPU and back.
+# A loop of up to this many iterations is unrolled. That is a little slower than Scan on a CPU, but faster on WebGPU,
+# which has no kernel for Scan, and copies the values of each iteration to the CPU and back.
 MAX_UNROLLED = 16
 
 
@@ -60,9 +60,7 @@ def _own_values(net: Builder, values: Sequence[str]) -> list[str]:
 
 def _lowered_loop(net: Builder, node: Node) -> dict[int, str]:
     """Emit a loop, and return the name of each final state, and of each stacked output that the graph reads."""
-    loop = Loop.of(node)
-    if node.meta.get(NEEDS_EXACT_SATURATION):
-        make_all_saturation_exact(loop.body)
+    loop = exact_loop(node)
     fuse_sums(loop.body)
     is_short = is_static(loop.iterations) and loop.iterations <= MAX_UNROLLED
     return dict(zip(loop.results, (_unrolled if is_short else _as_scan)(net, loop), strict=True))
