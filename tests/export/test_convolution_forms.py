@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedwatt_export.bundling import _export_settings
-from fedwatt_export.decompositions import channels_first, convolution, tiles, winograd
+from fedwatt_export.decompositions import channels_first, convolution, grouped, tiles, winograd
 from fedwatt_export.graph import Geometry
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.model_spec import ModelSpec
@@ -106,6 +106,10 @@ def assert_same_step(model, example):
     return graph
 
 
+def with_head(*layers):
+    return nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5))
+
+
 def random_block(rng, before):
     """Return a block of a mobile network, and its channels. It is smooth, so that rounding changes no gradient much."""
     wide, after, stride = before * rng.choice([1, 2, 4]), rng.choice([before, 4, 6]), rng.choice([1, 1, 2])
@@ -176,7 +180,7 @@ def test_recomputed_attention_and_pools_take_pytorchs_step():
     torch.manual_seed(0)
     stem = *vision.conv_norm(3, 8, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), Fn(lambda x: x.flatten(2).transpose(1, 2))
     encoder = vision.EncoderBlock(8, 2), vision.EncoderBlock(8, 4)
-    built = classify(nn.Sequential(*stem, *encoder, nn.Flatten(), nn.LazyLinear(5)), 3, 13, 16)
+    built = classify(with_head(*stem, *encoder), 3, 13, 16)
     with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
         graph = assert_same_step(*built)
     softmaxes = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten._softmax.default)
@@ -185,7 +189,7 @@ def test_recomputed_attention_and_pools_take_pytorchs_step():
 
 @pytest.mark.slow
 def test_batch_norm_is_right_on_constant_and_nearly_equal_channels():
-    """The variance of a widening layer comes from its input's covariance, which such channels make singular."""
+    """The gradient of a widening layer uses its input's covariance, which such channels make singular."""
 
     def channels(x):
         return torch.cat([x + 50, x + 50 + 0.1 * x.roll(1, 2), 0 * x + 7], 1)
@@ -194,7 +198,93 @@ def test_batch_norm_is_right_on_constant_and_nearly_equal_channels():
     widening = nn.Conv2d(3, 8, 1, bias=False)
     widening.weight.data[:3, :, 0, 0] = torch.tensor([[1.0, -1, 0], [0, 0, 1], [0, 0, 0]])
     layers = Fn(channels), widening, nn.BatchNorm2d(8), nn.SiLU(), *vision.conv_norm(8, 8, 3, groups=8)
-    assert_same_step(*classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), 1, 12, 12))
+    assert_same_step(*classify(with_head(*layers), 1, 12, 12))
+
+
+@pytest.mark.slow
+def test_batch_norm_is_right_after_filters_that_cancel_a_large_slow_signal():
+    torch.manual_seed(0)
+    x = 1000 * (torch.arange(200) / 300 + 6 * torch.rand(20, 1, 1)).sin() + torch.randn(20, 1, 200)
+    differences = nn.Conv1d(1, 8, 3, bias=False)
+    differences.weight.data -= differences.weight.data.mean(2, keepdim=True)
+    model = with_head(differences, nn.BatchNorm1d(8), nn.SiLU(), nn.Conv1d(8, 8, 3, padding=1, groups=8))
+    model(x)
+    assert_same_step(model, (x, torch.randint(5, (20,))))
+
+
+def test_fixed_statistics_with_a_large_mean_leave_the_weights_gradient_its_digits():
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(4).eval()
+    norm.running_mean += 1e5
+    assert_same_step(nn.Sequential(norm, nn.Linear(4, 5)), (torch.randn(20, 4) + 1e5, torch.randint(5, (20,))))
+
+
+def hooked(layer, x):
+    y = layer(x)
+    if y.requires_grad:
+        y.register_hook(lambda grad: 2 * grad)
+    return y
+
+
+def clamped_unseen_by_autograd(layer, x):
+    y = layer(x)
+    y.data.clamp_(-0.5, 0.5)
+    return y
+
+
+def detached_in_place(layer, x):
+    return layer(x).detach_()
+
+
+def without_gradient(layer, x):
+    with torch.no_grad():
+        return layer(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", [hooked, clamped_unseen_by_autograd, detached_in_place, without_gradient])
+def test_what_a_model_does_between_two_layers_is_not_skipped(call):
+    """BatchNorm is otherwise computed together with a widening layer, and a max pool with a ReLU."""
+
+    def run(x, widening, norm, depthwise):
+        x = depthwise(norm(call(widening, x)) + widening(x))
+        return F.max_pool2d(call(F.relu, x), 2) + F.avg_pool2d(x, 2)
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 8, 1, bias=False), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3, padding=1, groups=8)
+    assert_same_step(*classify(with_head(Fn(run, *layers)), 2, 8, 8))
+
+
+@pytest.mark.slow
+def test_convolutions_take_rows_that_a_mask_has_selected():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 2, 1, padding=2))
+    assert_same_step(*classify(with_head(Fn(lambda x, net: x + net(x[x[:, 0, 0, 0] > 0]).sum(0), layers)), 2, 8, 8))
+
+
+def test_a_recomputed_sigmoid_is_as_exact_as_the_first():
+    def scores(z):
+        return z.sigmoid().mean(1, keepdim=True).log() / 20 + z.square().mean(1, keepdim=True) / 1000
+
+    torch.manual_seed(0)
+    saturating = nn.Linear(4, 4)
+    saturating.bias.data -= 22
+    with patch.object(recomputation, "MIN_KEPT_BYTES", 0):
+        graph = assert_same_step(*classify(with_head(saturating, Fn(scores)), 4))
+    assert len(graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.sigmoid.default)) == 2
+
+
+def test_the_layout_is_planned_for_a_map_as_it_is_before_padding():
+    model, example = classify(with_head(nn.Conv2d(2, 4, 1), nn.ZeroPad2d(1), nn.Conv2d(4, 4, 5, groups=4)), 2, 8, 8)
+    with planned_layouts(ModelSpec(model, Example(example), None)):
+        assert [channels_first.is_channels_first((size, size)) for size in (6, 8, 10)] == [True, True, False]
+
+
+def test_a_long_kernel_over_wide_groups_is_not_unfolded():
+    """wav2vec 2.0's positional layer would have patches of 64 times its input."""
+    layer = tiles.forward_direction((1, 768, 500), (768, 48, 128), Geometry([1], [64], [1], False, [0], 16))
+    assert not grouped.suits(layer)
+    assert grouped.suits(layer._replace(channels_read=1, channels_written=1))
 
 
 def test_activations_have_pytorchs_slope_at_their_kinks(tmp_path):

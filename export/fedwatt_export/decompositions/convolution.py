@@ -11,7 +11,9 @@ A *pixel* is one position in the input or output, however many axes it has. A *t
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from fedwatt_export.decompositions import grouped, winograd
 from fedwatt_export.decompositions.channels_first import (
@@ -41,11 +43,17 @@ MAX_PATCH_GROWTH = 4  # im2col's patches may take this many times the memory of 
 SMALL_LAYER = 2**14  # for that limit, a smaller input or output counts as this many values for each example
 
 
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b`. The gradient of `mm` branches on strides, which are unknown if a mask has selected the rows."""
+    return torch.bmm(a[None], b[None]).squeeze(0) if has_free_unbacked_symbols((a, b)) else a @ b
+
+
 def _product(filters: Tensor, patches: Tensor, bias: Tensor | None, outputs: Sizes, batch: int) -> Tensor:
     """Multiply the filters by patches, which are (values, output pixels and batch). Return the layer's output."""
     if is_channels_first(outputs):
-        return from_stored(filters @ patches if bias is None else filters @ patches + bias[:, None], outputs, batch)
-    return _from_pixels_first(patches.t() @ filters.t(), bias, outputs, batch)
+        y = _matmul(filters, patches)
+        return from_stored(y if bias is None else y + bias[:, None], outputs, batch)
+    return _from_pixels_first(_matmul(patches.t(), filters.t()), bias, outputs, batch)
 
 
 def _from_pixels_first(y: Tensor, bias: Tensor | None, outputs: Sizes, batch: int) -> Tensor:

@@ -87,32 +87,39 @@ class _BatchNorm(torch.autograd.Function):
         return (grad - through_statistics) * channels.broadcast(scale, grad), grad_weight, grad_bias, None, None
 
 
-class _Covariance(torch.autograd.Function):
-    """The covariance of the rows of a centred matrix. Its gradient takes one large product instead of two."""
+class _FoldedBatchNorm(torch.autograd.Function):
+    """`_BatchNorm` of `filters @ x`, where that product has more rows than `x`.
 
-    @staticmethod
-    def forward(ctx: Any, centred: Tensor) -> Tensor:
-        ctx.save_for_backward(centred)
-        return centred @ centred.t() / centred.shape[1]
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (centred,) = ctx.saved_tensors
-        return (grad + grad.t()) / centred.shape[1] @ centred
-
-
-def _folded_batch_norm(x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, ...]:
-    """Compute `_BatchNorm` of `filters @ x` without computing that product, which has more rows than `x`.
-
-    The product's mean and variance follow from the mean and covariance of `x`. So the normalisation can go into the
-    filters, and takes no pass over the wider tensor in either direction.
+    The product's mean and variance follow from the mean and covariance of `x`. So the backward pass works on `x`, and
+    needs neither the product nor its gradient.
     """
-    mean = x.mean(1, keepdim=True)
-    centred = x - mean
-    variance = (filters @ _Covariance.apply(centred) * filters).sum(1).abs()  # rounding can take 0 below 0
-    scale = (variance + eps).rsqrt() * weight
-    y = (filters * scale[:, None]) @ centred + bias[:, None]
-    return y, (filters.detach() @ mean.detach()).flatten(), variance.detach()
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, filters: Tensor, weight: Tensor, bias: Tensor, eps: float, rows: _ByRow) -> Any:
+        source_mean = x.mean(1, keepdim=True)
+        centred = x - source_mean
+        product = filters @ centred
+        # From the covariance, the variance would lose twice as many digits where a filter cancels most of its input.
+        mean, variance = (filters @ source_mean).flatten(), rows.dot(product, product) / x.shape[1]
+        inverse_std = (variance + eps).rsqrt()
+        scale = inverse_std * weight
+        ctx.save_for_backward(centred, filters, inverse_std, scale)
+        ctx.mark_non_differentiable(mean, variance)
+        ctx.set_materialize_grads(False)
+        return rows.affine(product, scale, bias), mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        centred, filters, inverse_std, scale = ctx.saved_tensors
+        count, sums = centred.shape[1], grad @ centred.t()
+        grad_bias, grad_weight = grad.sum(1), (sums * filters).sum(1) * inverse_std
+        # As in `_BatchNorm`, the terms for the batch's variance and mean are subtracted.
+        scaled = filters * scale[:, None]
+        through_variance = scaled * (grad_weight * inverse_std / -count)[:, None]
+        through_mean = scaled.t() @ (grad_bias / -count)[:, None]
+        grad_filters = sums * scale[:, None] + through_variance @ (centred @ centred.t())
+        grad_x = scaled.t() @ grad + (filters.t() @ through_variance @ centred + through_mean)
+        return grad_x, grad_filters, grad_weight, grad_bias, None, None
 
 
 def _normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
@@ -120,11 +127,11 @@ def _normalised(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
     batch, channels, *sizes = x.shape  # instance normalisation counts each row's channels apart, as one batch
     if x.dtype != torch.float32 or not is_static(channels) or not is_channels_first(sizes):
         return _BatchNorm.apply(x, weight, bias, eps, _ByChannel())
+    settings = weight, bias, eps, _ByRow(math.prod(sizes))
     if sources := sources_of(x, "expansion"):
-        patches, filters = sources
-        y, *statistics = _folded_batch_norm(patches, filters, weight, bias, eps)
+        y, *statistics = _FoldedBatchNorm.apply(*sources, *settings)
     else:
-        y, *statistics = _BatchNorm.apply(to_stored(x).flatten(1), weight, bias, eps, _ByRow(math.prod(sizes)))
+        y, *statistics = _BatchNorm.apply(to_stored(x).flatten(1), *settings)
     return from_stored(y, sizes, batch), *statistics
 
 
@@ -149,7 +156,10 @@ def batch_norm(
     if not training and running_mean is not None and running_var is not None:
         mean, variance = running_mean, running_var
         scale = (variance + eps).rsqrt() * weight
-        y = x * _broadcast(scale, x) + _broadcast(bias - mean * scale, x)
+        if scale.requires_grad:  # its gradient would lose digits to a large mean
+            y = (x - _broadcast(mean, x)) * _broadcast(scale, x) + _broadcast(bias, x)
+        else:
+            y = x * _broadcast(scale, x) + _broadcast(bias - mean * scale, x)
     else:
         y, mean, variance = _normalised(x, weight, bias, eps)
         if running_mean is not None and running_var is not None:

@@ -144,6 +144,12 @@ class Direction(NamedTuple):
         cost = backwards._product_cost(tile) + MOVE_COST * gathered
         return bool(tile == read_tile and cost < self.best_tile(written_tile)[0])
 
+    def patch_growth(self) -> float:
+        """Return the size of the cheapest tiling's patches, as a multiple of the larger of the two maps."""
+        read, written = math.prod(self.read_sizes), math.prod(self.written_sizes)
+        gathered = self.channels_read * math.prod(self._patches(_cheapest(self)[1]))
+        return gathered / max(self.channels_read * read, self.channels_written * written)
+
     def tiles(self) -> list[Shape]:
         """Return the tiles to choose from."""
         lengths = (

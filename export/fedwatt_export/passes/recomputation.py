@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from fedwatt_export.decompositions.channels_first import reorder
 from fedwatt_export.decompositions.kernels import after, scale_rows, separate
 from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, prune, same_shape, size_at, value_of
+from fedwatt_export.passes.saturation import SAME_VALUE
 
 MIN_KEPT_BYTES = 4 * 2**20  # for each row. A step that keeps less needs little memory, and would only be slowed.
 _VIEWS = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default, aten.permute.default)
@@ -101,6 +102,7 @@ def _recompute(kept: Node, values: list[Node], backward: dict[Node, int]) -> Non
     def copy_of(node: Node) -> Node:
         if node not in copies:
             operands = {operand: copy_of(operand) for operand in _large_operands(node)}
+            node.meta.setdefault(SAME_VALUE, node.name)  # which the copy inherits
             with node.graph.inserting_before(first):
                 copies[node] = node.graph.node_copy(node, lambda each: operands.get(each, each))
         return copies[node]

@@ -23,6 +23,7 @@ _AMPLIFIERS = (aten.log.default, aten.reciprocal.default, aten.sqrt.default, ate
 # The operators that apply a layer's weight.
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.convolution.default)
 _IS_SENSITIVE = "is_sensitive"  # the key of a mark in the `meta` of a loop's node
+SAME_VALUE = "same_value"  # the key of a label in `meta`, which a node shares with those that recompute it
 
 
 def _amplified_operand(node: Any) -> Any:
@@ -79,6 +80,9 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
     weights = _layer_weights(module, {node for node, name in inputs if re.fullmatch(r"w\d+", name)})
     # Walk back from each amplifying operator and mark all that feeds it, stopping at a product with a weight.
     sensitive: set[Node] = set()
+    twins: dict[Any, list[Node]] = {}
+    for node in module.graph.nodes:
+        twins.setdefault(node.meta.get(SAME_VALUE, node), []).append(node)
     for node in reversed(list(module.graph.nodes)):
         if is_tensor(operand := _amplified_operand(node)):
             sensitive.add(operand)
@@ -86,7 +90,8 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
             continue
         sensitive.update(source for source in node.all_input_nodes if not isinstance(value_of(source), torch.SymInt))
         if node.target in _EXACT and value_of(node.all_input_nodes[0]).is_floating_point():
-            node.replace_all_uses_with(_EXACT[node.target](node))
+            for twin in twins[node.meta.get(SAME_VALUE, node)]:  # the gradient must be that of the exact value
+                twin.replace_all_uses_with(_EXACT[twin.target](twin))
         elif node.target is scan:
             node.meta[_IS_SENSITIVE] = True
     prune(module)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fedwatt_export.decompositions import grouped
 from fedwatt_export.decompositions.channels_first import storing
@@ -19,15 +20,21 @@ class _GroupedConvolutions(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.layers: list[Direction] = []
+        self._paddings = WeakIdKeyDictionary()  # the arguments that gave each padded tensor
 
     def __torch_dispatch__(self, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.convolution.default:
             x, weight, _bias, *settings = args
             geometry = Geometry.of(settings, x.ndim - 2)
-            if not geometry.transposed and grouped.suits(layer := forward_direction(x.shape, weight.shape, geometry)):
-                self.layers.append(before_padding(x, layer)[1])
+            if x in self._paddings:  # noted only now, as autograd had not yet seen the result of the padding
+                note_padding(x, *self._paddings[x])
+            _, layer = before_padding(x, forward_direction(x.shape, weight.shape, geometry))
+            if not geometry.transposed and grouped.suits(layer):
+                self.layers.append(layer)
         result = func(*args, **(kwargs or {}))
-        return note_padding(result, *args) if func is aten.constant_pad_nd.default else result
+        if func is aten.constant_pad_nd.default:
+            self._paddings[result] = args
+        return result
 
 
 def planned_layouts(spec: ModelSpec) -> AbstractContextManager[None]:
