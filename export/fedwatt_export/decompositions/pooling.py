@@ -110,6 +110,7 @@ def _window_argmax(x: Tensor, indices: Tensor, dim: int, taps: Positions) -> tup
 
 def _window_mean(x: Tensor, dim: int, taps: Positions, divisors: Positions) -> Tensor:
     """Return the sum of each window along `dim`, divided by that window's divisor."""
+    taps = taps[(taps != PADDING).any(1)]  # with `ceil_mode`, a window may be far larger than the input
     along_dim = (-1, *[1] * (x.ndim - dim - 1))
     return take(x, dim, taps).sum(dim) * torch.tensor(1 / divisors, dtype=x.dtype).reshape(along_dim)
 
