@@ -1,5 +1,6 @@
-"""Padding in front of a convolution, resizing and transposes against PyTorch in float64, on seeded random layers."""
+"""Layers that pad, enlarge or transpose a map against PyTorch in float64, on seeded random settings."""
 
+import math
 from itertools import permutations
 from random import Random
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from fedwatt_export.decompositions import channels_first, convolution, zero_padding
 from fedwatt_export.graph import Geometry, aten
+from fedwatt_export.tracing.cost_model import working_bytes
 from tests.export.test_convolution_forms import assert_same_step, random_convolution
 from tests.support import vision
 from tests.support.zoo import Branches, Fn, classify
@@ -100,6 +102,51 @@ def test_resizing_data_does_not_spread_its_missing_values(mode):
     model, (x, y) = classify(nn.Sequential(*layers), 2, 8)
     x[..., 0] = torch.nan
     assert_same_step(model, (x, y))
+
+
+def test_a_transposed_convolution_into_a_stored_map():
+    decomposed = 0
+    for seed in range(60):
+        torch.manual_seed(seed)
+        rng = Random(seed)
+        plain, shape = random_convolution(rng, "dense")
+        plain, wide = plain.double(), torch.zeros(2, *shape, dtype=torch.float64)
+        x = torch.randn_like(plain(wide), requires_grad=True)
+        bias = rng.choice([None, torch.randn(shape[0], dtype=torch.float64)])
+        extra = [
+            rng.randrange(step) if size > 3 else step - 1 for size, step in zip(shape[1:], plain.stride, strict=True)
+        ]
+        geometry = Geometry(*map(list, (plain.stride, plain.padding, plain.dilation)), True, extra, 1)
+        expected = aten.convolution(x, plain.weight, bias, *geometry)
+        maps = (tuple(each.shape[2:]) for each in (x, expected))
+        with channels_first.storing({each: tuple(math.gcd(n, rng.randint(1, 6)) for n in each) for each in maps}):
+            ours = convolution.convolution(x, plain.weight, bias, *geometry)
+        if ours is not NotImplemented:
+            decomposed, grad = decomposed + 1, torch.randn_like(expected)
+            results = ([y, *torch.autograd.grad(y, [x, plain.weight], grad)] for y in (ours, expected))
+            torch.testing.assert_close(*results, msg=lambda text, about=(plain, shape): f"{about}: {text}")
+    assert decomposed > 20
+
+
+@pytest.mark.slow
+def test_a_decoder_joins_maps_of_different_layouts():
+    def joined(x, down, up):
+        small = down(x)
+        return torch.cat([x, up(small), F.interpolate(small, scale_factor=2, mode="bilinear")], 1)[:, 1:]
+
+    torch.manual_seed(0)
+    decoder = Fn(joined, nn.Conv2d(4, 4, 3, 2, 1, groups=4), nn.ConvTranspose2d(4, 3, 4, 2, 1))
+    layers = *vision.conv_norm(3, 4, 3), decoder, *vision.conv_norm(10, 10, 3, groups=10), nn.SiLU()
+    graph = assert_same_step(*classify(nn.Sequential(*layers, *vision.pooled(nn.Linear(10, 5))), 3, 24, 32))
+    assert count(graph, aten.convolution.default) == 0
+
+
+@pytest.mark.slow
+def test_a_pool_far_larger_than_its_input_gathers_no_padding():
+    """The EfficientNet of `transformers` averages its last map in this way."""
+    torch.manual_seed(0)
+    graph = assert_same_step(*classify(Branches((4, 3, 5), [nn.AvgPool2d(1280, ceil_mode=True)]), 4, 3, 5))
+    assert working_bytes(graph.module).per_example < 4 * 1280
 
 
 @pytest.mark.slow

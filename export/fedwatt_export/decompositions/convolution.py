@@ -27,6 +27,7 @@ from fedwatt_export.decompositions.gather import (
     MAX_POSITIONS,
     Positions,
     across_axes,
+    overlaps,
     pixels_first,
     pixels_last,
     take,
@@ -77,13 +78,35 @@ def _unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, reads: Positions, 
     return note_sources(y, "expansion", patches, filters) if is_expansion else y
 
 
+def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Any:
+    """Compute a transposed layer as one matrix product, whose results are added at the pixels that the taps write.
+
+    That is done only for a map with its channels first, which the runtime's ConvTranspose would take out of its layout.
+    """
+    (batch, _, *sizes), (_, channels, *kernel) = x.shape, weight.shape
+    stride, padding, dilation, _, extra, groups = geometry
+    axes = zip(sizes, kernel, stride, padding, dilation, extra, strict=True)
+    outputs = [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes]
+    most_parts = min(MAX_PATCH_GROWTH * math.prod(outputs), MAX_POSITIONS)
+    if groups > 1 or not is_channels_first(outputs) or math.prod(kernel + sizes) > most_parts:
+        return NotImplemented
+    writes = across_axes(list(map(windows, outputs, sizes, kernel, stride, padding, dilation)), outputs)
+    sources = overlaps(stored_places(writes[:, stored_pixels(sizes)], outputs), math.prod(outputs))
+    parts = (weight.flatten(1).t() @ to_stored(x).flatten(1)).reshape(channels, writes.size, batch)
+    y = take(parts, 1, sources).flatten(2)
+    y = y.squeeze(1) if len(sources) == 1 else y.sum(1)
+    return from_stored(y if bias is None else y + bias[:, None], outputs, batch)
+
+
 @decomposes_layer(aten.convolution.default)
 def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     """Choose a method for this layer, or return NotImplemented to keep the runtime's Conv."""
     batch, (channels_out, channels_in, *kernel) = x.shape[0], weight.shape
     geometry = stride, padding, dilation, transposed, _, groups = Geometry.of(settings, len(kernel))
-    if transposed or not is_static(*x.shape[1:], *weight.shape):
+    if not is_static(*x.shape[1:], *weight.shape):
         return NotImplemented
+    if transposed:
+        return _transposed(x, weight, bias, geometry)
     unpadded, layer = before_padding(x, forward_direction(x.shape, weight.shape, geometry))
     outputs = layer.written_sizes
     taps, pixels = math.prod(kernel), math.prod(outputs)

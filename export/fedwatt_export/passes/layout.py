@@ -108,8 +108,12 @@ def _rewritten(node: Any) -> Any:
     if node.target is aten.cat.default and (order := order_of(node.args[0][0])):
         parts = [_permuted(node, part, _inverse(order)) for part in node.args[0]]
         joined = insert(node, aten.cat.default, parts, order[node.args[1] if len(node.args) > 1 else 0])
-        # If the parts have different layouts, the nodes just made stay unused, and `prune` removes them.
-        return _permuted(node, joined, order) if all(order_of(part) == order for part in node.args[0]) else None
+        # If a part is no transpose, the nodes just made stay unused, and `prune` removes them.
+        return _permuted(node, joined, order) if all(map(order_of, node.args[0])) else None
+    # A slice of the source's first axis is one run of memory. Such slices are the gradient of joining channels.
+    if node.target is aten.slice.Tensor and len(node.args) > 1 and (order := order_of(node.args[0])):
+        x, dim, *bounds = node.args
+        return _permuted(node, insert(node, node.target, x.args[0], 0, *bounds), order) if order[dim] == 0 else None
     return None
 
 

@@ -20,6 +20,11 @@ def _tile_of(node: Any) -> list[int] | None:
     return list(node.args[1]) if is_tensor(node) and node.target is reorder and not node.args[2] else None
 
 
+def _in_order(at: Any, x: Any, tile: list[int] | None) -> Any:
+    """Return a node for the map `x` in the order of `tile`. A new node is inserted before the node `at`."""
+    return x.args[0] if _tile_of(x) == tile else insert(at, reorder, x, tile, True)
+
+
 def _is_same_for_all_pixels(operand: Any, rank: int) -> bool:
     shape = [1] * rank + list(value_of(operand).shape)
     return all(is_static(size) and size == 1 for size in shape[1 - rank : -1])
@@ -43,10 +48,8 @@ def _elementwise(node: Any) -> Any:
                 args[index] = insert(node, aten.repeat.default, operand, [*[1] * (rank - 2), sizes[-1], 1])
         elif not is_static(*shape[1:-1]) or list(shape[1:-1]) != sizes:
             return None
-        elif _tile_of(operand) == tile:
-            args[index] = operand.args[0]
         else:
-            args[index] = insert(node, reorder, operand, tile, True)
+            args[index] = _in_order(node, operand, tile)
     return insert(node, reorder, insert(node, node.target, *args, **node.kwargs), tile, False)
 
 
@@ -56,7 +59,7 @@ def _rewritten(node: Any) -> Any:
         return _elementwise(node)
     parts = node.args[0] if node.target is aten.cat.default else node.args[:1]
     tile = _tile_of(parts[0]) if parts else None
-    if tile is None or any(_tile_of(part) != tile for part in parts):
+    if tile is None:
         return None
     stored, rest, rank = parts[0].args[0], node.args[1:], len(tile) + 2
     if node.target is reorder:
@@ -65,7 +68,7 @@ def _rewritten(node: Any) -> Any:
     if isinstance(dims, list | tuple) and {dim % rank for dim in dims} >= set(range(1, rank - 1)):
         return insert(node, node.target, stored, *rest, **node.kwargs)
     if node.target in (aten.cat.default, aten.slice.Tensor) and (rest or [0])[0] % rank == 0:  # along the channels
-        operand = [part.args[0] for part in parts] if node.target is aten.cat.default else stored
+        operand = [_in_order(node, part, tile) for part in parts] if node.target is aten.cat.default else stored
         return insert(node, reorder, insert(node, node.target, operand, *rest, **node.kwargs), tile, False)
     return None
 
