@@ -148,14 +148,16 @@ class MemoisingFakeMode(FakeTensorMode):
             tiny = operator(*map(_tiny, args), **{name: _tiny(each) for name, each in kwargs.items()})
         if not isinstance(tiny, Tensor) or list(tiny.shape) != _tiny_shape(shape):
             return None
-        order = sorted(range(tiny.ndim), key=lambda axis: -tiny.stride(axis))
+        strides = tiny.stride()
+        order = sorted(range(tiny.ndim), key=lambda axis: -strides[axis])
         return self.result(torch.ops.aten.empty_permuted.default, (shape, order), {"dtype": tiny.dtype})
 
     def _worked_out(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self:
             return self.shared(operator(*args, **kwargs))
 
-    def _key(self, argument: Any) -> Hashable:
+    def _key(self, argument: Any) -> object:
+        """Return a hashable stand-in for an argument, which is equal for arguments that give the same result."""
         if isinstance(argument, Tensor):
             return id(self.shared(argument)) if argument.layout == torch.strided else object()
         if isinstance(argument, list | tuple):

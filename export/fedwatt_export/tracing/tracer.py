@@ -123,7 +123,7 @@ def _fake_batch(example: Example) -> list[Tensor]:
     but the fast decompositions need fixed shapes.
     """
     sizes = SymbolicSizes()
-    mode, fakes = MemoisingFakeMode(sizes), []
+    mode, fakes = MemoisingFakeMode(sizes), list[Tensor]()
     for tensor, column in zip(example.batch(), example.columns, strict=True):
         dims = [shapes.DimDynamic.STATIC] * tensor.ndim
         dims[0] = shapes.DimDynamic.DUCK  # equal sizes share one symbol
