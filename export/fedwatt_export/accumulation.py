@@ -20,7 +20,6 @@ from fedwatt_agent.training.accumulation import MicroBatchTrainer, UnevenSharesE
 from fedwatt_export.errors import ExportError
 from fedwatt_export.frozen.store import FrozenStore
 from fedwatt_export.graph import Graph, inputs_of, row_symbols, size_at, with_results
-from fedwatt_export.inspection.linear_backward import has_linear_backward
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_export.tracing.loss_terms import find_divisors
@@ -105,7 +104,7 @@ def add_accumulation(spec: ModelSpec, bundle: Bundle, step: Graph, store: Frozen
     try:
         described = replace(manifest, accumulation=_describe(step, len(manifest.columns), store))
         # A hook that clips gradients would clip those of a micro-batch elsewhere, though perhaps not in the trial.
-        if described.accumulation and has_linear_backward(spec) and _micro_batches_agree(bundle, described):
+        if described.accumulation and spec.has_linear_backward and _micro_batches_agree(bundle, described):
             return described
     except (ExportError, GraphError, UnevenSharesError):
         pass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from fedwatt_export.inspection import training_checks
 from fedwatt_export.inspection.broadcasts import check_broadcasts
 from fedwatt_export.inspection.example import Example, dtype_of
 from fedwatt_export.inspection.index_limits import index_limit
+from fedwatt_export.inspection.linear_backward import has_linear_backward
 from fedwatt_export.inspection.model_runner import LossFn, ModelRunner
 from fedwatt_export.inspection.model_state import tensors_of
 from fedwatt_wire import manifest
@@ -36,6 +38,11 @@ class ModelSpec(ModelRunner):
         self.inputs = tuple(map(self._describe_input, range(len(example.columns) - 1)))  # the target is the last column
         self.target = self._describe_target()
         self.min_batch = 2 if training_checks.failure_on(self, example.batch(1)) else 1
+
+    @cached_property
+    def has_linear_backward(self) -> bool:
+        """Whether scaling the gradient that the backward pass starts from scales all of its results alike."""
+        return has_linear_backward(self)
 
     def arrays(self, names: Sequence[str]) -> list[manifest.Array]:
         """Return the initial values of the named tensors."""

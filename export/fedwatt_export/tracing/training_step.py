@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import Graph, inputs_of, numbered, results_of
-from fedwatt_export.inspection.linear_backward import has_linear_backward
 from fedwatt_export.inspection.model_state import ModelState
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.passes.masks import guard_masks
@@ -44,8 +43,7 @@ def _trace_step(spec: ModelSpec, untrained: Sequence[str]) -> Trace:
     The results are, in order: the loss, the parameters after plain SGD, the parameters after SGD with momentum and
     weight decay, the new velocities (the momentum), and the `untrained` tensors, which are those that get no gradient.
     """
-    # The backward pass is linear if scaling the gradient that it starts from scales all of its results alike.
-    is_linear = has_linear_backward(spec)
+    is_linear = spec.has_linear_backward  # finding out runs the model, so it cannot wait until the trace
 
     def step(tracing: ModelContext, batch: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         # After the hyperparameters come the model's tensors, and then a velocity for each trained parameter.

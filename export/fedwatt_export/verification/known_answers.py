@@ -11,10 +11,10 @@ import numpy as np
 
 from fedwatt_agent.runtimes import Trainer, known_answer
 from fedwatt_agent.runtimes.errors import GraphError
-from fedwatt_common.allocator import trim_heap
 from fedwatt_export.inspection.model_runner import MODEL_ERRORS
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.verification.eager import EagerTrainer
+from fedwatt_export.verification.snapshots import make_room
 from fedwatt_export.verification.tolerance import MismatchError
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import Array, KnownAnswer, Manifest
@@ -122,7 +122,7 @@ def find_known_answer(
             known = _solved_in_pytorch(spec, manifest, KnownAnswer(config, seed, ranges, (), ()))
             if known is None:
                 continue
-            trim_heap()  # of what PyTorch has freed, before the runtimes take their memory
+            make_room(manifest)
             given = [known_answer.solve(trainer, manifest, known) for trainer in trainers]
             if not any(known_answer.find_error(manifest, answer, known, STRICT_TOLERANCE) for answer in given):
                 return known

@@ -32,7 +32,6 @@ from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.noise import draw
 from fedwatt_agent.runtimes.onnx import LoadedGraph, OnnxEvaluator, OnnxTrainer
 from fedwatt_agent.training.scoring import score_from_parts
-from fedwatt_common.allocator import trim_heap
 from fedwatt_export.errors import ExportError, LengthError
 from fedwatt_export.inspection.model_runner import MODEL_ERRORS
 from fedwatt_export.inspection.sequences import filled
@@ -42,7 +41,7 @@ from fedwatt_export.verification import tolerance
 from fedwatt_export.verification.batch_sizes import PARITY_SHARE, BatchSizes
 from fedwatt_export.verification.eager import EagerTrainer, Float64Trainer
 from fedwatt_export.verification.known_answers import find_known_answer, safe_learning_rate
-from fedwatt_export.verification.snapshots import PerSessionTrainer, Snapshot
+from fedwatt_export.verification.snapshots import PerSessionTrainer, Snapshot, make_room
 from fedwatt_export.verification.tolerance import Comparison, MismatchError, Outcome, Strictness
 from fedwatt_wire.bundle import Bundle, read_tensors
 from fedwatt_wire.manifest import EVAL_GRAPH, WEIGHTS_FILE, Array, KnownAnswer, Noise, Runtime, StepKind, graph_file
@@ -214,7 +213,7 @@ class Parity:
         self, trainer: Trainer, trial: _Trial, batches: Sequence[Sequence[Array]], attempt: int
     ) -> tuple[dict[str, str], Snapshot]:
         """Run a trial once, on the runtime and in PyTorch. Return the mismatches, and PyTorch's last weights."""
-        trim_heap()  # of what PyTorch has freed, before the runtime takes its memory
+        make_room(self._manifest)
         trainer.start(trial.weights, trial.config)
         starts, losses = [trial.weights], []
         for batch in batches[:-1]:

@@ -10,10 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
-from fedwatt_agent.runtimes import Trainer
-from fedwatt_wire.manifest import Array
+from fedwatt_agent.runtimes import Trainer, known_answer
+from fedwatt_common.allocator import trim_heap
+from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import LocalConfig
 from fedwatt_wire.tensor_bytes import bytes_of
+
+MAX_UNTRIMMED_BYTES = 320 * 2**20  # a step of up to this size finds room in the heap that PyTorch has freed
+
+
+def make_room(manifest: Manifest) -> None:
+    """Return the memory that PyTorch has freed to the system, if the runtime that goes next could not reuse it.
+
+    That is avoided where it can be, since PyTorch's next step then takes half as long again to get its pages back.
+    """
+    if manifest.train_bytes["momentum"].of(1, known_answer.BATCH) > MAX_UNTRIMMED_BYTES:
+        trim_heap()
 
 
 class Snapshot:
