@@ -280,6 +280,23 @@ def test_the_layout_is_planned_for_a_map_as_it_is_before_padding():
         assert [channels_first.is_channels_first((size, size)) for size in (6, 8, 10)] == [True, True, False]
 
 
+class Thresholds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.limits = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        excess = (x - self.limits).relu()
+        return excess.nan_to_num() + (excess > 0).to(x.dtype)
+
+
+def test_a_missing_value_that_is_dropped_after_a_relu_spoils_no_gradient():
+    torch.manual_seed(0)
+    model, (x, y) = classify(with_head(Thresholds()), 4)
+    x[::3, 1] = math.nan
+    assert_same_step(model, (x, y))
+
+
 def test_a_long_kernel_over_wide_groups_is_not_unfolded():
     """wav2vec 2.0's positional layer would have patches of 64 times its input."""
     layer = tiles.forward_direction((1, 768, 500), (768, 48, 128), Geometry([1], [64], [1], False, [0], 16))

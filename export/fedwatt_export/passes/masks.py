@@ -1,4 +1,4 @@
-"""Keeps infinite gradients from turning into NaN at a mask.
+"""Chooses how the backward pass applies its masks: quickly, unless an infinity or NaN would then spread.
 
 The backward pass of a ReLU multiplies the gradient by a mask of 0s and 1s, which is faster than `where`. But infinity
 times 0 is NaN, where PyTorch gives 0. So masks that an infinite gradient can reach use `where` after all.
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fedwatt_export.decompositions.kernels import ramp
 from fedwatt_export.graph import aten, insert, is_static, is_tensor, prune, value_of
 
 
@@ -43,4 +44,19 @@ def guard_masks(module: GraphModule, lr: Node) -> None:
             selected = insert(node, aten.where.self, mask.args[0], node.args[0], zero)
             reached.add(selected)
             node.replace_all_uses_with(selected)
+    prune(module)
+
+
+def ramp_relu_masks(module: GraphModule, lr: Node) -> None:
+    """Compute the mask for each ReLU's gradient as a very steep ramp from 0 to 1. The data must hold no NaN.
+
+    On ONNX Runtime that takes one pass, where a comparison and a cast take two. But a NaN stays NaN in a ramp.
+    """
+    nodes: list[Any] = list(module.graph.nodes)
+    for node in nodes[min(map(nodes.index, lr.users)) :]:
+        if node.target is aten._to_copy.default and node.args[0].target is aten.gt.Scalar:
+            y, limit = node.args[0].args
+            is_float32 = value_of(y).dtype == value_of(node).dtype == torch.float32
+            if y.target is aten.relu.default and limit == 0 and is_float32:
+                node.replace_all_uses_with(insert(node, ramp, y, 2.0**126, 0.0))
     prune(module)

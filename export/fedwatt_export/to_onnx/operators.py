@@ -171,14 +171,6 @@ def where(net: Builder, out: Tensor, condition: Any, a: Any, b: Any) -> str:
 @lowers(aten.scalar_tensor.default)
 def convert(net: Builder, out: Tensor, x: Any, **_: Any) -> str:
     """Lower a cast, a copy or a number made into a tensor. Each is just its argument in the result's type."""
-    is_positive = is_tensor(x) and x.target is aten.gt.Scalar and x.args[1] == 0
-    if (
-        is_positive
-        and x.args[0].target is aten.relu.default
-        and out.dtype == value_of(x.args[0]).dtype == torch.float32
-    ):
-        # A ReLU's mask takes one pass as a very steep ramp from 0 to 1, and two as a comparison and a cast.
-        return net.op("HardSigmoid", net.get(x.args[0]), alpha=2.0**126, beta=0.0)
     return net.get(x, out.dtype)
 
 

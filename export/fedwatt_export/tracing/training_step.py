@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedwatt_export.decompositions.registry import ONNX, traced_runtime
 from fedwatt_export.errors import ExportError
 from fedwatt_export.graph import Graph, inputs_of, numbered, results_of
 from fedwatt_export.inspection.model_state import ModelState
 from fedwatt_export.model_spec import ModelSpec
-from fedwatt_export.passes.masks import guard_masks
+from fedwatt_export.passes.masks import guard_masks, ramp_relu_masks
 from fedwatt_export.passes.node_order import schedule
 from fedwatt_export.passes.recomputation import recompute_cheap_values
 from fedwatt_export.tracing.tracer import ModelContext, Trace, trace
@@ -84,6 +85,8 @@ def trace_training(spec: ModelSpec) -> TrainingStep:
     lr, _momentum, _decay, *inputs = inputs_of(traced.module)[traced.data_inputs :]
     # In the backward pass, an infinity times a mask's 0 would give NaN, so such products are turned into `where`.
     guard_masks(traced.module, lr)
+    if traced_runtime.get() is ONNX and not any(column.allows_nan for column in spec.example.columns):
+        ramp_relu_masks(traced.module, lr)
 
     # A tensor that the step hands back untouched is frozen. For the others, note the index of their result. Those
     # results follow the loss and three groups of `count` results: see `_trace_step`.
