@@ -24,6 +24,7 @@ import fedwatt
 from fedwatt_agent.training.step_memory import StepMemory
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.messages import LocalConfig
+from fedwatt_wire.prefix import suffix_of
 from tests.support import vision
 from tests.support.brokers import Mosquitto
 from tests.support.fleet import Fleet, Process
@@ -50,16 +51,37 @@ def mobilenet_v2() -> tuple:
     return vision.MobileNetV2(CLASSES), {"x": torch.rand(ROWS, 3, 96, 96)}
 
 
+def texts(length: int) -> dict:
+    mask = (torch.arange(length) < torch.linspace(10, length, ROWS)[:, None]).long()
+    return {"input_ids": mask * 7, "attention_mask": mask}
+
+
 def bert() -> tuple:
     from transformers import BertConfig, BertForSequenceClassification
 
     sizes = {"hidden_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 512}
     config = BertConfig(**sizes, vocab_size=2000, max_position_embeddings=LENGTH, num_labels=CLASSES)
-    mask = (torch.arange(LENGTH) < torch.linspace(10, LENGTH, ROWS)[:, None]).long()
-    return BertForSequenceClassification(config), {"input_ids": mask * 7, "attention_mask": mask}
+    return BertForSequenceClassification(config), texts(LENGTH)
 
 
-MODELS = {build.__name__: build for build in (mlp_100_mb, group_norm_cnn, mobilenet_v2, bert)}
+def gpt2_with_lora() -> tuple:
+    from peft import LoraConfig, get_peft_model
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_embd=256, n_layer=2, n_head=4, n_positions=LENGTH // 4))
+    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    return adapted, texts(LENGTH // 4)
+
+
+def frozen_backbone() -> tuple:
+    model = vision.MobileNetV2(CLASSES).eval()
+    model.features.requires_grad_(False)
+    return model, {"x": torch.rand(ROWS, 3, 224, 224)}
+
+
+MODELS = {
+    each.__name__: each for each in (mlp_100_mb, group_norm_cnn, mobilenet_v2, frozen_backbone, bert, gpt2_with_lora)
+}
 
 
 def status_mb(agent: Process, key: str) -> float:
@@ -72,6 +94,7 @@ def trained(fleet: Fleet, run: str, *options: object) -> tuple[Process, float, l
     agent.says("waits for work")
     start_mb, coordinator = status_mb(agent, "VmRSS"), fleet.serve()
     while coordinator.poll() is None and "declined" not in coordinator.output:
+        assert agent.poll() is None, agent.output
         time.sleep(0.2)
     coordinator.terminate()
     coordinator.wait()
@@ -83,9 +106,12 @@ def measure(name: str, fleet: Fleet) -> str:
     (model, inputs), y = MODELS[name](), torch.arange(ROWS) % CLASSES
     if not fleet.bundle.exists():
         fedwatt.export(model, (inputs["x"][:8], y[:8]) if "x" in inputs else None, fleet.bundle)
-    np.savez(fleet.folder / "a.npz", y=y, **inputs)
     manifest, local = Bundle.open(fleet.bundle).manifest, LocalConfig(**LOCAL)
-    estimate_mb = StepMemory(manifest, manifest, local, "onnx").needed_bytes(local.batch_size, None) / 1e6
+    np.savez(
+        fleet.folder / "a.npz", **{manifest.target.name: inputs["input_ids"] if manifest.target.shape else y} | inputs
+    )
+    memory = StepMemory(manifest, suffix_of(manifest) if manifest.prefix else manifest, local, "onnx")
+    estimate_mb = memory.needed_bytes(local.batch_size, None) / 1e6
     fleet.task(local=LOCAL, server={"concurrency": 1}, stop={"max_versions": 2, "deliver": False})
 
     agent, start_mb, whole = trained(fleet, "whole")

@@ -234,8 +234,8 @@ def test_sequences_are_planned_by_their_real_length_which_the_coordinator_does_n
 def test_executorch_needs_the_memory_of_its_largest_batch(mlp_bundle):
     files = mlp_bundle.manifest.files | {"train_sgd.pte": blob_of(b"")}
     manifest = costly(mlp_bundle.manifest, files=files, executorch_max_batch=128)
-    with pytest.raises(TooLittleMemoryError, match=r"128 rows.*export with --max-batch \d\d or less"):
-        StepMemory(manifest, manifest, LocalConfig(2), "executorch").plan(Room(900 * MB, ""), 100, lambda: None)
+    with pytest.raises(TooLittleMemoryError, match=r"128 rows.*export with --max-batch \d+ or less"):
+        StepMemory(manifest, manifest, LocalConfig(2), "executorch").plan(Room(800 * MB, ""), 100, lambda: None)
 
 
 def test_bench_refuses_a_step_that_does_not_fit(mlp_bundle):

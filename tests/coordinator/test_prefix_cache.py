@@ -15,11 +15,13 @@ import fedwatt
 from fedwatt_agent.data import DataError, Dataset
 from fedwatt_agent.data.images import decoding
 from fedwatt_agent.data.source import Arrays
+from fedwatt_agent.runtimes.onnx import OnnxTrainer
 from fedwatt_agent.runtimes.prefix import PrefixRunner
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
 from fedwatt_agent.service.worker import Worker
 from fedwatt_agent.training.row_floor import DeclinedError
+from fedwatt_agent.training.step_memory import Plan, StepMemory
 from fedwatt_coordinator.simulation.fitting import fit_fleet
 from fedwatt_coordinator.tuning.tuner import Options, tune
 from fedwatt_wire.bundle import Bundle
@@ -105,6 +107,15 @@ def assert_same(ours, theirs):
 def features_file(tmp_path):
     [path] = tmp_path.glob("state/cache/*.features")
     return path
+
+
+def test_the_suffix_can_be_trained_in_micro_batches(bundle, uncut, photos, session, monkeypatch):
+    expected, _ = session(uncut, photos, state="whole")
+    monkeypatch.setattr(StepMemory, "plan", lambda memory, *_: Plan(memory, 8, None, 0, is_split=memory.can_split))
+    steps, step = [], OnnxTrainer.step
+    monkeypatch.setattr(OnnxTrainer, "step", lambda *given: steps.append(len(given[1][0])) or step(*given))
+    assert_same(session(bundle, photos)[0], expected)
+    assert set(steps) == {1}
 
 
 def test_each_photo_is_read_once_even_across_a_restart(bundle, uncut, photos, session, monkeypatch):

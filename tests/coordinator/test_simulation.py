@@ -250,3 +250,10 @@ def test_a_simulation_says_how_many_devices_would_decline(lab, caplog):
     assert lab.simulate(simulation={"data": "devices"})["declining_devices"] == 1
     assert "1 of 3 devices would decline to train" in caplog.text
     assert lab.simulate(simulation={"data": "devices"}, local={"steps": 1, "batch_size": 1})["declining_devices"] == 3
+
+
+def test_a_simulation_warns_of_devices_that_lack_the_memory_only_if_the_task_gives_it(lab, caplog):
+    lab.simulate(simulation={"devices": 3}, stop={"max_versions": 1})
+    assert "memory" not in caplog.text.replace(str(lab.folder), "")
+    lab.simulate(simulation={"devices": 3, "memory_mb": 20}, stop={"max_versions": 1})
+    assert "3 of 3 devices lack the memory to train" in caplog.text

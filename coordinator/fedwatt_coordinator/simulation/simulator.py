@@ -35,7 +35,7 @@ from fedwatt_coordinator.engine.timeouts import timeout_detail
 from fedwatt_coordinator.run.base import Run, headline
 from fedwatt_coordinator.run.delivery import has_final_model
 from fedwatt_coordinator.simulation.baseline import CentralisedBaseline
-from fedwatt_coordinator.simulation.declining import count_declining
+from fedwatt_coordinator.simulation.declining import count_declining, warn_of_memory
 from fedwatt_coordinator.simulation.delivery import SimulatedDeliveries
 from fedwatt_coordinator.simulation.hardware import SessionModel, busy_s, cut_short, phase_after
 from fedwatt_coordinator.simulation.inputs import stored_reason
@@ -147,6 +147,7 @@ class Simulator:
             parts = [member.data for member in world.members.values()]
             run.baseline = CentralisedBaseline(task, training, parts, run.model.weights)
         run.db.update_run(declining_devices=count_declining(task, world))
+        warn_of_memory(task, world)
         run.parts.context.devices = {name: member.hardware.device for name, member in world.members.items()}
         # Session ids start with "s". Virtual devices never fall silent, so silence has no time limit.
         self._engine = Engine(run.parts.policy, run.parts.selector, self._engine_rng, "s", silence_s=math.inf)

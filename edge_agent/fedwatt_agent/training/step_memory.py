@@ -8,6 +8,7 @@ A GPU's memory is counted as the host's, which it is on phones and Jetsons.
 
 import functools
 import math
+import sys
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ from fedwatt_wire.messages import LocalConfig
 _SLACK, _WORST_SLACK = 1.25, 2.0
 _ADVISED_SHARE = 0.97  # of the room, so that an advised batch size still fits when a little less is free
 RUNTIME_BYTES = 50 * 10**6  # for ONNX Runtime's code and its form of a graph
+_PYTORCH_BYTES = 340 * 10**6  # for importing ExecuTorch, which imports PyTorch
 DEFAULT_BATCH_BYTES = 2**31  # the working memory that a phone can be expected to have for a batch
 # Returns the length of the data's longest row. That takes a pass over the data, so it is called only if rows of the
 # model's greatest length would not fit.
@@ -76,7 +78,9 @@ def _prefix_bytes(whole: Manifest) -> float:
     if whole.prefix is None:
         return 0
     weights_bytes = sum(whole.frozen[index].size_bytes for index in whole.prefix.constants)
-    return weights_bytes + _SLACK * max(whole.prefix.working_bytes.of(1, 1), PREFIX_BATCH_BYTES)
+    needs = whole.prefix.working_bytes
+    check_bytes = needs.at(known_answer.LENGTH).of(1, known_answer.BATCH)
+    return weights_bytes + _SLACK * max(needs.of(1, 1), check_bytes, PREFIX_BATCH_BYTES)
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,8 @@ class StepMemory:
     def loaded_bytes(self) -> int:
         """The memory that a trainer holds between sessions."""
         graph = self.manifest.files[graph_file(self.runtime, step_kind(self.local))]
-        return RUNTIME_BYTES + graph.size_bytes + self._tensor_bytes
+        planned_bytes = int(self._working_bytes(1, None)) if self.runtime == "executorch" else 0
+        return RUNTIME_BYTES + graph.size_bytes + self._tensor_bytes + planned_bytes
 
     @property
     def fixed_bytes(self) -> float:
@@ -159,13 +164,16 @@ class StepMemory:
         if micro_rows:
             copies += WEIGHT_COPIES
             working_bytes = slack * self._working_bytes(micro_rows, length) + self._batch_bytes(rows, length)
+        elif self.runtime == "executorch":  # beyond its planned memory, tensors are copied on their way in and out
+            working_bytes = _frozen_bytes(self.manifest) + self._parameter_bytes + self._batch_bytes(rows, length)
+            working_bytes += 0 if "torch" in sys.modules else _PYTORCH_BYTES
         else:  # the known-answer check takes steps too
             check_bytes = self._working_bytes(known_answer.BATCH, known_answer.LENGTH)
             working_bytes = slack * max(self._working_bytes(rows, length), check_bytes)
         return self.loaded_bytes + copies * self._parameter_bytes + _prefix_bytes(self.whole) + working_bytes
 
     def _working_bytes(self, rows: int, length: int | None) -> float:
-        """Return the memory of a graph's intermediate values."""
+        """Return the memory of a graph's intermediate values. ExecuTorch always plans for its largest batch."""
         if self.runtime == "executorch":
             rows, length = self.manifest.executorch_max_batch or rows, None
         needs = self.manifest.train_bytes[step_kind(self.local)].at(length)
