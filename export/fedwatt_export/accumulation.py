@@ -25,9 +25,10 @@ from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_export.tracing.loss_terms import find_divisors
 from fedwatt_export.tracing.noise import DRAWN_SHAPE
 from fedwatt_export.tracing.partial_sums import is_size
+from fedwatt_export.verification.known_answers import usual_range
 from fedwatt_wire.accumulation import TARGET, Accumulation
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.manifest import Array, Manifest, graph_file
+from fedwatt_wire.manifest import Array, KnownAnswer, Manifest, graph_file
 from fedwatt_wire.messages import LocalConfig
 
 MAX_GRAPH_BYTES = 2**20  # of the divisors' graph, which goes into the manifest
@@ -75,9 +76,15 @@ def _describe(step: Graph, columns: int, store: FrozenStore) -> Accumulation | N
     return Accumulation(base64.b64encode(model.SerializeToString()).decode(), positions, groups)
 
 
-def _trial_step(trainer: Trainer, manifest: Manifest) -> tuple[float, list[Array]]:
+def _trial_case(bundle: Bundle) -> KnownAnswer:
+    """Return made-up weights and rows: a known-answer case's, on which rounding matters little, if there is one."""
+    if known := bundle.manifest.known_answers:
+        return next(iter(known.values()))
+    return KnownAnswer(LocalConfig(), 0, tuple(map(usual_range, bundle.initial_weights())), (), ())
+
+
+def _trial_step(trainer: Trainer, manifest: Manifest, case: KnownAnswer) -> tuple[float, list[Array]]:
     """Take a step on made-up weights and rows, at a rate that hides no gradient. Return its loss and its changes."""
-    case = manifest.known_answers["sgd"]
     trainer.start(known_answer.made_up_weights(manifest, case), LocalConfig(lr=1e6))
     loss = trainer.step(known_answer.made_up_batch(manifest, TRIAL_ROWS, case.seed), is_last=True)
     pairs = zip(trainer.weights(), known_answer.made_up_weights(manifest, case), strict=True)
@@ -87,8 +94,9 @@ def _trial_step(trainer: Trainer, manifest: Manifest) -> tuple[float, list[Array
 def _micro_batches_agree(bundle: Bundle, manifest: Manifest) -> bool:
     """Return whether a step in micro-batches has the loss and the gradient of a whole one."""
     trainer = selection.load("onnx", "cpu", bundle.folder / graph_file("onnx", "sgd"), manifest, bundle.frozen(), 1)
-    loss, changes = _trial_step(MicroBatchTrainer(trainer, manifest, lambda _: TRIAL_ROWS - 1), manifest)
-    whole_loss, whole_changes = _trial_step(trainer, manifest)
+    case = _trial_case(bundle)
+    loss, changes = _trial_step(MicroBatchTrainer(trainer, manifest, lambda _: TRIAL_ROWS - 1), manifest, case)
+    whole_loss, whole_changes = _trial_step(trainer, manifest, case)
     norms = np.array([np.linalg.norm(change) for change in whole_changes])
     errors = np.array([np.linalg.norm(ours - theirs) for ours, theirs in zip(changes, whole_changes, strict=True)])
     is_close = errors < TOLERANCE * np.maximum(norms, 0.1 * norms.max())  # false if there is no gradient to compare
@@ -99,7 +107,7 @@ def add_accumulation(spec: ModelSpec, bundle: Bundle, step: Graph, store: Frozen
     """Return the manifest, with an `accumulation` if the training graph `step` gives the same in micro-batches."""
     manifest = bundle.manifest
     # Buffers would change with each micro-batch. ExecuTorch sets its memory aside ahead, whatever the batch.
-    if manifest.buffers or "onnx" not in manifest.runtimes or "sgd" not in manifest.known_answers:
+    if manifest.buffers or "onnx" not in manifest.runtimes:
         return manifest
     try:
         described = replace(manifest, accumulation=_describe(step, len(manifest.columns), store))

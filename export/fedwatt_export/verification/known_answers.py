@@ -34,7 +34,7 @@ def safe_learning_rate(gradient_norm: float) -> float:
     return 0.05 / max(gradient_norm, 1.0)
 
 
-def _usual_range(array: Array) -> tuple[float, float]:
+def usual_range(array: Array) -> tuple[float, float]:
     """Return a range in which uniform values have about the array's mean and spread.
 
     For an integer or empty array, the range is a single value: 0, or the array's minimum if that is negative.
@@ -112,7 +112,7 @@ def find_known_answer(
     if like:
         first_seed, ranges = like.seed, like.ranges
     else:
-        first_seed, ranges = 0, tuple(map(_usual_range, bundle.initial_weights()))
+        first_seed, ranges = 0, tuple(map(usual_range, bundle.initial_weights()))
         if step_error > STRICT_TOLERANCE / 10:  # a case has two steps, and each of its tensors must agree
             ranges = _steadier(ranges, manifest)
     errors = []  # for each failed case that rounding cannot explain, what a runtime got far wrong
