@@ -21,7 +21,7 @@ _MODES = """
 """.split()  # noqa: SIM905
 
 
-def _axis_matrix(operator: Any, axis: int, x: Tensor, outputs: Sizes | None, *settings: Any) -> Tensor:
+def _axis_matrix(operator: Any, axis: int, x: Tensor, outputs: Sizes | None, *settings: Any) -> Any:
     """Return the weight of each input along an axis in each output, by letting PyTorch resize the identity matrix.
 
     `settings` are `align_corners`, if the mode has that, and the scale factors, which are None if there are `outputs`.
