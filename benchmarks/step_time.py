@@ -7,11 +7,15 @@ SGD in three ways: eager, with channels-last memory, and with that under `torch.
 its own, and they take turns. Time is divided by the fastest PyTorch's, and memory by the smallest. fedwatt's process
 has an agent's imports and allocator settings, and has passed the known-answer check.
 
+ONNX Runtime keeps its working memory between steps, whereas glibc makes PyTorch get much of it from the system again.
+So once their peak memory has been read, the two tuned PyTorch processes keep their heap too.
+
 The share of the matrix-product rate counts three times the forward pass's products, done the direct way. So Winograd's
 method can take it above 100%.
 """
 
 import argparse
+import ctypes
 import multiprocessing
 import statistics
 import sys
@@ -26,7 +30,7 @@ from pathlib import Path
 import numpy as np
 from common import ROOT, Device, peak_mb
 
-from fedwatt_common.allocator import return_large_blocks
+from fedwatt_common.allocator import M_TRIM_THRESHOLD, return_large_blocks
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.messages import LocalConfig
 
@@ -36,7 +40,8 @@ SMALL_CASES = ["consumer_mlp:128", "fashion_cnn:10", "fashion_cnn:32", "next_wor
 SMALL_CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
 DEFAULT_BATCH = 16
 LR = 1e-4
-TURNS, TURN_S = 7, 0.25
+M_MMAP_MAX = -4  # the number of this setting in glibc's malloc.h
+MEMORY_TURNS, TURNS, TURN_S = 2, 7, 0.25
 HEADER = "Model, Batch, Eager ms, Fastest, Its ms, Time, Share of the rate, PyTorch MB, Memory, ExecuTorch / eager"
 _steps: list[Callable[[], object]] = []  # in each side's process, its step
 
@@ -75,14 +80,20 @@ def start_fedwatt(runtime: str, folder: Path, batch: list[np.ndarray], threads: 
     _steps.append(lambda: device.step(batch))
 
 
-def take_turn() -> tuple[list[float], float]:
-    """Return the seconds of each step of a turn, and the process's peak memory so far."""
+def keep_heap() -> None:
+    """Let later steps reuse freed memory, with no page faults."""
+    for setting, value in (M_MMAP_MAX, 0), (M_TRIM_THRESHOLD, -1):
+        ctypes.CDLL(None).mallopt(setting, value)
+
+
+def take_turn() -> list[float]:
+    """Return the seconds of each step of a turn."""
     _steps[0]()  # the caches hold another's data, and its threads may still spin
     times_s, end_s = [], time.perf_counter() + TURN_S
     while (start_s := time.perf_counter()) < end_s:
         _steps[0]()
         times_s.append(time.perf_counter() - start_s)
-    return times_s, peak_mb()
+    return times_s
 
 
 def product_rate(threads: int) -> float:
@@ -128,10 +139,15 @@ def measure(name: str, size: int, folder: Path, peers: list[str], threads: int) 
         for side in times_s:
             start, source = (start_pytorch, name) if side in peers else (start_fedwatt, folder)
             processes[side] = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (side, source, batch, threads)))
+        for side, process in processes.items():
+            for _ in range(MEMORY_TURNS):
+                process.submit(take_turn).result()
+            peaks_mb[side] = process.submit(peak_mb).result()
+            if side in peers and side != "eager":
+                process.submit(keep_heap).result()
         for _ in range(TURNS):
             for side, process in processes.items():
-                turn_s, peaks_mb[side] = process.submit(take_turn).result()
-                times_s[side] += turn_s
+                times_s[side] += process.submit(take_turn).result()
     took_s = {side: statistics.median(values) for side, values in times_s.items()}
     best, least_mb = min(peers, key=took_s.get), min(map(peaks_mb.get, peers))
     share = step_operations(model, tensors[0]) / took_s["onnx"] / product_rate(threads)
