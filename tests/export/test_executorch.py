@@ -146,6 +146,17 @@ def test_missing_values_infinities_and_counts_are_exact(tmp_path):
 
 
 @pytest.mark.slow
+def test_comparisons_of_undefined_quotients_and_logarithms(tmp_path):
+    def loss(scores, y):
+        overlap, logs = y / (y + y.flip(1)), y.log()
+        masks = overlap >= 0.6, overlap < 0.6, overlap.isnan(), logs == logs.flip(1), logs > logs.roll(1, 1)
+        return (scores * sum(2**at * mask.float() for at, mask in enumerate(masks)) / 10).square().mean()
+
+    torch.manual_seed(0)
+    assert_trains_as_pytorch(tmp_path, nn.Linear(3, 8), (torch.randn(20, 3), torch.randn(20, 8).relu()), loss)
+
+
+@pytest.mark.slow
 def test_a_mask_may_select_no_rows(tmp_path):
     def loss(scores, y):
         some, none = scores[y == 4], scores[y > 4]

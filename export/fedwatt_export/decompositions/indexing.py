@@ -199,9 +199,15 @@ def slice_scatter(x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end:
             start = torch.sym_max(start + x.shape[dim], 0)
         return torch.cat([aten.slice(x, dim, 0, start), part, aten.slice(x, dim, start + part.shape[dim])], dim)
     # Append `part` to `x`, and gather with the slice's positions pointing into the appended values.
-    positions = np.arange(x.shape[dim])
-    positions[start:end:step] = x.shape[dim] + np.arange(part.shape[dim])
-    return select(torch.cat([x, part], dim), dim, positions)
+    size, joined = x.shape[dim], torch.cat([x, part], dim)
+    if is_static(size, start or 0, end or 0, step):
+        positions = np.arange(size)
+        positions[start:end:step] = size + np.arange(part.shape[dim])
+        return select(joined, dim, positions)
+    # The positions depend on the batch's size or its length, so the graph computes them.
+    own = torch.arange(size)
+    sources = own.scatter(0, aten.slice(own, 0, start, end, step), size + torch.arange(part.shape[dim]))
+    return joined.index_select(dim, sources)
 
 
 @decomposes(aten.select_scatter.default)

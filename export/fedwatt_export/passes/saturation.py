@@ -26,7 +26,7 @@ _IS_SENSITIVE = "is_sensitive"  # the key of a mark in the `meta` of a loop's no
 SAME_VALUE = "same_value"  # the key of a label in `meta`, which a node shares with those that recompute it
 
 
-def _amplified_operand(node: Any) -> Any:
+def amplified_operand(node: Any) -> Any:
     """Return the operand in which a tiny error near 0 would change the node's result greatly, or None.
 
     That is the argument of a logarithm or a root, or a divisor.
@@ -84,7 +84,7 @@ def make_saturation_exact(module: GraphModule, input_names: Sequence[str]) -> No
     for node in module.graph.nodes:
         twins.setdefault(node.meta.get(SAME_VALUE, node), []).append(node)
     for node in reversed(list(module.graph.nodes)):
-        if is_tensor(operand := _amplified_operand(node)):
+        if is_tensor(operand := amplified_operand(node)):
             sensitive.add(operand)
         if node not in sensitive or (node.target in PRODUCTS and weights & set(node.all_input_nodes)):
             continue

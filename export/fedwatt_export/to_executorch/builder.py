@@ -37,7 +37,7 @@ class Contents(enum.Flag):
     """What a tensor may hold while training goes well. Some fast lowerings do not suit all of it."""
 
     PLAIN = 0
-    NAN = enum.auto()  # from the data, as for a missing target
+    NAN = enum.auto()  # as for a missing target, or from 0 / 0
     INFINITY = enum.auto()  # as in attention's masks
     ROUNDED = enum.auto()  # results of trained weights, which one more rounding does not harm as it would a count
 

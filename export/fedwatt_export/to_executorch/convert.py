@@ -25,7 +25,7 @@ from fedwatt_export.graph import (
     with_results,
 )
 from fedwatt_export.inspection.example import TRACED_BATCH
-from fedwatt_export.passes.saturation import PRODUCTS, exact_loop, make_saturation_exact
+from fedwatt_export.passes.saturation import PRODUCTS, amplified_operand, exact_loop, make_saturation_exact
 from fedwatt_export.to_executorch import memory, portable
 from fedwatt_export.to_executorch.builder import Builder, Contents, Value, size_of
 from fedwatt_export.to_executorch.loops import lowered_loop
@@ -91,6 +91,15 @@ def _contents(arguments: Any) -> Contents:
     return found
 
 
+def _may_be_undefined(node: Node, values: dict[Node, Any]) -> bool:
+    """Return whether a node divides by, or takes the logarithm or a root of, a tensor that varies from step to step."""
+    operand = amplified_operand(node)
+    if not is_tensor(operand) or values[operand].data is not None:
+        return False
+    is_stored = operand.op == "placeholder" and is_static(*values[operand].shape)  # such as a standard deviation
+    return not is_stored
+
+
 def _lowered(net: Builder, operator: Any, out: Any, args: Any, kwargs: Any) -> Any:
     """Add the calls for one operator, and return its result. `out` has the type and shape of that."""
     leaves = tree_leaves((args, kwargs))
@@ -132,6 +141,8 @@ def _lower_node(net: Builder, module: GraphModule, node: Any, values: dict[Node,
         net.ranges.setdefault(out.shape[0], range(net.largest_count(args[0].shape) + 1))
     result = _lowered(net, node.target, out, args, kwargs)
     contents = _contents((args, kwargs))
+    if _may_be_undefined(node, values):
+        contents |= Contents.NAN | Contents.INFINITY
     if node.target in PRODUCTS and Contents.ROUNDED in contents:
         contents = Contents.ROUNDED  # as an infinity or NaN here would spoil the weight's gradient
     for value in tree_leaves(result):

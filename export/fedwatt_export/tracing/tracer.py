@@ -39,6 +39,7 @@ from fedwatt_export.graph import (
 from fedwatt_export.inspection.example import TRACED_BATCH, Example
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.passes.layout import sink_transposes
+from fedwatt_export.passes.missing_values import keep_missing_values
 from fedwatt_export.passes.one_token import narrow_to_picked_token
 from fedwatt_export.passes.range_checks import drop_needless_checks
 from fedwatt_export.passes.saturation import PRODUCTS
@@ -269,5 +270,6 @@ def trace(spec: ModelSpec, function: Callable[..., list[Tensor]], inputs: Sequen
     simplify(module)
     module = split_complex(module, decompositions, attribution.origin)
     drop_needless_checks(module, spec.inputs, spec.labels)
+    keep_missing_values(module, spec.example.columns)
     branches = _branch_batch_sizes(sizes, batch.node.expr), _branch_lengths(sizes, batch.node.expr)
     return Trace(module, noise, columns + len(noise), *branches, attribution)
