@@ -29,6 +29,7 @@ def suffix_of(manifest: Manifest) -> Manifest:
         # For an earlier bundle, the forward pass is all that is known of the suffix's memory.
         train_bytes=prefix.suffix_train_bytes or dict.fromkeys(manifest.train_bytes, prefix.suffix_eval_bytes),
         accumulation=accumulation,
+        executorch_row_bytes=0,  # with a prefix the runtimes share one graph, so `train_bytes` suits both
         eval_operations=prefix.suffix_eval_operations,
         eval_bytes=prefix.suffix_eval_bytes,
         prefix=None,

@@ -199,10 +199,11 @@ def _build(
 
         needs = peak_bytes(steps["executorch"].graphs["momentum"].module)
         max_batch = planned_batch(needs, manifest.max_length, max_batch)
-        manifest = replace(manifest, executorch_max_batch=max_batch)
         batch_sizes.add(max_batch)
+        row_bytes = {}
         for kind, graph in steps["executorch"].graphs.items():
-            files[graph_file("executorch", kind)] = to_executorch(graph, manifest, max_batch)
+            files[graph_file("executorch", kind)], row_bytes[kind] = to_executorch(graph, manifest, max_batch)
+        manifest = replace(manifest, executorch_max_batch=max_batch, executorch_row_bytes=max(row_bytes.values()))
     manifest = replace(manifest, files={name: blob_of(data) for name, data in files.items()} | streamed)
     # The check needs a bundle on disk. It also gives the known answers: PyTorch's results for a few steps on made-up
     # data, by which a device tests its runtime. They are then added to the manifest.

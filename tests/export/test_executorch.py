@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedwatt_agent.runtimes import selection
+from fedwatt_agent.training.step_memory import RUNTIME_BYTES, StepMemory
 from fedwatt_export import export
 from fedwatt_export.decompositions.unfolding import unfolded
 from fedwatt_export.passes import recomputation
@@ -73,6 +74,20 @@ def test_recomputed_activations_train_alike_in_less_memory(tmp_path, monkeypatch
         file = deserialize_pte_binary((tmp_path / "bundle" / graph_file("executorch", "sgd")).read_bytes())
         sizes_bytes.append(sum(file.program.execution_plan[0].non_const_buffer_sizes))
     assert sizes_bytes[1] < 0.8 * sizes_bytes[0]
+
+
+@pytest.mark.slow
+def test_an_agent_counts_the_memory_that_a_program_sets_aside(tmp_path):
+    """A large kernel takes far more memory on ExecuTorch than on ONNX Runtime."""
+    from executorch.exir._serialize._program import deserialize_pte_binary
+
+    layers = nn.Conv2d(2, 4, 1), nn.Conv2d(4, 5, 9, padding=4), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model, example = zoo.classify(nn.Sequential(*layers), 2, 12, 12)
+    bundle = export(model, example, tmp_path / "bundle", runtimes=["onnx", "executorch"], max_batch=32).bundle
+    file = deserialize_pte_binary((bundle.folder / graph_file("executorch", "sgd")).read_bytes())
+    planned_bytes = sum(file.program.execution_plan[0].non_const_buffer_sizes)
+    memory = StepMemory(bundle.manifest, bundle.manifest, LocalConfig(batch_size=2), "executorch")
+    assert planned_bytes < memory.needed_bytes(2, None) - RUNTIME_BYTES < 1.5 * planned_bytes
 
 
 @pytest.mark.slow
@@ -202,6 +217,26 @@ def test_a_program_leaves_its_inputs_alone_and_runs_on_two_threads(exported):
     weights = trainer.weights()
     del trainer
     torch.testing.assert_close(list(map(torch.from_numpy, weights)), state)
+
+
+@pytest.mark.slow
+def test_the_thread_pool_is_resized_only_when_no_trainer_uses_it(exported):
+    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count as thread_count
+
+    bundle, batch = exported("consumer_mlp"), [tensor.numpy() for tensor in zoo.build("consumer_mlp")[1]]
+
+    def started(threads):
+        path = bundle.folder / graph_file("executorch", "sgd")
+        trainer = selection.load("executorch", "cpu", path, bundle.manifest, bundle.frozen(), threads)
+        trainer.start(bundle.initial_weights(), LocalConfig())
+        return trainer
+
+    first, second = started(2), started(3)
+    assert thread_count() == 2
+    assert first.step(batch) == second.step(batch)
+    del first, second
+    started(1)
+    assert thread_count() == 1
 
 
 @pytest.mark.slow

@@ -1,9 +1,13 @@
 """Training on ExecuTorch with XNNPACK. Its Python wheel needs PyTorch, so this module is imported only on use."""
 
+import gc
+import logging
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -17,9 +21,25 @@ from fedwatt_wire.messages import LocalConfig
 
 _LIBRARY = "ExecuTorch"
 _OVERREAD_VALUES = 16  # XNNPACK may read a few bytes past the end of a tensor
+log = logging.getLogger(__name__)
+_pool_users: WeakSet[object] = WeakSet()  # the trainers that hold a pointer to this process's one thread pool
+_pool_lock = threading.Lock()
 
 
-def _use_threads(threads: int) -> None:
+def _join_thread_pool(trainer: object, threads: int) -> None:
+    """Give the pool this many threads, unless another trainer uses it: resizing frees it, and that one would hang."""
+    with _pool_lock:
+        if (current := portable_lib._threadpool_get_thread_count()) != threads:
+            if _pool_users:
+                gc.collect()  # a trainer may be garbage that has not been collected yet
+            if _pool_users:
+                log.warning("ExecuTorch keeps %d threads, not %d, as another trainer shares them", current, threads)
+            else:
+                _resize_thread_pool(threads)
+        _pool_users.add(trainer)
+
+
+def _resize_thread_pool(threads: int) -> None:
     # Resetting the thread pool prints debugging notes straight to standard error, so silence that meanwhile.
     with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
@@ -55,7 +75,7 @@ class ExecuTorchTrainer:
         self._optimizer: Optimizer | None = None  # None while the program's own SGD does the update
         self._file = graph.read_bytes()  # which the program reads for as long as it runs
         with explained(_LIBRARY):
-            _use_threads(threads)
+            _join_thread_pool(self, threads)
             self._step: Any = portable_lib._load_program_from_buffer(self._file).load_method("forward")
         metadata = self._step.method_meta()
         # Any outputs beyond the loss and the weights are momentum buffers.

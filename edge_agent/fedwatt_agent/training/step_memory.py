@@ -174,10 +174,12 @@ class StepMemory:
 
     def _working_bytes(self, rows: int, length: int | None) -> float:
         """Return the memory of a graph's intermediate values. ExecuTorch always plans for its largest batch."""
+        planned_bytes = 0
         if self.runtime == "executorch":
             rows, length = self.manifest.executorch_max_batch or rows, None
+            planned_bytes = self.manifest.executorch_row_bytes * rows  # `train_bytes` may be for ONNX Runtime's graph
         needs = self.manifest.train_bytes[step_kind(self.local)].at(length)
-        return max(needs.fixed - self._tensor_bytes, 0) + needs.per_example * rows
+        return max(max(needs.fixed - self._tensor_bytes, 0) + needs.per_example * rows, planned_bytes)
 
     def _batch_bytes(self, rows: int, length: int | None) -> int:
         """Return the memory of a whole batch's data, and of those of its random numbers that are drawn at once."""

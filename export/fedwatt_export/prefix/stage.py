@@ -136,7 +136,7 @@ def add_prefix(spec: ModelSpec, bundle: Bundle, training: dict[StepKind, Graph],
 
                 suffix = suffix_of(replace(manifest, prefix=described))
                 program = to_executorch(step, suffix, manifest.executorch_max_batch)
-                files[suffix_file(graph_file("executorch", kind))] = program
+                files[suffix_file(graph_file("executorch", kind))] = program.file
     except (UncuttableError, ExportError, GraphError):
         return manifest
     return _with_files(replace(manifest, prefix=described), bundle.folder, files)

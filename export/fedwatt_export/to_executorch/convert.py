@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter, getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -37,6 +37,11 @@ MAX_PLANNED_BYTES = 4 * 2**30
 DEFAULT_MAX_BATCH = 128
 DEFAULT_MAX_SEQUENCES = 32  # the same for a model of free length: the usual local.batch_size
 MAX_FOLDED_VALUES = 2**12  # a larger value that depends only on constants is computed in each step, not stored
+
+
+class Program(NamedTuple):
+    file: bytes
+    row_bytes: int  # the memory that it sets aside, less the weights and momentum, for each row of its largest batch
 
 
 def planned_batch(needs: PerBatch, max_length: int | None, max_batch: int | None) -> int:
@@ -161,8 +166,8 @@ def _lower_graph(net: Builder, module: GraphModule, inputs: Sequence[Value]) -> 
     return [values[node] for node in results_of(module)]
 
 
-def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
-    """Return the `.pte` file for a training graph, with memory planned for batches of up to `max_batch`."""
+def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> Program:
+    """Return the program for a training graph, with memory planned for batches of up to `max_batch`."""
     module = with_results(graph.module, range(len(graph.outputs)))  # a copy, as the next line changes it
     make_saturation_exact(module, graph.inputs)
     rows = value_of(inputs_of(module)[0]).shape[0].node
@@ -173,4 +178,6 @@ def to_executorch(graph: Graph, manifest: Manifest, max_batch: int) -> bytes:
     net.drop_unneeded(list(results.values()))
     outputs = memory.separate_outputs(net, results, inputs)
     copied = [value for name, value in inputs.items() if name.startswith("d") or name in HYPERPARAMETERS]
-    return serialised(net, memory.plan(net, copied, outputs), list(inputs.values()), outputs)
+    plan = memory.plan(net, copied, outputs)
+    working_bytes = plan.size_bytes - sum(net.largest_count(x.shape) * x.dtype.itemsize for x in outputs)
+    return Program(serialised(net, plan, list(inputs.values()), outputs), math.ceil(working_bytes / max_batch))
