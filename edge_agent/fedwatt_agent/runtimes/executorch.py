@@ -4,7 +4,8 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -26,27 +27,27 @@ _pool_users: WeakSet[object] = WeakSet()  # the trainers that hold a pointer to 
 _pool_lock = threading.Lock()
 
 
-def _join_thread_pool(trainer: object, threads: int) -> None:
-    """Give the pool this many threads, unless another trainer uses it: resizing frees it, and that one would hang."""
-    with _pool_lock:
-        if (current := portable_lib._threadpool_get_thread_count()) != threads:
-            if _pool_users:
-                gc.collect()  # a trainer may be garbage that has not been collected yet
-            if _pool_users:
-                log.warning("ExecuTorch keeps %d threads, not %d, as another trainer shares them", current, threads)
-            else:
-                _resize_thread_pool(threads)
-        _pool_users.add(trainer)
-
-
-def _resize_thread_pool(threads: int) -> None:
-    # Resetting the thread pool prints debugging notes straight to standard error, so silence that meanwhile.
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Discard what is written straight to standard error, as the thread pool's debugging notes are."""
     with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(nowhere.fileno(), 2)
         try:
-            portable_lib._unsafe_reset_threadpool(threads)
+            yield
         finally:
             os.dup2(stderr.fileno(), 2)
+
+
+def _join_thread_pool(trainer: object, threads: int) -> None:
+    """Give the pool this many threads, unless another trainer uses it: resizing frees it, and that one would hang."""
+    with _pool_lock, _silenced():
+        if _pool_users and portable_lib._threadpool_get_thread_count() != threads:
+            gc.collect()  # a trainer may be garbage that has not been collected yet
+        if not _pool_users:
+            portable_lib._unsafe_reset_threadpool(threads)
+        _pool_users.add(trainer)
+    if (current := portable_lib._threadpool_get_thread_count()) != threads:
+        log.warning("ExecuTorch keeps %d threads, not %d, as other trainers may share them", current, threads)
 
 
 def _copied(array: Array) -> torch.Tensor:
