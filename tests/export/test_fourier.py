@@ -1,7 +1,5 @@
 """Fourier transforms and complex arithmetic against PyTorch, with their gradients."""
 
-import random
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -12,17 +10,12 @@ from torch.nn import functional as F
 from fedwatt_export import ExportError, export
 from tests.support import zoo
 from tests.support.steps import SideBySide
-from tests.support.traced import assert_as_in_pytorch, converted
+from tests.support.traced import assert_as_in_pytorch, converted, seeded
 from tests.support.zoo import Fn
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WINDOWS = torch.hann_window, torch.hamming_window, torch.blackman_window, torch.bartlett_window, torch.kaiser_window
-
-
-def seeded(seed):
-    torch.manual_seed(seed)
-    return random.Random(seed)
 
 
 def as_complex(x):
@@ -105,6 +98,26 @@ def test_unfold_and_padding(seed):
     amounts, mode = [pick.randint(0, 5) for _ in range(4)], ("reflect", "replicate", "circular")[seed % 3]
     settings = pick.choice([1, 2, 3, -1]), pick.randint(1, 6), pick.randint(1, 7)
     assert_as_in_pytorch(lambda x: F.pad(x, amounts, mode).unfold(*settings), torch.randn(3, 6, 7, 19))
+
+
+@slow
+@pytest.mark.parametrize("seed", range(4))
+def test_frames_cut_by_as_strided(seed):
+    pick = seeded(seed)
+    size, step, count = pick.randint(1, 8), pick.randint(1, 5), pick.randint(1, 4)
+
+    def frames(x):
+        x = (x * 2, x[:, 0, 3:], x[..., ::2], x.mT.contiguous().mT)[seed]
+        return x.as_strided((*x.shape[:-1], count, size), (*x.stride()[:-1], step * x.stride(-1), x.stride(-1)))
+
+    assert_as_in_pytorch(frames, torch.randn(3, 2, 50))
+
+
+@slow
+def test_as_strided_across_rows_is_refused(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x.as_strided((len(x), 2, 2), (2, 2, 1)).flatten(1)))
+    with pytest.raises(ExportError, match=r"layer '1' .*as_strided"):
+        export(model, (torch.randn(8, 4), torch.arange(8) % 4), tmp_path / "bundle")
 
 
 @slow

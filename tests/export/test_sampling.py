@@ -1,7 +1,6 @@
 """Pools with indices, unpooling, grid sampling, scans and ranks against PyTorch, with their gradients."""
 
 import itertools
-import random
 
 import numpy as np
 import pytest
@@ -13,15 +12,10 @@ from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_export.tracing.noise import ExplicitNoise
 from tests.support import zoo
 from tests.support.steps import SideBySide
-from tests.support.traced import assert_as_in_pytorch
+from tests.support.traced import assert_as_in_pytorch, seeded
 from tests.support.zoo import Fn
 
 pytestmark = pytest.mark.slow
-
-
-def seeded(seed):
-    torch.manual_seed(seed)
-    return random.Random(seed)
 
 
 def with_ties(*shape):
@@ -77,6 +71,28 @@ def test_grid_sample(axes, mode, padding):
     assert_as_in_pytorch(lambda *both: [F.grid_sample(*both, mode, padding, align) for align in (False, True)], x, grid)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_a_point_that_is_not_finite_affects_only_its_own_sample(mode, padding):
+    seeded(0)
+    x, grid = torch.randn(3, 2, 4, 5), torch.randn(3, 2, 2, 2)
+    grid[:, 0, 0, 0] = grid[:, 1, 1, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+
+    def warped(x, grid):
+        # With the other kinds of padding, PyTorch's own backward pass crashes the process on NaN.
+        return F.grid_sample(x if padding == "zeros" else x.detach(), grid.detach(), mode, padding, False)
+
+    assert_as_in_pytorch(warped, x, grid)
+
+
+def test_a_missing_pixel_on_the_border_does_not_reach_points_outside():
+    seeded(0)
+    depth = torch.randn(3, 1, 4, 5).index_fill(2, torch.tensor(0), torch.nan)
+    assert_as_in_pytorch(
+        lambda x, grid: F.grid_sample(x, grid.detach(), align_corners=False), depth, with_ties(3, 4, 4, 2) + 0.1
+    )
+
+
 @pytest.mark.parametrize(("sizes", "align_corners"), [((5, 7), False), ((4, 3), True), ((3, 1, 4), False)])
 def test_affine_grid(sizes, align_corners):
     seeded(0)
@@ -99,6 +115,35 @@ def test_scans(seed):
         return x.cumprod(dim), (x > -1).cumprod(dim), x.logcumsumexp(dim), *x.cummax(dim), *x.cummin(dim)
 
     assert_as_in_pytorch(scans, with_ties(3, pick.randint(1, 9), pick.randint(2, 9)))
+
+
+def test_scans_of_masked_and_missing_values():
+    seeded(0)
+    masked, missing = torch.randn(2, 3, 6)
+    masked[0, 3:] = masked[1, 1:3] = masked[2, :2] = -torch.inf
+    missing[0, 2] = missing[1, 0] = missing[1, 4] = torch.nan
+
+    def scans(masked, missing):
+        # PyTorch's gradient is NaN for a leading -inf, so the last row gets none.
+        has_gradient = masked[:, :1] > -torch.inf
+        return masked.where(has_gradient, masked.detach()).logcumsumexp(1), *missing.cummax(1), *missing.cummin(1)
+
+    assert_as_in_pytorch(scans, masked, missing)
+
+
+def test_scans_along_the_batch():
+    seeded(0)
+    assert_as_in_pytorch(lambda x: (x.cumprod(0), *x.cummax(0)), with_ties(11, 3) + 0.5)
+
+
+def test_the_cox_loss_trains_at_any_batch_size(tmp_path):
+    def cox_loss(risk, days):
+        risk = risk[days.argsort(descending=True), 0]
+        return (risk.logcumsumexp(0) - risk).mean()
+
+    seeded(0)
+    x, days = torch.randn(70, 4), torch.rand(70)
+    SideBySide(tmp_path, nn.Linear(4, 1, bias=False), (x[:8], days[:8]), cox_loss).assert_same(x, days)
 
 
 @pytest.mark.parametrize("seed", range(3))

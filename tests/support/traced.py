@@ -1,5 +1,7 @@
 """A function of tensors, traced and run on ONNX Runtime beside PyTorch. It is several times quicker than an export."""
 
+import random
+
 import numpy as np
 import onnxruntime
 import torch
@@ -9,6 +11,12 @@ from fedwatt_export.inspection.example import Example
 from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.to_onnx.convert import to_onnx
 from fedwatt_export.tracing.tracer import trace
+
+
+def seeded(seed):
+    """Seed PyTorch, and return a generator for shapes and settings."""
+    torch.manual_seed(seed)
+    return random.Random(seed)
 
 
 class _Placeholder(nn.Linear):

@@ -165,10 +165,8 @@ def inverse_real_dft(z: Tensor, length: int) -> Tensor:
         return inverse_dft(torch.constant_pad_nd(doubled, (0, 0, 0, length - len(bins)))).real
     (*matrices, last), places = _stages(length, z.dtype.to_real(), is_real=True)
     # For each row that the last stage gives: the row of `_stacked_parts` that belongs there, and how often it counts.
-    sources, weights = (
-        np.full((len(last) * last.shape[1] // 2, 2), PADDING),
-        np.zeros((len(last) * last.shape[1] // 2, 2)),
-    )
+    pairs = len(last) * last.shape[1] // 2  # of rows, a real and an imaginary one
+    sources, weights = np.full((pairs, 2), PADDING), np.zeros((pairs, 2))
     sources[places], weights[places] = bins[:, None] + [0, z.shape[0]], counts[:, None]
     last = last * torch.tensor(weights.reshape(len(last), -1, 1), dtype=last.dtype)
     parts = take(_stacked_parts(z), 0, sources.ravel())

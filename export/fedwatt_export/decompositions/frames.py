@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from fedwatt_export.decompositions.gather import Positions, collect, select
 from fedwatt_export.decompositions.registry import decomposes, decomposes_layer
@@ -46,6 +47,22 @@ def overlap_add(frames: Tensor, shape: Sizes, dim: int, size: int, step: int) ->
     parts = _resized(frames.movedim(-1, dim + 1), dim + 1, blocks.shape[1] * step)
     parts = parts.flatten(dim, dim + 1).unflatten(dim, (blocks.size, step))
     return _resized(collect(parts, dim, blocks, int(blocks.max()) + 1).flatten(dim, dim + 1), dim, shape[dim])
+
+
+@decomposes_layer(aten.as_strided.default)
+def strided_frames(x: Tensor, shape: Sizes, strides: Sizes, offset: int | None = None) -> Any:
+    """Write `as_strided` as `unfold` where it cuts the last dimension into frames, as Kaldi-style front ends do.
+
+    Any other use depends on how `x` lies in memory, which differs on a device.
+    """
+    if offset is not None or not 0 < x.ndim == len(shape) - 1 or not is_static(*shape[-2:], *strides[-2:]):
+        return NotImplemented
+    count, size, step = shape[-2], shape[-1], strides[-2] // max(strides[-1], 1)
+    framed = [*x.shape[:-1], count, size], [*x.stride()[:-1], step * x.stride(-1), x.stride(-1)]
+    is_framing = statically_known_true(sym_eq((list(shape), list(strides)), framed))
+    if not is_framing or min(count, size, step) < 1 or (count - 1) * step + size > x.shape[-1]:
+        return NotImplemented
+    return x.unfold(-1, size, step).narrow(-2, 0, count)
 
 
 @decomposes_layer(aten.conv1d.default)

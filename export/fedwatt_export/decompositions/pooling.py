@@ -115,17 +115,26 @@ def _window_mean(x: Tensor, dim: int, taps: Positions, divisors: Positions) -> T
     return take(x, dim, taps).sum(dim) * torch.tensor(1 / divisors, dtype=x.dtype).reshape(along_dim)
 
 
+def _pixels_first(x: Tensor, axes: int) -> Tensor:
+    """Move the last `axes` dimensions to the front, and add a batch dimension if `x` has none."""
+    return gather.pixels_first(x if x.ndim == axes + 2 else x[None])
+
+
+def _pixels_last(y: Tensor, like: Tensor) -> Tensor:
+    """Undo `_pixels_first`, for a result with as many dimensions as `like`."""
+    y = gather.pixels_last(y)
+    return y if y.ndim == like.ndim else y[0]
+
+
 def _pool(x: Tensor, reducers: Sequence[Callable[[Tensor, int], Tensor]]) -> Tensor:
     """Pool `x` with one reducer for each pooled axis. `reducer(tensor, dim)` pools a tensor along one dimension.
 
     The last axis goes first, so that ties are broken as in PyTorch.
     """
-    missing = len(reducers) + 2 - x.ndim  # 1 if `x` has no batch dimension; one is then added here and removed below
-    # The pooled axes are moved to the front, so that reducer number `dim` works on dimension `dim`.
-    y = gather.pixels_first(x[(None,) * missing])
+    y = _pixels_first(x, len(reducers))  # so that reducer number `dim` works on dimension `dim`
     for dim in reversed(range(len(reducers))):
         y = reducers[dim](y, dim)
-    return gather.pixels_last(y)[(0,) * missing]
+    return _pixels_last(y, x)
 
 
 def _max_pool(x: Tensor, tables: Sequence[Positions]) -> Tensor:
@@ -141,13 +150,13 @@ def _max_indices(x: Tensor, tables: Sequence[Positions]) -> Tensor:
 
     The comparisons are those of `_window_max`, so the graph makes them only once.
     """
-    missing, sizes = len(tables) + 2 - x.ndim, x.shape[-len(tables) :]
+    sizes = x.shape[-len(tables) :]
     dtype = torch.float32 if math.prod(sizes) <= 2**24 else torch.int64  # floats have faster kernels, while exact
-    y = gather.pixels_first(x.detach()[(None,) * missing])
+    y = _pixels_first(x.detach(), len(tables))
     indices = gather.pixels_first(torch.arange(math.prod(sizes), dtype=dtype).reshape(1, 1, *sizes))
     for dim in reversed(range(len(tables))):
         y, indices = _window_argmax(y, indices, dim, tables[dim])
-    return gather.pixels_last(indices.expand(y.shape).long())[(0,) * missing]
+    return _pixels_last(indices.expand(y.shape).long(), x)
 
 
 def _adaptive_windows(size: int, count: int) -> Positions:
@@ -238,15 +247,13 @@ def max_unpool(x: Tensor, indices: Tensor, sizes: Sizes, *_geometry: Sizes) -> T
     Overlapping windows may name one index several times. As in PyTorch, the last value stays on a CPU and any of them
     on a GPU, and all of them get that pixel's gradient.
     """
-    missing = len(sizes) + 2 - x.ndim
-    values, at = (gather.pixels_first(each[(None,) * missing]).flatten(0, len(sizes) - 1) for each in (x, indices))
+    values, at = (_pixels_first(each, len(sizes)).flatten(0, len(sizes) - 1) for each in (x, indices))
     pixels = values.new_zeros(math.prod(sizes), *values.shape[1:]).scatter(0, at, values)
-    return gather.pixels_last(pixels.unflatten(0, sizes))[(0,) * missing]
+    return _pixels_last(pixels.unflatten(0, sizes), x)
 
 
 @checks(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def _unpooled_indices(check: RangeChecker, x: Tensor, indices: Tensor, sizes: Sizes, *geometry: Sizes) -> Arguments:
-    missing = len(sizes) + 2 - x.ndim
     # The check reads the layout that pooling gives and unpooling takes, so that it adds no transposes.
-    checked = check.index(gather.pixels_first(indices[(None,) * missing]), math.prod(sizes))
-    return x, gather.pixels_last(checked)[(0,) * missing], sizes, *geometry
+    checked = check.index(_pixels_first(indices, len(sizes)), math.prod(sizes))
+    return x, _pixels_last(checked, x), sizes, *geometry
