@@ -150,6 +150,15 @@ def test_a_pool_far_larger_than_its_input_gathers_no_padding():
 
 
 @pytest.mark.slow
+def test_layer_norm_over_the_channels_keeps_the_tile_order():
+    torch.manual_seed(0)
+    norm = Fn(lambda x, layer: layer(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), nn.LayerNorm(4))
+    layers = nn.Conv2d(3, 4, 1), norm, nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.SiLU()
+    graph = assert_same_step(*classify(nn.Sequential(*layers, *vision.pooled(nn.Linear(4, 5))), 3, 16, 24))
+    assert count(graph, channels_first.reorder) == 1  # for the image itself
+
+
+@pytest.mark.slow
 def test_every_transpose_of_four_axes():
     def permuted(order):
         return Fn(lambda x: x.permute(order).flatten().cumsum(0).mul(1e-3).reshape(x.shape))

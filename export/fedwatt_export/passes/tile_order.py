@@ -67,6 +67,8 @@ def _rewritten(node: Any) -> Any:
     dims = (rest[0] if rest else None) if node.target in REDUCTIONS else None
     if isinstance(dims, list | tuple) and {dim % rank for dim in dims} >= set(range(1, rank - 1)):
         return insert(node, node.target, stored, *rest, **node.kwargs)
+    if isinstance(dims, list | tuple) and list(dims) == [0] and value_of(node).ndim == rank:  # as in LayerNorm
+        return insert(node, reorder, insert(node, node.target, stored, *rest, **node.kwargs), tile, False)
     if node.target in (aten.cat.default, aten.slice.Tensor) and (rest or [0])[0] % rank == 0:  # along the channels
         operand = [_in_order(node, part, tile) for part in parts] if node.target is aten.cat.default else stored
         return insert(node, reorder, insert(node, node.target, operand, *rest, **node.kwargs), tile, False)
