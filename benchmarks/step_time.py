@@ -8,7 +8,7 @@ its own, and they take turns. Time is divided by the fastest PyTorch's, and memo
 has an agent's imports and allocator settings, and has passed the known-answer check.
 
 ONNX Runtime keeps its working memory between steps, whereas glibc makes PyTorch get much of it from the system again.
-So once their peak memory has been read, the two tuned PyTorch processes keep their heap too.
+So once the peak memory has been read, PyTorch is told to keep its heap too, and all sides are timed a second time.
 
 The share of the matrix-product rate counts three times the forward pass's products, done the direct way. So Winograd's
 method can take it above 100%.
@@ -41,8 +41,7 @@ SMALL_CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
 DEFAULT_BATCH = 16
 LR = 1e-4
 M_MMAP_MAX = -4  # the number of this setting in glibc's malloc.h
-MEMORY_TURNS, TURNS, TURN_S = 2, 7, 0.25
-HEADER = "Model, Batch, Eager ms, Fastest, Its ms, Time, Share of the rate, PyTorch MB, Memory, ExecuTorch / eager"
+TURNS, TURN_S = 5, 0.25
 _steps: list[Callable[[], object]] = []  # in each side's process, its step
 
 
@@ -96,6 +95,15 @@ def take_turn() -> list[float]:
     return times_s
 
 
+def medians_s(processes: dict[str, ProcessPoolExecutor]) -> dict[str, float]:
+    """Let the sides take turns, and return the median time of each one's steps."""
+    times_s: dict[str, list[float]] = {side: [] for side in processes}
+    for _ in range(TURNS):
+        for side, process in processes.items():
+            times_s[side] += process.submit(take_turn).result()
+    return {side: statistics.median(values) for side, values in times_s.items()}
+
+
 def product_rate(threads: int) -> float:
     """Return the most operations a second that PyTorch or NumPy reaches in a large matrix product."""
     import torch
@@ -124,7 +132,7 @@ def step_operations(model, x) -> int:
     return 3 * counter.get_total_flops()
 
 
-def measure(name: str, size: int, folder: Path, peers: list[str], threads: int) -> list[object]:
+def measure(name: str, size: int, folder: Path, peers: list[str], threads: int, rate: float) -> dict[str, object]:
     from fedwatt_export import export
     from fedwatt_export.inspection.example import Example
 
@@ -133,34 +141,30 @@ def measure(name: str, size: int, folder: Path, peers: list[str], threads: int) 
         is_small = any(case.startswith(f"{name}:") for case in SMALL_CASES)
         export(model, example, folder, loss_fn, runtimes=["onnx", "executorch"][: 1 + is_small], progress=False)
     runtimes, tensors = Bundle.open(folder).manifest.runtimes, Example(example).batch(size)
-    times_s, peaks_mb = {side: [] for side in (*peers, *runtimes)}, {}
     with ExitStack() as stack:
         processes, batch, spawn = {}, [each.numpy() for each in tensors], multiprocessing.get_context("spawn")
-        for side in times_s:
+        for side in *peers, *runtimes:
             start, source = (start_pytorch, name) if side in peers else (start_fedwatt, folder)
             processes[side] = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (side, source, batch, threads)))
-        for side, process in processes.items():
-            for _ in range(MEMORY_TURNS):
-                process.submit(take_turn).result()
-            peaks_mb[side] = process.submit(peak_mb).result()
-            if side in peers and side != "eager":
-                process.submit(keep_heap).result()
-        for _ in range(TURNS):
-            for side, process in processes.items():
-                times_s[side] += process.submit(take_turn).result()
-    took_s = {side: statistics.median(values) for side, values in times_s.items()}
+        took_s = medians_s(processes)
+        peaks_mb = {side: process.submit(peak_mb).result() for side, process in processes.items()}
+        for side in peers:
+            processes[side].submit(keep_heap).result()
+        with_heap_s = medians_s(processes)
     best, least_mb = min(peers, key=took_s.get), min(map(peaks_mb.get, peers))
-    share = step_operations(model, tensors[0]) / took_s["onnx"] / product_rate(threads)
-    return [
-        *(name, size, f"{took_s['eager'] * 1000:.4g}", best, f"{took_s[best] * 1000:.4g}"),
-        *(
-            f"{took_s['onnx'] / took_s[best]:.2f}",
-            f"{share:.0%}",
-            round(least_mb),
-            f"{peaks_mb['onnx'] / least_mb:.2f}",
-        ),
-        f"{took_s['executorch'] / took_s['eager']:.2f}" if "executorch" in took_s else "",
-    ]
+    return {
+        "Model": name,
+        "Batch": size,
+        "Eager ms": f"{took_s['eager'] * 1000:.4g}",
+        "Fastest": best,
+        "Its ms": f"{took_s[best] * 1000:.4g}",
+        "Time": f"{took_s['onnx'] / took_s[best]:.2f}",
+        "With its heap kept": f"{with_heap_s['onnx'] / min(map(with_heap_s.get, peers)):.2f}",
+        "Share of the rate": f"{step_operations(model, tensors[0]) / took_s['onnx'] / rate:.0%}",
+        "PyTorch MB": round(least_mb),
+        "Memory": f"{peaks_mb['onnx'] / least_mb:.2f}",
+        "ExecuTorch / eager": f"{took_s['executorch'] / took_s['eager']:.2f}" if "executorch" in took_s else "",
+    }
 
 
 if __name__ == "__main__":
@@ -173,11 +177,13 @@ if __name__ == "__main__":
     parser.add_argument("--no-compile", action="store_true", help="saves minutes for each large model")
     args = parser.parse_args()
     sides = ["eager", "channels-last", "compiled"][: 2 if args.no_compile else 3]
-    print(f"A matrix product runs at {product_rate(args.threads) / 1e9:.0f} GFLOP/s.\n")
-    print(f"| {HEADER.replace(',', ' |')} |\n{'|---' * len(HEADER.split(','))}|")
+    best_rate = product_rate(args.threads)
+    print(f"A matrix product runs at {best_rate / 1e9:.0f} GFLOP/s.\n")
     with tempfile.TemporaryDirectory() as scratch:
-        for case in args.cases:
+        for index, case in enumerate(args.cases):
             model_name, _, rows = case.partition(":")
             bundle = (args.bundles or Path(scratch)) / model_name
-            cells = measure(model_name, int(rows or DEFAULT_BATCH), bundle, sides, args.threads)
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
+            cells = measure(model_name, int(rows or DEFAULT_BATCH), bundle, sides, args.threads, best_rate)
+            if index == 0:
+                print(f"| {' | '.join(cells)} |\n{'|---' * len(cells)}|")
+            print(f"| {' | '.join(map(str, cells.values()))} |", flush=True)
