@@ -93,7 +93,7 @@ LAYERS = {
             nn.Conv2d(6, 6, 5, 2, 2, groups=6),
             nn.Conv2d(6, 2, 4, padding="same"),
             nn.Conv2d(6, 2, 7, 3, 5),
-            nn.Sequential(nn.Upsample(30), nn.Conv2d(6, 2, 5, 1, 2, bias=False)),  # too large to unfold
+            nn.Sequential(nn.Upsample(36), nn.Conv2d(6, 2, 5, 1, 2, bias=False)),  # too large to unfold
             nn.Conv2d(6, 8, (9, 10)),
             *(nn.Conv2d(6, 6, 3, padding=(1, 2), padding_mode=mode) for mode in ("reflect", "replicate", "circular")),
             nn.ConvTranspose2d(6, 3, 3),

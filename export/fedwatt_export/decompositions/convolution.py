@@ -40,7 +40,7 @@ from fedwatt_export.decompositions.zero_padding import before_padding
 from fedwatt_export.graph import Geometry, Sizes, aten, is_static
 
 MIN_WINOGRAD_CHANNELS = 16  # with fewer, the transforms cost more than they save
-MAX_PATCH_GROWTH = 4  # im2col's patches may take this many times the memory of the layer's input or output
+MAX_PATCH_GROWTH = 10  # im2col's patches may take this many times the memory of the layer's input or output
 SMALL_LAYER = 2**14  # for that limit, a smaller input or output counts as this many values for each example
 
 
