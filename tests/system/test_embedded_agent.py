@@ -161,7 +161,7 @@ def test_an_app_that_ends_without_stopping_its_agent_does_not_wait_for_the_sessi
     (fleet.folder / "app.py").write_text(
         "import fedwatt, logging, sys, threading\n"
         "is_training = threading.Event()\n"
-        "log = logging.getLogger('fedwatt_agent.service.worker')\n"
+        "log = logging.getLogger('fedwatt_agent.service.trainers')\n"
         "log.setLevel('INFO')\n"
         "log.addFilter(lambda _: is_training.set())\n"
         "fedwatt.Agent('a.npz', broker=sys.argv[-1], state='state', threads=1).start()\n"

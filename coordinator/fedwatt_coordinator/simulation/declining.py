@@ -24,7 +24,7 @@ def _counted_rows(data: Examples, manifest: Manifest) -> int:
 
 def warn_of_memory(task: Task, world: World) -> None:
     """Warn if devices with the task's `simulation.memory_mb` would decline. One that splits its steps gets the same."""
-    if not task.simulation.memory_mb:
+    if not task.simulation or not task.simulation.memory_mb:
         return
     whole, reasons = world.bundle.manifest, []
     manifest = suffix_of(whole) if whole.prefix else whole
