@@ -80,7 +80,8 @@ class EagerTrainer:
         """Return the loss on `batch`, which holds the inputs, the target, and then the random numbers to use."""
         count = len(self._manifest.columns)
         columns = [torch.tensor(array) for array in batch[:count]]
-        with ExplicitNoise(batch[count:]):
+        # The mode calls Python for each operator, which makes PyTorch's GRU over a long sequence several times slower.
+        with ExplicitNoise(batch[count:]) if batch[count:] else nullcontext():
             return self._spec.run(columns)[0]
 
 
