@@ -35,16 +35,16 @@ def _alignments(candidate: Classifier, positions: int, labels: int) -> Iterator[
 def candidates(index: int, scores: Tensor, perturbed: list[Tensor], target: Tensor) -> Iterator[Classifier]:
     """Yield every way in which `scores`, the output's tensor at `index`, might classify. The likelier come first.
 
-    `target` is the batch of labels, `y`. `perturbed` are the same tensor as `scores` for a larger batch and other
+    `target` is the batch of labels, `y`. `perturbed` are the same tensor as `scores` for another batch size and other
     weights. They reveal its batch axis, and whether it always holds probabilities.
     """
     sizes = zip(scores.shape, perturbed[0].shape, strict=False)
-    # The batch axis is the one that grows with the batch. Scores that cannot be divided among the rows along exactly
+    # The batch axis is the one that changes with the batch. Scores that cannot be divided among the rows along exactly
     # one such axis are not predictions for those rows.
-    grown = [axis for axis, (size, larger) in enumerate(sizes) if size != larger]
-    if len(grown) != 1 or scores.shape[grown[0]] % len(target):
+    changed = [axis for axis, (size, other) in enumerate(sizes) if size != other]
+    if len(changed) != 1 or scores.shape[changed[0]] % len(target):
         return
-    batch_axis, samples = grown[0], (scores, *perturbed)
+    batch_axis, samples = changed[0], (scores, *perturbed)
     # These count the scores and the label values of one row.
     row_size, labels = scores.numel() // len(target), target[0].numel()
     # The classes may lie along axis 1 or the last axis. An axis along which the scores always sum to 1 is preferred.

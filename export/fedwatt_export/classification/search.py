@@ -75,19 +75,20 @@ def _search_own_loss(runner: ModelRunner, in_model: bool) -> Classifier | None:
 
 
 def _perturbed_tensors(runner: ModelRunner, sign: int, run: _Run) -> list[Tensor]:
-    """Call `run` on a larger batch and on weights far from the initial ones.
+    """Call `run` on a batch of another size, and on weights far from the initial ones.
 
-    The larger batch shows which axis is the batch's. The weights show whether the scores are always probabilities.
+    The size shows which axis is the batch's. The weights show whether the scores are always probabilities.
     `sign`, 1 or -1, is the direction in which the weights move.
     """
     state, generator = runner.fresh_state(training=False), torch.Generator().manual_seed(0)
+    rows = 2 if runner.example.has_large_rows else TRACED_BATCH + 1
     with torch.no_grad(), state.active():
         for name in runner.trained:
             state.tensors[name] += 3 * sign * torch.randn(state.tensors[name].shape, generator=generator)
         with suppress(Exception):  # a model may reject such values, and then runs on its initial weights
-            return run(runner.example.batch(TRACED_BATCH + 1))
+            return run(runner.example.batch(rows))
     with runner.fresh_state(training=False).active():
-        return [tensor.detach() for tensor in run(runner.example.batch(TRACED_BATCH + 1))]
+        return [tensor.detach() for tensor in run(runner.example.batch(rows))]
 
 
 def _find_heads(runner: ModelRunner, probe: LossProbe, indices: range, run: _Run) -> list[Head]:
