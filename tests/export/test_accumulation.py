@@ -35,6 +35,11 @@ def masked_mean(output, y):
     return ((output - y).square() * (y > 0)).sum() / ((y > 0).sum() + 1e-3)
 
 
+def with_hinge(partners):
+    """Return a loss that compares each row with another, by a term that is 0 on most data."""
+    return lambda output, y: F.mse_loss(output, y) + F.relu((output - partners(output)).square() - 1e3).mean()
+
+
 class ClipsGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, grad: grad.clamp(-100, 100))
@@ -52,6 +57,7 @@ EXACT = {
     "mean and a constant": (lambda output, y: F.mse_loss(output, y) + 0.5 * output.abs().mean(0).sum() + 1, numbers),
     "masked mean": (masked_mean, numbers),
     "selection": (lambda output, y: F.l1_loss(output[y > 0], y[y > 0]), numbers),
+    "each row looks itself up": (lambda output, y: output[torch.arange(len(y)), y.argmax(1)].square().mean(), numbers),
     "over the batch size": (lambda output, y: (output - y).square().sum() * (1 / y.max()) / len(y), numbers),
 }
 UNEVEN = {
@@ -64,6 +70,8 @@ NOT_EXACT = {
     "faint batch statistics": lambda output, y: F.mse_loss(output + 1e-6 * output.mean(0), y),
     "pairs of rows": lambda output, y: (output @ y.T).logsumexp(1).mean(),
     "rows reversed": lambda output, y: F.mse_loss(output.flip(0), y),
+    "hinge on reversed rows": with_hinge(lambda output: output.flip(0)),
+    "hinge on the next row": with_hinge(lambda output: output[(torch.arange(len(output)) + 1) % len(output)]),
     "divisor from the output": lambda output, y: (output - y).square().sum() / (output > -1e6).sum(),
     "clipped gradient": lambda output, y: F.mse_loss(ClipsGradient.apply(output), y),
     "centred gradient": lambda output, y: F.mse_loss(CentresGradient.apply(output), y),

@@ -40,6 +40,22 @@ def _depends_on_rows(size: Any) -> bool:
     return hasattr(size, "node") and bool(row_symbols(size))
 
 
+def _moves_row_numbers(node: Any) -> bool:
+    """Return whether a value that comes from the rows' numbers may point at other rows, as that of `x.flip(0)` does.
+
+    For each row to look itself up, it takes only their count from 0, a stride, the row's own index along another axis,
+    and the test for a negative index.
+    """
+    name, numbers = _name(node), [each for each in node.args if isinstance(each, int)]
+    if name == "arange":
+        return numbers not in ([0], [0, 1])
+    if name == "add":
+        return any(numbers)
+    if name == "mul":
+        return any(number < 1 for number in numbers)
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and name not in ("lt", "where", "clone")
+
+
 class _Analysis:
     """Sorts the values of a graph whose first `columns` inputs are the batch. It adds nodes for the divisors."""
 
@@ -168,6 +184,7 @@ def find_divisors(module: GraphModule, columns: int, frozen: Iterable[Node]) -> 
     The graph's first `columns` inputs are the batch. Of the others, only the `frozen` ones may go into a divisor.
     """
     (loss,) = results_of(module)
-    if loss in from_row_numbers(module):
+    numbered = from_row_numbers(module)
+    if loss in numbered or any(map(_moves_row_numbers, numbered)):
         return None
     return list(_Analysis(module, columns, frozen).divisors(loss) or ()) or None
