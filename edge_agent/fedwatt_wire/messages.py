@@ -244,13 +244,18 @@ class PersonalScores:
     """How the final model did on one device's held-out rows. Each score is None if the device has too few of them.
 
     `as_received` is that of the global model. `with_local` is with the device's local tensors, if it has any, and
-    `fine_tuned` is after fine-tuning, if there was any. `undone` says why the device has no such model.
+    `fine_tuned` is after fine-tuning, if there was any. `undone` says why the device did not keep that model.
+    `lacks_memory` says that it could not train one.
     """
 
     as_received: Score | None = None
     with_local: Score | None = None
     fine_tuned: Score | None = None
-    undone: Literal["diverged", "worse", "memory"] | None = None
+    undone: Literal["diverged", "worse"] | None = None
+    lacks_memory: bool = False  # a field of its own, as an earlier coordinator drops an offer with an unknown `undone`
+
+
+omit_if_default(PersonalScores, "lacks_memory")
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,13 @@ def test_impossible_scores_are_left_out(mlp_bundle, tmp_path, caplog):
     assert "a: its personal scores are left out" in caplog.text
 
 
+def test_a_device_that_lacked_the_memory_to_fine_tune_is_counted(mlp_bundle, tmp_path):
+    with closing(ServedRun(Task(mlp_bundle.folder, personal={"epochs": 1}), tmp_path)) as run:
+        personal_scores.record(run, "tag", "a", PersonalScores(lacks_memory=True))
+        run.db.commit()
+    assert summarise(tmp_path)["personal"]["memory"] == 1
+
+
 def test_an_empty_table_gives_the_spread_of_plain_fedavg(lab, shards):
     plain, empty = (simulate(lab, personal, local={"holdout": 0.2}) for personal in (None, {}))
     assert [point["sha256"] for point in plain["curve"]] == [point["sha256"] for point in empty["curve"]]

@@ -22,4 +22,5 @@ def record(run: Run, tag: str, device: str, scores: PersonalScores) -> None:
     by_model = {"global": scores.as_received, "local": scores.with_local, "personal": own}
     metrics = {model: metrics_of([score], run.parts.metrics) for model, score in by_model.items() if score}
     count = scores.as_received.count if scores.as_received else 0
-    run.db.set_personal_scores(device, run.latest.version, tag, count, metrics, scores.undone)
+    undone = "memory" if scores.lacks_memory else scores.undone
+    run.db.set_personal_scores(device, run.latest.version, tag, count, metrics, undone)

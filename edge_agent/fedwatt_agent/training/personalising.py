@@ -56,14 +56,14 @@ def personalise(
             scores = replace(scores, undone="diverged")
         except TooLittleMemoryError as error:
             log.warning("%s: fine-tuning is %s", session.device, error)
-            scores = replace(scores, undone="memory")
+            scores = replace(scores, lacks_memory=True)
         if fine_tuned:
             scores = replace(scores, fine_tuned=scored(fine_tuned))
             if is_clearly_worse(scores.fine_tuned, scores.with_local or scores.as_received):
                 scores = replace(scores, undone="worse")
             else:
                 weights = fine_tuned
-        if scores.undone in ("diverged", "worse"):
+        if scores.undone:
             cause = "diverged" if scores.undone == "diverged" else "made the model clearly worse"
             log.warning("%s: fine-tuning %s, and is undone; lower personal.lr", session.device, cause)
         if fine_tuned and not rows.meets_floor:  # the change in a score says something of the rows that were trained on
