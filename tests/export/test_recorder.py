@@ -7,11 +7,13 @@ import torch
 from torch.fx import Interpreter
 from torch.fx.experimental import symbolic_shapes as shapes
 
+from fedwatt_export import ExportError
 from fedwatt_export.fake_mode import MemoisingFakeMode
 from fedwatt_export.graph import SymbolicSizes, aten, is_in_place, prune, size_at
 from fedwatt_export.tracing.recorder import record
 
 ROWS = 5
+TABLE = torch.arange(4.0).view(2, 2)  # a real tensor, which a trace takes as a constant
 
 
 def fake_batch(tensor, mode=None):
@@ -49,6 +51,12 @@ def write_seen_through_a_detached_tensor(x):
     return [y + 1]
 
 
+def view_after_a_transposed_write(x):
+    y = x * 2
+    y.t()[0].zero_()
+    return [y.view(-1), y * TABLE.view(4)]
+
+
 def change_of_shape(x):
     return [(x * 2).unsqueeze_(1).transpose_(0, 2)]
 
@@ -74,6 +82,7 @@ def two_masks_of_one_shape(x):
 
 # With each function, how many times it must be recorded to remove its writes.
 CASES = {plain_writes: 1, write_to_a_constant: 1, arithmetic_on_sizes: 1, two_masks_of_one_shape: 1}
+CASES[view_after_a_transposed_write] = 2
 CASES |= dict.fromkeys(
     (write_seen_through_a_view, write_through_a_view, write_seen_through_a_detached_tensor, change_of_shape), 2
 )
@@ -138,3 +147,9 @@ def test_shapes_that_do_not_fit_are_refused_as_in_pytorch():
     for operator, args in (aten.add.Tensor, (x, x[:, :3])), (aten.view.default, (x, [x.shape[0], 3])):
         with pytest.raises(RuntimeError):
             x.fake_mode.result(operator, args, {})
+
+
+def test_a_write_to_a_tensor_outside_the_trace_is_refused():
+    kept = torch.zeros(4)
+    with pytest.raises(ExportError, match="register_buffer"):
+        record(lambda x: [x * kept.add_(x.sum(0))], [fake_batch(torch.zeros(ROWS, 4))], {})

@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from fedwatt_export.errors import ExportError
 from fedwatt_export.fake_mode import SYMBOLIC_NUMBERS, MemoisingFakeMode, depends_only_on_shapes
 from fedwatt_export.graph import aten, module_of, value_of
 from fedwatt_export.passes.in_place import functional_version, remove_writes
@@ -204,6 +205,16 @@ class Recorder(TorchDispatchMode):
         return self._sizes[expression]
 
 
+def _view_or_copy(mode: MemoisingFakeMode, x: Tensor, shape: Sequence[Any]) -> Any:
+    """Decompose a `view` that the strides do not allow, as `functionalize` does not keep those of a written tensor."""
+    try:
+        with _disable_current_modes():
+            mode.result(aten.view.default, (mode.shared(x), shape), {})
+    except ValueError:
+        return x.contiguous().view(shape)
+    return NotImplemented
+
+
 def record(
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor],
@@ -219,4 +230,14 @@ def record(
     if remove_writes(module):
         return module
     # A write also changes another view of the same memory. PyTorch's `functionalize` follows that, in a second trace.
-    return Recorder(mode, decompositions, lambda _: None).record(torch.func.functionalize(module), inputs)
+    views = {aten.view.default: functools.partial(_view_or_copy, mode)}
+    recorder = Recorder(mode, {**decompositions, **views}, lambda _: None)
+    try:
+        return recorder.record(torch.func.functionalize(module), inputs)
+    except RuntimeError as error:
+        if "mutating a non-functional tensor" not in str(error):
+            raise
+        raise ExportError(
+            "the model or its loss writes to a tensor that it keeps between calls; "
+            "register that tensor with register_buffer, or write to a clone of it"
+        ) from error
