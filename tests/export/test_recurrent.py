@@ -167,3 +167,23 @@ def test_a_frozen_layer_is_cached_and_quantised(tmp_path, quantize):
     else:
         recipe = LocalConfig(lr=0.01)
         assert_same_steps(trainer_for(bundle, recipe), eager_for(bundle, *built), bundle, built[1], recipe)
+
+
+def penalised(is_differentiated):
+    """Return a model that adds the size of its input's gradient to its output."""
+
+    @torch.enable_grad()
+    def run(x, rnn):
+        x = x.clone().requires_grad_()
+        output = rnn(x)[0][:, -1]
+        (gradient,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return output + 1e-3 * (gradient if is_differentiated else gradient.detach()).square().sum(1)
+
+    return Fn(run, nn.GRU(FEATURES, FEATURES, batch_first=True))
+
+
+def test_a_second_derivative_is_refused(tmp_path):
+    example = torch.randn(4, 2, FEATURES), torch.randn(4, FEATURES)
+    with pytest.raises(ExportError, match="second derivative of a recurrent layer"):
+        export(penalised(True), example, tmp_path / "bundle", functional.mse_loss)
+    TracedStep(penalised(False), example, functional.mse_loss).assert_same(example)

@@ -10,7 +10,7 @@ Rows may differ in length, as those of a packed sequence do. Over its padding, a
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -68,6 +68,24 @@ class _Backward:
         return d_previous, d_products
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Passes on a gradient that was computed from the `sources`, and refuses to be differentiated.
+
+    PyTorch's `once_differentiable` would not refuse: `autograd.grad` takes the second derivative for 0.
+    """
+
+    @staticmethod
+    def forward(_ctx: Any, gradient: Tensor, *_sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(_ctx: Any, *_gradients: Any) -> NoReturn:
+        raise ExportError(
+            "it needs the second derivative of a recurrent layer, as a gradient penalty does; "
+            "use nn.LSTMCell, nn.GRUCell or nn.RNNCell in a loop"
+        )
+
+
 class _Recurrence(torch.autograd.Function):
     """Runs a cell over the input products `given`. Returns the outputs, and then each part of the final state.
 
@@ -86,14 +104,18 @@ class _Recurrence(torch.autograd.Function):
         return outputs, *final
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_outputs: Tensor | None, *d_final: Tensor | None) -> Any:
-        initial, weights = ctx.saved_tensors[: len(d_final)], ctx.saved_tensors[len(d_final) :]
+        tensors = ctx.saved_tensors
+        initial, weights = tensors[: len(d_final)], tensors[len(d_final) :]
         d_state = [like.new_zeros(like.shape) if d is None else d for d, like in zip(d_final, initial, strict=True)]
         sequences = [*ctx.masks, *ctx.saved, *([] if d_outputs is None else [d_outputs])]
         body = _Backward(ctx.cell, bool(ctx.masks), d_outputs is not None)
-        d_initial, d_products = loop(body, d_state, sequences, weights, reverse=not ctx.reverse)
-        return None, None, None, None, d_products[0], *d_initial, *ctx.cell.weight_gradients(d_products, ctx.saved)
+        with torch.no_grad():
+            d_initial, d_products = loop(body, d_state, sequences, weights, reverse=not ctx.reverse)
+            gradients = [d_products[0], *d_initial, *ctx.cell.weight_gradients(d_products, ctx.saved)]
+        if torch.is_grad_enabled():  # the caller has set `create_graph`
+            gradients = [_WithoutGradient.apply(each, d_outputs, *d_final, *tensors) for each in gradients]
+        return None, None, None, None, *gradients
 
 
 def _direction(
