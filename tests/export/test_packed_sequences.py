@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.training import eval_batching
 from fedwatt_export import ExportError, export
+from fedwatt_export.inspection.example import Example
+from fedwatt_export.inspection.packing import padding_to_width_if_safe, pads_to_width, sorting_when_packing
 from tests.export.test_free_length import CLASSES, WORDS, assert_steps_as_pytorch, scored, texts
 from tests.export.test_recurrent import KINDS, Reader, rows
 from tests.support.traced_steps import TracedStep
@@ -123,6 +125,23 @@ def test_a_batch_of_short_rows_is_as_in_pytorch(tmp_path, monkeypatch, read, tre
     assert_trains_and_scores(bundle, SHORT, model, lambda each: functional.cross_entropy(each(x), y), monkeypatch)
 
 
+@pytest.mark.parametrize(
+    ("read", "is_safe"),
+    [
+        (lambda model, *text: model.padded(*text).amax(1), False),
+        (lambda model, *text: model.padded(*text).amin(1), False),
+        (lambda model, ids, lengths: model.padded(ids, lengths).sum(1) / lengths[:, None], True),
+    ],
+)
+def test_an_extreme_over_time_gets_no_more_padding_even_if_the_example_hides_it(read, is_safe):
+    model, (x, y) = TextModel(read), texts([60, 50, 55], 60)
+    with torch.no_grad():  # without biases, each output takes both signs within a long row
+        for name, weight in model.gru.named_parameters():
+            weight.mul_("bias" not in name)
+    with sorting_when_packing(), padding_to_width_if_safe(model, Example((x, y)), functional.cross_entropy):
+        assert pads_to_width.get() == is_safe
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["onnx", "executorch"])
 def test_a_model_that_expects_sorted_rows_takes_any(tmp_path, monkeypatch, runtime):
@@ -179,3 +198,13 @@ def test_a_sequence_that_loses_its_order_is_refused(tmp_path):
         export(TextModel(read), EXAMPLE, tmp_path / "bundle")
     with pytest.raises(RuntimeError, match="sorted in decreasing order"):  # PyTorch's own function is back
         pack_padded_sequence(torch.zeros(3, 2), [1, 2])
+
+
+@pytest.mark.slow
+def test_a_mask_as_wide_as_the_largest_length_is_refused_with_a_fix(tmp_path):
+    def read(model, ids, lengths):
+        is_token = torch.arange(lengths.max()) < lengths[:, None]
+        return (model.padded(ids, lengths) * is_token[..., None]).sum(1)
+
+    with pytest.raises(ExportError, match=r"lengths.max\(\)\) do; use tensor operations, or a size"):
+        export(TextModel(read), EXAMPLE, tmp_path / "bundle")

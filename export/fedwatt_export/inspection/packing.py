@@ -21,6 +21,7 @@ from fedwatt_export.patching import replaced
 
 MAX_SEARCHED_ROWS = 64  # of the example, for `SHORT_ROWS` rows that have padding
 SHORT_ROWS = 4
+SHIFT = 2.0  # an LSTM's or a GRU's outputs lie between -1 and 1
 TOLERANCE = 1e-5  # strict, since a model that fails the trial is still exported exactly
 pads_to_width = ContextVar("pads_to_width", default=False)  # as `padding_to_width_if_safe` has decided
 
@@ -73,6 +74,18 @@ def _pad_to_width(
     return pad(sequence, batch_first, padding_value, total_length)
 
 
+def _pad_shifted(pad: Any, sequence: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pad a sequence whose features are shifted alternately down and up, so that the padding is an extreme of each.
+
+    Over a long row, an untrained layer gives values on both sides of 0, so a maximum over time ignores the padding.
+    A trained layer may not.
+    """
+    data = sequence.data
+    if data.is_floating_point() and data.ndim > 1:
+        data = data + torch.where(torch.arange(data.shape[-1]) % 2 == 0, -SHIFT, SHIFT)
+    return pad(sequence._replace(data=data), *args, **kwargs)
+
+
 def _short_rows(runner: ModelRunner, rows: Sequence[Tensor]) -> list[int]:
     """Return a few of the `rows` on which `pad_packed_sequence` gives less than the input's width."""
     found: list[int] = []
@@ -88,6 +101,15 @@ def _short_rows(runner: ModelRunner, rows: Sequence[Tensor]) -> list[int]:
     return found
 
 
+def _padding_matters(runner: ModelRunner, batch: Sequence[Tensor]) -> bool:
+    """Return whether padding to the input's width changes the loss or a gradient. Raise if the model then fails."""
+    with replaced(rnn.pad_packed_sequence, partial(_pad_to_width, [])):
+        wide = loss_and_gradients(runner, batch)
+    with suppress(*MODEL_ERRORS):
+        return not are_close(loss_and_gradients(runner, batch), wide, TOLERANCE)
+    return False
+
+
 def _may_pad_to_width(runner: ModelRunner) -> bool:
     """Return whether padding to the input's width gives PyTorch's result wherever PyTorch has one."""
     rows = runner.example.batch(min(len(runner.example.tensors[0]), MAX_SEARCHED_ROWS))
@@ -95,12 +117,14 @@ def _may_pad_to_width(runner: ModelRunner) -> bool:
     # Each row is also tried by itself, as a maximum over time changes only for the longest rows of a batch.
     for chosen in [short * 2, *([row, row] for row in short)] if short else []:
         batch = [column[chosen] for column in rows]
-        with replaced(rnn.pad_packed_sequence, partial(_pad_to_width, [])):
-            wide = loss_and_gradients(runner, batch)
-        with suppress(*MODEL_ERRORS):
-            if not are_close(loss_and_gradients(runner, batch), wide, TOLERANCE):
-                return False
-    return bool(short)
+        if _padding_matters(runner, batch):
+            return False
+    if not short:
+        return False
+    # A model may fail on shifted values, as where they are probabilities.
+    with suppress(*MODEL_ERRORS), replaced(rnn.pad_packed_sequence, _pad_shifted):
+        return not _padding_matters(runner, [column[[short[0]] * 2] for column in rows])
+    return True
 
 
 @contextmanager

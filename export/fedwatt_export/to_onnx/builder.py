@@ -148,6 +148,11 @@ class Builder:
             return self.cast(self.op("Gather", self.op("Shape", name), self.constant(dim)), torch.int64, dtype)
         if dtype.is_floating_point and expression.is_integer:
             return self.cast(self._evaluate(expression, torch.int64), torch.int64, dtype)
+        if expression.is_symbol:  # it is no tensor's size, so it came from `item`
+            raise LengthError(
+                "the model reads a tensor's value into Python, as item() and torch.arange(lengths.max()) do; "
+                "use tensor operations, or a size such as x.size(1)"
+            )
         if kind not in _SIZE_OPERATORS:
             fix = "use tensor operations"
             # If the size is the length of sequences, fixing that is a way out.
