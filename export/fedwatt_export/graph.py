@@ -64,6 +64,11 @@ def is_tensor(argument: object) -> bool:
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), torch.Tensor)
 
 
+def operator_name(node: Any) -> str:
+    """Return the name of the node's ATen operator without its overload, such as "add", or "" for any other node."""
+    return str(node.target.overloadpacket.__name__) if hasattr(node.target, "overloadpacket") else ""
+
+
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     """Return whether PyTorch gives the node's operator this tag, such as `pointwise`."""
     return tag in getattr(node.target, "tags", ())

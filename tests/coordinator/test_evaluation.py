@@ -81,7 +81,7 @@ def test_the_metrics_are_pytorchs_on_the_whole_file(prepared, name, tmp_path):
     case, bundle, path = prepared(name)
     expected = {key: value and pytest.approx(value, rel=1e-4) for key, value in case.expected().items()}
     assert evaluated(bundle, path) == expected
-    if name not in ("neighbouring_rows", "later_rows_weigh_more"):
+    if name not in ("neighbouring_rows", "later_rows_weigh_more", "hinge_on_distant_rows"):
         assert evaluated(bundle, shuffled(case, tmp_path)) == expected
 
     scores = device_scores(bundle, path)

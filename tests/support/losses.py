@@ -302,6 +302,15 @@ def later_rows_weigh_more():
 
 
 @case
+def hinge_on_distant_rows():
+    def loss(output, y):
+        """Hardly any pair of rows is this far apart, so a small trial sees no term that relates rows."""
+        return F.mse_loss(output, y) + F.relu((y - y.flip(0)).abs() - 4).mean()
+
+    return regression(loss, is_poolable=False)
+
+
+@case
 def mask_in_the_output():
     def loss(output, y):
         each = F.cross_entropy(output["logits"].transpose(1, 2), y, reduction="none")

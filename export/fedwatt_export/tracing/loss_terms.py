@@ -16,7 +16,18 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fedwatt_export.graph import aten, batch_axes, inputs_of, insert, is_tensor, results_of, row_symbols, value_of
+from fedwatt_export.graph import (
+    aten,
+    batch_axes,
+    has_tag,
+    inputs_of,
+    insert,
+    is_tensor,
+    operator_name,
+    results_of,
+    row_symbols,
+    value_of,
+)
 from fedwatt_export.tracing.partial_sums import from_row_numbers, is_proportional, is_size, relates_rows
 
 # Operators whose result is linear in their first argument, by name.
@@ -25,35 +36,15 @@ _LINEAR |= {"clone", "alias", "_to_copy"}
 Divisors = dict[Node, None]  # an ordered set, so that a model always exports to the same bytes
 
 
-def _name(node: Any) -> str:
-    return str(node.target.overloadpacket.__name__) if hasattr(node.target, "overloadpacket") else ""
-
-
 def _is_zero(argument: Any) -> bool:
     if not isinstance(argument, Node):
         return bool(argument == 0)
-    position = {"scalar_tensor": 0, "full": 1, "full_like": 1}.get(_name(argument))
+    position = {"scalar_tensor": 0, "full": 1, "full_like": 1}.get(operator_name(argument))
     return position is not None and _is_zero(argument.args[position])
 
 
 def _depends_on_rows(size: Any) -> bool:
     return hasattr(size, "node") and bool(row_symbols(size))
-
-
-def _moves_row_numbers(node: Any) -> bool:
-    """Return whether a value that comes from the rows' numbers may point at other rows, as that of `x.flip(0)` does.
-
-    For each row to look itself up, it takes only their count from 0, a stride, the row's own index along another axis,
-    and the test for a negative index.
-    """
-    name, numbers = _name(node), [each for each in node.args if isinstance(each, int)]
-    if name == "arange":
-        return numbers not in ([0], [0, 1])
-    if name == "add":
-        return any(numbers)
-    if name == "mul":
-        return any(number < 1 for number in numbers)
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and name not in ("lt", "where", "clone")
 
 
 class _Analysis:
@@ -107,12 +98,15 @@ class _Analysis:
             return True
         # The batch size may shape a value or go into an index, but must not go into any other number.
         numbers = [each for each in node.args if isinstance(each, Node) and is_size(each) and each in self._varying]
-        is_numeric = torch.Tag.pointwise in getattr(node.target, "tags", ()) or _name(node) in ("full", "full_like")
+        is_numeric = has_tag(node, torch.Tag.pointwise) or operator_name(node) in (
+            "full",
+            "full_like",
+        )
         return bool(batch_axes(node)) and not (numbers and is_numeric and value_of(node).is_floating_point())
 
     def _linear_divisors(self, node: Any) -> Divisors | None:
         """Return the node's divisors if it is linear in plain and linear values."""
-        name, args = _name(node), node.args
+        name, args = operator_name(node), node.args
         if relates_rows(node) and (name not in ("sum", "mean") or batch_axes(node)):
             return None
         if name == "mean" and relates_rows(node):
@@ -184,7 +178,6 @@ def find_divisors(module: GraphModule, columns: int, frozen: Iterable[Node]) -> 
     The graph's first `columns` inputs are the batch. Of the others, only the `frozen` ones may go into a divisor.
     """
     (loss,) = results_of(module)
-    numbered = from_row_numbers(module)
-    if loss in numbered or any(map(_moves_row_numbers, numbered)):
+    if loss in from_row_numbers(module):
         return None
     return list(_Analysis(module, columns, frozen).divisors(loss) or ()) or None

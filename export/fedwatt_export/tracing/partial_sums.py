@@ -31,9 +31,11 @@ from fedwatt_export.graph import (
     aten,
     batch_axes,
     depends_on_length,
+    has_tag,
     inputs_of,
     insert,
     is_tensor,
+    operator_name,
     prune,
     results_of,
     row_symbols,
@@ -192,6 +194,22 @@ def _combinations(
     return given | {node: candidates[node] for node in _confirmed(module, candidates, trials)}
 
 
+def _moves_row_numbers(node: Any) -> bool:
+    """Return whether a value that comes from the rows' numbers may point at other rows, as that of `x.flip(0)` does.
+
+    For each row to look itself up, it takes only their count from 0, a stride, the row's own index along another axis,
+    and the test for a negative index.
+    """
+    name, numbers = operator_name(node), [each for each in node.args if isinstance(each, int)]
+    if name == "arange":
+        return numbers not in ([0], [0, 1])
+    if name == "add":
+        return any(numbers)
+    if name == "mul":
+        return any(number < 1 for number in numbers)
+    return has_tag(node, torch.Tag.pointwise) and name not in ("lt", "where", "clone")
+
+
 def from_row_numbers(module: GraphModule) -> set[Node]:
     """Return the values that depend on a row's place in its batch, which small trial batches may not show.
 
@@ -199,11 +217,14 @@ def from_row_numbers(module: GraphModule) -> set[Node]:
     `scores[torch.arange(len(y)), y]` does, is not counted as depending on them.
     """
     found: set[Node] = set()
+    moved: set[Node] = set()  # those of them that may point at other rows
     for node in module.graph.nodes:
-        positions = node.args[2] if node.target in _INDEXING else None
+        positions = node.args[2] if node.target in _INDEXING and node.args[2] not in moved else None
         sources = [source for source in node.all_input_nodes if source is not positions and not is_size(source)]
         if (node.target is aten.arange.start_step and batch_axes(node)) or not found.isdisjoint(sources):
             found.add(node)
+            if _moves_row_numbers(node) or not moved.isdisjoint(sources):
+                moved.add(node)
     return found
 
 
