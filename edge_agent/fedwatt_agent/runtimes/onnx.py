@@ -35,6 +35,8 @@ import onnxruntime as ort  # noqa: E402
 T = TypeVar("T")
 _LIBRARY = "ONNX Runtime"
 _LARGE_INPUT_BYTES = 2**18
+SPIN_US = 30  # how long an idle thread waits for the next operator before it sleeps
+_FIRST_RELEASE_WITH_SPIN_LIMIT = (1, 26)
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 _FIXES = {
     "cuda": "install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it needs",
@@ -78,8 +80,12 @@ def _session(
     options.enable_mem_pattern = False
     # Reuse would hold a dead value's buffer for the next value of its shape. The arena can give it to any value.
     options.enable_mem_reuse = False
-    # A thread that busy-waits drains the battery, and its CPU time would be counted as training.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # A thread that busy-waits drains the battery, but waking one takes longer than many operators do. So threads wait
+    # only briefly, and only within a run. Where the wait cannot be limited, they sleep at once.
+    can_limit = tuple(map(int, version().split(".")[:2])) >= _FIRST_RELEASE_WITH_SPIN_LIMIT
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(can_limit)))
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_US))
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     with explained(_LIBRARY):
         if constants:
             options.add_external_initializers(list(constants), list(constants.values()))
