@@ -52,13 +52,14 @@ def test_fedprox_is_the_same_on_every_runtime(request, exported, where):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["consumer_mlp", "fashion_cnn"])
-def test_the_operation_count_is_near_pytorchs(exported, name):
+@pytest.mark.parametrize(("name", "share"), [("consumer_mlp", 1), ("fashion_cnn", 0.5)])
+def test_the_operation_count_is_near_pytorchs(exported, name, share):
+    """Winograd needs a fifth of the products for the CNN's largest layer, but adds its transforms."""
     model, (x, y), *_ = zoo.build(name)
     with FlopCounterMode(display=False) as counter:
         nn.functional.cross_entropy(model(x), y).backward()
     ours = exported(name).manifest.train_operations["sgd"].of(1, len(x))
-    assert ours == pytest.approx(counter.get_total_flops(), rel=0.5)
+    assert ours == pytest.approx(share * counter.get_total_flops(), rel=0.5)
 
 
 @pytest.mark.slow

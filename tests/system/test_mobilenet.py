@@ -32,14 +32,17 @@ def images(cifar, part):
 
 def plant(patch, bundle, name, fault):
     """Make every runtime that is loaded get one tensor's gradient wrong."""
-    load, index = selection.load, [tensor.name for tensor in bundle.manifest.weights].index(name)
-    patch.setattr(
-        selection, "load", lambda *args, **options: WrongGradient(load(*args, **options), index, FAULTS[fault])
-    )
+    index = [tensor.name for tensor in bundle.manifest.weights].index(name)
+
+    def faulty(load):
+        return lambda *args, **options: WrongGradient(load(*args, **options), index, FAULTS[fault])
+
+    patch.setattr(selection, "load", faulty(selection.load))
+    patch.setattr(Parity, "_load", faulty(Parity._load))
 
 
 def test_mobilenet_v2_exports_and_learns_cifar_while_a_wrong_gradient_is_caught(tmp_path, real_data, mosquitto):
-    """It is one test since the export takes minutes, and tests may run in different processes."""
+    """It is one test since all of it needs one export, and tests may run in different processes."""
     assert sum(parameter.numel() for parameter in MobileNetV2(1000).parameters()) == 3_504_872
     with np.load(real_data / "images/cifar10_jpeg_subset.npz") as cifar:
         (x, y), test = images(cifar, "train"), images(cifar, "test")
