@@ -7,7 +7,6 @@ import json
 import logging
 import multiprocessing
 import os
-import re
 import runpy
 import subprocess
 import sys
@@ -138,11 +137,6 @@ def tuned_once(jobs: list[tuple[Path, dict]]) -> list[dict]:
 def by_case(rows: list[dict], cases: list[dict]) -> list[list[dict]]:
     """A sweep's rows for each of its cases, which have dotted keys."""
     return [[row for row in rows if row["settings"].items() >= case.items()] for case in cases]
-
-
-def peak_mb() -> float:
-    """Return the most memory that this process has held so far."""
-    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def first_download(bundle: Bundle, local: LocalConfig, runtime: str = "onnx") -> list:

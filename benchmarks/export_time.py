@@ -26,13 +26,14 @@ def export_here(name: str) -> None:
     from torch import nn
 
     from fedwatt_export import export
-    from tests.support import vision, zoo
+    from tests.support import vision
+    from tests.support.blocks import Fn, classify
 
     if name.startswith("lstm@"):
         torch.manual_seed(0)
         layers = nn.LSTM(40, 128, 2, batch_first=True), nn.Linear(128, 5)
-        model = zoo.Fn(lambda x, lstm, head: head(lstm(x)[0][:, -1]), *layers)
-        built = zoo.classify(model, int(name.removeprefix("lstm@")), 40)
+        model = Fn(lambda x, lstm, head: head(lstm(x)[0][:, -1]), *layers)
+        built = classify(model, int(name.removeprefix("lstm@")), 40)
     else:
         built = vision.build(name)
     with tempfile.TemporaryDirectory() as folder:

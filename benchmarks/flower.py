@@ -28,6 +28,7 @@ from fedwatt_coordinator.fleet.supervisor import ENVIRONMENT
 from fedwatt_wire.bundle import Bundle
 from tests.support.brokers import Mosquitto, free_port
 from tests.support.fleet import Fleet, Process
+from tests.support.proc_status import status_mb
 
 PAIRS, ROUNDS, WARM_UP, IDLE_S = 5, 9, 2, 120
 FLOWER = "flwr==1.42.0"
@@ -73,15 +74,10 @@ def end_with_peak_mb(process: subprocess.Popen) -> float:
     """Watched from outside, as a child's own record starts at the size of its parent."""
     peak_mb = 0.0
     while process.poll() is None:
-        peak_mb = max(peak_mb, peak_so_far_mb(process.pid))
+        peak_mb = max(peak_mb, status_mb(pid=process.pid))
         time.sleep(0.1)
     assert process.returncode == 0, process.output
     return peak_mb
-
-
-def peak_so_far_mb(pid: int) -> float:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return sum(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith("VmHWM"))
 
 
 def round_s(times_s: list[float]) -> float:
@@ -118,7 +114,7 @@ def run_ours(fleet: Fleet, broker: Mosquitto, devices: int) -> tuple[float, floa
     agents = [fleet.start("python", "-c", OUR_AGENT, *options, "--state", f"state-{n}") for n in range(devices)]
     for agent in agents:
         agent.says("waits for work")
-    peak_mb = end_with_peak_mb(fleet.serve()) + peak_so_far_mb(broker.process.pid)
+    peak_mb = end_with_peak_mb(fleet.serve()) + status_mb(pid=broker.process.pid)
     for agent in agents:
         agent.terminate()
     sessions = fleet.rows("SELECT * FROM sessions")

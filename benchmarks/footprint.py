@@ -22,6 +22,7 @@ from prepare import DEBIAN_FOLDER, read  # noqa: E402
 
 from tests.support.brokers import Mosquitto  # noqa: E402
 from tests.support.fleet import Fleet, command  # noqa: E402
+from tests.support.proc_status import status_mb  # noqa: E402
 
 STEPS = 30
 PYTORCH_PEER = f"""
@@ -39,10 +40,6 @@ print(open("/proc/self/status").read())
 """
 
 
-def peak_mb(status: str) -> float:
-    return next(int(line.split()[1]) for line in status.splitlines() if line.startswith("VmHWM")) * 1024 / 1e6
-
-
 def install(folder: Path, source: object) -> Path:
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     command("pip", "install", source, programs=folder / "bin", check=True)
@@ -57,7 +54,7 @@ def agent_peak_mb(fleet: Fleet, programs: Path, momentum: float) -> float:
     fleet.task(local=local, server={"concurrency": 1}, stop={"max_versions": 10})
     agent = fleet.agent("all", programs=programs)
     fleet.serve().ends(timeout_s=600)
-    peak = peak_mb(Path(f"/proc/{agent.pid}/status").read_text())
+    peak = status_mb(pid=agent.pid)
     agent.terminate()
     agent.wait()
     return peak
@@ -75,7 +72,7 @@ def main(folder: Path) -> None:
             for programs, momentum in zip(installs, (0.0, 0.9), strict=True):
                 ours = agent_peak_mb(fleet, programs, momentum)
                 peer = [sys.executable, "-c", PYTORCH_PEER, folder / "all.npz", str(momentum)]
-                theirs = peak_mb(subprocess.check_output(peer, cwd=EXAMPLE, text=True))
+                theirs = status_mb(text=subprocess.check_output(peer, cwd=EXAMPLE, text=True))
                 print(f"momentum {momentum}: agent {ours:.0f} MB, PyTorch {theirs:.0f} MB, ratio {ours / theirs:.2f}")
     finally:
         broker.kill()

@@ -10,6 +10,7 @@ loads the frozen tensors as an agent does. With `--seeds 0` the accuracy is left
 import argparse
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,12 +20,16 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from common import Device, first_download, peak_mb, print_table
+from common import ROOT, Device, first_download, print_table
 
 from fedwatt_common.allocator import return_large_blocks
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import EVAL_GRAPH
 from fedwatt_wire.messages import LocalConfig
+
+sys.path.insert(0, str(ROOT))
+
+from tests.support.proc_status import status_mb
 
 # Each model's name, and the rows in its batches.
 MODELS = {"minilm": ("sentence-transformers/all-MiniLM-L6-v2", 8), "distilgpt2": ("distilbert/distilgpt2", 2)}
@@ -119,7 +124,7 @@ def _measured_step(name: str, folder: Path | None, batch: Batch) -> tuple[float,
     start_s = time.process_time()
     step(batch)
     took_s = time.process_time() - start_s
-    return took_s, peak_mb()
+    return took_s, status_mb()
 
 
 def compare_steps(name: str, bundles: dict[str, Bundle]) -> list[list[object]]:

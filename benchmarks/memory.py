@@ -7,7 +7,6 @@ start plus `SHARE` of the estimate. Needs Linux, Debian's mosquitto and the extr
 """
 
 import argparse
-import re
 import sys
 import tempfile
 import time
@@ -28,6 +27,7 @@ from fedwatt_wire.prefix import suffix_of
 from tests.support import vision
 from tests.support.brokers import Mosquitto
 from tests.support.fleet import Fleet, Process
+from tests.support.proc_status import status_mb
 from tests.support.waiting import until
 
 LOCAL = {"batch_size": 16, "lr": 1e-4, "momentum": 0.9}
@@ -84,15 +84,11 @@ MODELS = {
 }
 
 
-def status_mb(agent: Process, key: str) -> float:
-    return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{agent.pid}/status").read_text())[1]) * 1024 / 1e6
-
-
 def trained(fleet: Fleet, run: str, *options: object) -> tuple[Process, float, list[dict]]:
     """Return a new agent after two rounds or a declined session, its memory before them, and its sessions."""
     fleet.run, agent = fleet.folder / run, fleet.agent("a", *options)
     agent.says("waits for work")
-    start_mb, coordinator = status_mb(agent, "VmRSS"), fleet.serve()
+    start_mb, coordinator = status_mb("VmRSS", agent.pid), fleet.serve()
     while coordinator.poll() is None and "declined" not in coordinator.output:
         assert agent.poll() is None, agent.output
         time.sleep(0.2)
@@ -115,16 +111,18 @@ def measure(name: str, fleet: Fleet) -> str:
     fleet.task(local=LOCAL, server={"concurrency": 1}, stop={"max_versions": 2, "deliver": False})
 
     agent, start_mb, whole = trained(fleet, "whole")
-    cells = [start_mb, start_mb + estimate_mb, status_mb(agent, "VmHWM"), status_mb(agent, "VmRSS")]
+    cells = [start_mb, start_mb + estimate_mb, status_mb("VmHWM", agent.pid), status_mb("VmRSS", agent.pid)]
     until(lambda: "gave its memory back" in agent.output, 300)
-    cells += [status_mb(agent, "VmRSS"), limit_mb := round(start_mb + SHARE * estimate_mb)]
+    cells += [status_mb("VmRSS", agent.pid), limit_mb := round(start_mb + SHARE * estimate_mb)]
     agent.terminate()
     agent.wait()
 
     agent, _, limited = trained(fleet, "limited", "--max-memory-mb", limit_mb)
     outcome = limited[0]["detail"].rpartition("; ")[2]
     if limited[0]["outcome"] == "accepted":
-        outcome = f"{status_mb(agent, 'VmHWM'):.0f} MB, {limited[-1]['cpu_s'] / whole[-1]['cpu_s']:.2f} of the CPU time"
+        outcome = (
+            f"{status_mb('VmHWM', agent.pid):.0f} MB, {limited[-1]['cpu_s'] / whole[-1]['cpu_s']:.2f} of the CPU time"
+        )
     return f"| {name} | {' | '.join(f'{cell:.0f}' for cell in cells)} | {outcome} |"
 
 

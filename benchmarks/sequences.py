@@ -7,14 +7,18 @@ sides pad a batch to its longest row. Each case runs in a new process, whose pea
 """
 
 import multiprocessing
-import re
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import print_table, work_folder
+from common import ROOT, print_table, work_folder
+
+sys.path.insert(0, str(ROOT))
+
+from tests.support.proc_status import status_mb
 
 ROWS, MAX_LENGTH, TRAINED_ROWS, TRAINING_BATCH, PYTORCH_EVALUATION_BATCH = 48, 512, 16, 4, 4
 
@@ -91,14 +95,11 @@ def in_pytorch(_folder: Path, trains: bool):
 def measured(prepare, folder: Path, trains: bool) -> tuple[float, float]:
     """Return the megabytes and CPU seconds that the prepared work takes."""
 
-    def memory_mb(key: str) -> float:
-        return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
     work = prepare(folder, trains)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    start_mb, start_s = memory_mb("VmRSS"), time.process_time()
+    start_mb, start_s = status_mb("VmRSS"), time.process_time()
     work()
-    return memory_mb("VmHWM") - start_mb, time.process_time() - start_s
+    return status_mb("VmHWM") - start_mb, time.process_time() - start_s
 
 
 def in_new_process(function, *arguments):

@@ -28,13 +28,15 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from common import ROOT, Device, peak_mb
+from common import ROOT, Device
 
 from fedwatt_common.allocator import M_TRIM_THRESHOLD, return_large_blocks
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.messages import LocalConfig
 
 sys.path.insert(0, str(ROOT))
+
+from tests.support.proc_status import status_mb
 
 SMALL_CASES = ["consumer_mlp:128", "fashion_cnn:10", "fashion_cnn:32", "next_word:16", "cifar_cnn:32"]
 SMALL_CASES += ["resnet:32", "mobilenet:32", "transformer:32"]
@@ -147,7 +149,7 @@ def measure(name: str, size: int, folder: Path, peers: list[str], threads: int, 
             start, source = (start_pytorch, name) if side in peers else (start_fedwatt, folder)
             processes[side] = stack.enter_context(ProcessPoolExecutor(1, spawn, start, (side, source, batch, threads)))
         took_s = medians_s(processes)
-        peaks_mb = {side: process.submit(peak_mb).result() for side, process in processes.items()}
+        peaks_mb = {side: process.submit(status_mb).result() for side, process in processes.items()}
         for side in peers:
             processes[side].submit(keep_heap).result()
         with_heap_s = medians_s(processes)

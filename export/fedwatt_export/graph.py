@@ -24,6 +24,8 @@ aten: Any = torch.ops.aten
 # symbol and the most that it can be.
 SizeBounds = Sequence[tuple[Any, Any]]
 Sizes = Sequence[int]
+# Operators that give the same values in the same order. Runtimes give their results no memory of their own.
+RESHAPES = (aten.reshape.default, aten.view.default, aten.squeeze.dims, aten.unsqueeze.default)
 
 
 class SymbolicSizes(ShapeEnv):
@@ -62,6 +64,12 @@ def value_of(node: Any) -> Any:
 def is_tensor(argument: object) -> bool:
     """Return whether an operator's argument is a node whose result is a tensor."""
     return isinstance(argument, Node) and isinstance(argument.meta.get("val"), torch.Tensor)
+
+
+def is_zeros(argument: Any) -> bool:
+    """Return whether an operator's argument is a tensor that was made full of zeros."""
+    makers = aten.full.default, aten.full_like.default
+    return is_tensor(argument) and argument.target in makers and argument.args[1] == 0
 
 
 def operator_name(node: Any) -> str:
@@ -116,6 +124,11 @@ class Geometry(NamedTuple):
     def of(cls, arguments: Sequence[Any], axes: int) -> "Geometry":
         """Read the arguments, and give each list a value for each of the kernel's `axes`."""
         return cls._make(each if isinstance(each, int) else per_axis(each, axes) for each in arguments)
+
+    def transposed_sizes(self, sizes: Sizes, kernel: Sizes) -> list[int]:
+        """Return the sizes that a transposed convolution gives, for an input with these `sizes`."""
+        axes = zip(sizes, kernel, self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes]
 
 
 def bound_size(size: Any, least: int, most: Any) -> None:

@@ -23,8 +23,8 @@ from fedwatt_export.tracing.cost_model import working_bytes
 from fedwatt_export.tracing.layouts import planned_layouts
 from fedwatt_export.tracing.training_step import trace_training
 from tests.support import vision
+from tests.support.blocks import Branches, Fn, classify
 from tests.support.steps import SideBySide
-from tests.support.zoo import Branches, Fn, classify
 
 RATE = 2.0**20  # at which the rounding of the weights hides no gradient
 

@@ -16,9 +16,9 @@ from fedwatt_export import ExportError, export
 from fedwatt_wire.messages import LocalConfig
 from tests.export.test_free_length import assert_steps_as_pytorch, scored
 from tests.export.test_parity import assert_cuda_kernels
+from tests.support.blocks import Fn
 from tests.support.reference import assert_same_steps, trainer_for
 from tests.support.traced_steps import TracedStep
-from tests.support.zoo import Fn
 
 FEATURES, CLASSES, PADDING = 3, 4, -1  # few classes, so that labels often repeat
 

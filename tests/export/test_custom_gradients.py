@@ -8,7 +8,7 @@ from fedwatt_export import export
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.inspection.linear_backward import has_linear_backward
 from fedwatt_export.model_spec import ModelSpec
-from tests.support import zoo
+from tests.support.blocks import Fn, classify
 from tests.support.reference import RECIPES, assert_same_steps, eager_for, trainer_for
 
 
@@ -42,7 +42,7 @@ LAYERS = {
 
 def build(name):
     torch.manual_seed(0)
-    return zoo.classify(nn.Sequential(nn.Linear(6, 8), zoo.Fn(LAYERS[name]), nn.Linear(8, 5)), 6)
+    return classify(nn.Sequential(nn.Linear(6, 8), Fn(LAYERS[name]), nn.Linear(8, 5)), 6)
 
 
 @pytest.mark.parametrize("name", LAYERS)

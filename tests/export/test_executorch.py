@@ -18,10 +18,10 @@ from fedwatt_export.passes import recomputation
 from fedwatt_wire.manifest import graph_file
 from fedwatt_wire.messages import LocalConfig
 from tests.support import zoo
+from tests.support.blocks import Fn, classify
 from tests.support.pretrained import tiny, with_lora
 from tests.support.reference import RECIPES, assert_same_steps, eager_for, trainer_for
 from tests.support.samples import EXAMPLES
-from tests.support.zoo import Fn
 
 
 def exported_for_executorch(folder, model, example, *loss_fn):
@@ -70,7 +70,7 @@ def test_recomputed_activations_train_alike_in_less_memory(tmp_path, monkeypatch
         monkeypatch.setattr(recomputation, "MIN_KEPT_BYTES", min_kept_bytes)
         torch.manual_seed(0)
         blocks = (nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.SiLU()) for _ in range(4))
-        assert_trains_as_pytorch(tmp_path, *zoo.classify(nn.Sequential(*blocks, nn.Flatten()), 4, 6, 6))
+        assert_trains_as_pytorch(tmp_path, *classify(nn.Sequential(*blocks, nn.Flatten()), 4, 6, 6))
         file = deserialize_pte_binary((tmp_path / "bundle" / graph_file("executorch", "sgd")).read_bytes())
         sizes_bytes.append(sum(file.program.execution_plan[0].non_const_buffer_sizes))
     assert sizes_bytes[1] < 0.8 * sizes_bytes[0]
@@ -82,7 +82,7 @@ def test_an_agent_counts_the_memory_that_a_program_sets_aside(tmp_path):
     from executorch.exir._serialize._program import deserialize_pte_binary
 
     layers = nn.Conv2d(2, 4, 1), nn.Conv2d(4, 5, 9, padding=4), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    model, example = zoo.classify(nn.Sequential(*layers), 2, 12, 12)
+    model, example = classify(nn.Sequential(*layers), 2, 12, 12)
     bundle = export(model, example, tmp_path / "bundle", runtimes=["onnx", "executorch"], max_batch=32).bundle
     file = deserialize_pte_binary((bundle.folder / graph_file("executorch", "sgd")).read_bytes())
     planned_bytes = sum(file.program.execution_plan[0].non_const_buffer_sizes)
@@ -179,7 +179,7 @@ def test_a_mask_may_select_no_rows(tmp_path):
         return sum((part + 0.5).sin().sum() for part in parts) / len(y) + scores.square().mean()
 
     torch.manual_seed(0)
-    assert_trains_as_pytorch(tmp_path, *zoo.classify(nn.Linear(3, 5), 3), loss)
+    assert_trains_as_pytorch(tmp_path, *classify(nn.Linear(3, 5), 3), loss)
 
 
 @pytest.mark.slow
@@ -194,7 +194,7 @@ def test_buffers_that_take_each_others_values_are_not_overwritten_early(tmp_path
     layer = nn.Linear(4, 5)
     for name, shape in {"old": 4, "new": 4, "grid": (4, 4)}.items():
         layer.register_buffer(name, torch.randn(shape))
-    assert_trains_as_pytorch(tmp_path, *zoo.classify(Fn(forward, layer), 4))
+    assert_trains_as_pytorch(tmp_path, *classify(Fn(forward, layer), 4))
 
 
 @pytest.mark.slow

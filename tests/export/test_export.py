@@ -16,8 +16,8 @@ from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.source import load
 from fedwatt_wire import FedwattError
 from tests.support import models
+from tests.support.blocks import Fn
 from tests.support.fleet import command
-from tests.support.zoo import Fn
 
 
 def test_the_manifest_sorts_the_state(awkward_bundle):

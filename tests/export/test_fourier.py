@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from fedwatt_export import ExportError, export
 from tests.support import zoo
+from tests.support.blocks import Fn
 from tests.support.steps import SideBySide
 from tests.support.traced import assert_as_in_pytorch, converted, seeded
-from tests.support.zoo import Fn
 
 slow = pytest.mark.slow
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fedwatt_agent.runtimes.onnx import ort
 from fedwatt_export import export
-from tests.support.zoo import Fn
+from tests.support.blocks import Fn
 
 _rng = torch.Generator().manual_seed(0)
 X, CLASSES = torch.randn(13, 6, generator=_rng), torch.arange(13) % 3

@@ -14,8 +14,8 @@ from fedwatt_agent.training.loop import DivergedError, train
 from fedwatt_export.decompositions.normalisation import var_mean
 from fedwatt_export.tracing.noise import ExplicitNoise
 from fedwatt_wire.messages import LocalConfig
+from tests.support.blocks import Fn
 from tests.support.steps import SideBySide
-from tests.support.zoo import Fn
 
 LOGITS = [
     sign * size for size in (1e-6, 1e-3, 0.9, 1.1, 3, 6, 8.5, 10, 15, 17, 20, 40, 85, 110, 200) for sign in (-1, 1)

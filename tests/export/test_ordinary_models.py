@@ -10,8 +10,8 @@ from fedwatt_agent.data import DataError, Dataset
 from fedwatt_export import ExportError, export
 from fedwatt_export.inspection.example import Example
 from fedwatt_export.model_spec import ModelSpec
+from tests.support.blocks import Fn
 from tests.support.steps import SideBySide
-from tests.support.zoo import Fn
 
 _rng = torch.Generator().manual_seed(0)
 X, NUMBERS = torch.randn(16, 6, generator=_rng), torch.randn(16, generator=_rng)

@@ -14,7 +14,7 @@ from fedwatt_export.graph import Geometry, aten
 from fedwatt_export.tracing.cost_model import working_bytes
 from tests.export.test_convolution_forms import assert_same_step, random_convolution
 from tests.support import vision
-from tests.support.zoo import Branches, Fn, classify
+from tests.support.blocks import Branches, Fn, classify
 
 
 def count(graph, operator):

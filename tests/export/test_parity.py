@@ -16,6 +16,7 @@ from fedwatt_export import export
 from fedwatt_export.decompositions import winograd
 from fedwatt_wire.messages import LocalConfig
 from tests.support import zoo
+from tests.support.blocks import Fn, classify
 from tests.support.cuda_kernels import CUDA_KERNELS
 from tests.support.reference import RECIPES, assert_same_steps, eager_for, trainer_for
 from tests.support.samples import EXAMPLES
@@ -127,7 +128,7 @@ def random_layer(rng, channels, axes):
             lambda: named(rng.choice(["BatchNorm", "InstanceNorm"]), channels, affine=True),
             lambda: nn.GroupNorm(1, channels),
             lambda: rng.choice([nn.ReLU(), nn.GELU(), nn.Hardswish(), nn.PReLU(channels), nn.Tanh(), nn.Dropout(0.2)]),
-            lambda: zoo.Fn(lambda x, inner: (x + inner(x)).relu(), named("Conv", channels, channels, 3, padding=1)),
+            lambda: Fn(lambda x, inner: (x + inner(x)).relu(), named("Conv", channels, channels, 3, padding=1)),
         ]
     )()
 
@@ -146,7 +147,7 @@ def random_stack(seed):
             continue
         if 3 <= min(output.shape[2:]) <= max(output.shape[2:]) <= 20:
             layers, probe = [*layers, layer], output
-    return zoo.classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), *shape, count=40)
+    return classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), *shape, count=40)
 
 
 @pytest.mark.slow
@@ -198,7 +199,7 @@ class Entangled(nn.Module):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_closures_see_the_trained_weights_as_in_a_plain_training_loop(tmp_path):
     torch.manual_seed(0)
-    model, (x, y) = zoo.classify(Entangled(), 3)
+    model, (x, y) = classify(Entangled(), 3)
 
     def loss_fn(scores, y):
         return (

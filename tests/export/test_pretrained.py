@@ -25,9 +25,9 @@ from fedwatt_export.pretrained.made_up_example import DEFAULT_TOKENS, made_up_ex
 from fedwatt_export.tracing import evaluation
 from fedwatt_export.verification import batch_sizes
 from fedwatt_wire.manifest import EVAL_GRAPH
+from tests.support.blocks import Fn
 from tests.support.fleet import command
 from tests.support.pretrained import VOCABULARY, tiny, tiny_tokenizer, with_lora
-from tests.support.zoo import Fn
 
 TEXTS = ["the cat purrs", "a small red fox hunts", "the dog barks and runs", "a dog"]
 CLASSIFIER, LABELS = "SequenceClassification", torch.tensor([0, 2, 1, 1])

@@ -13,9 +13,9 @@ from fedwatt_agent.data import DataError
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_coordinator.run.evaluation import Evaluation
 from fedwatt_export import export
+from tests.support.blocks import Fn
 from tests.support.runs import built_in_metrics
 from tests.support.steps import SideBySide
-from tests.support.zoo import Fn
 
 TABLE = torch.arange(9.0).view(3, 3)
 

@@ -19,9 +19,9 @@ from fedwatt_export.tracing.cost_model import count_operations, peak_bytes
 from fedwatt_wire.messages import LocalConfig
 from tests.export.test_free_length import CLASSES, EXAMPLE, WIDTH, WORDS, assert_steps_as_pytorch, masked_mean, texts
 from tests.export.test_frozen import frozen_download_bytes
+from tests.support.blocks import Fn
 from tests.support.reference import assert_same_steps, eager_for, trainer_for
 from tests.support.traced_steps import TracedStep
-from tests.support.zoo import Fn
 
 FEATURES, RUNTIMES = 3, ["onnx", "executorch"]
 KINDS = "LSTM", "GRU", "tanh", "relu", "projected"

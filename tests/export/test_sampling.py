@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_export.tracing.noise import ExplicitNoise
 from tests.support import zoo
+from tests.support.blocks import Fn
 from tests.support.steps import SideBySide
 from tests.support.traced import assert_as_in_pytorch, seeded
-from tests.support.zoo import Fn
 
 pytestmark = pytest.mark.slow
 

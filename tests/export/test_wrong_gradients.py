@@ -14,6 +14,7 @@ from fedwatt_export.model_spec import ModelSpec
 from fedwatt_export.verification.known_answers import RAISED_BIASES, find_known_answer
 from fedwatt_export.verification.tolerance import MismatchError
 from tests.support import zoo
+from tests.support.blocks import Fn, classify
 from tests.support.reference import FAULTS, RECIPES, WrongGradient, assert_same_steps, eager_for, trainer_for
 
 
@@ -56,10 +57,10 @@ class Adapter(nn.Module):
 @pytest.mark.parametrize(("build", "name"), [(FaintBranch, "gain"), (Adapter, "down")])
 def test_a_tiny_gradient_that_is_wrong_is_refused(tmp_path, build, name):
     torch.manual_seed(0)
-    export(*zoo.classify(build(1), 5), tmp_path / "right")
+    export(*classify(build(1), 5), tmp_path / "right")
     for factor in 0, 1.1, -1:
         with pytest.raises(ExportError, match=f"disagrees with PyTorch.*the update of {name} is off"):
-            export(*zoo.classify(build(factor), 5), tmp_path / "wrong")
+            export(*classify(build(factor), 5), tmp_path / "wrong")
 
 
 @pytest.mark.slow
@@ -71,8 +72,8 @@ def test_gradients_that_are_only_rounding_error_pass(tmp_path):
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5), nn.BatchNorm1d(5))
-    model.append(zoo.Fn(gated, nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5)))
-    bundle = export(*zoo.classify(model, 5), tmp_path / "bundle").bundle
+    model.append(Fn(gated, nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5)))
+    bundle = export(*classify(model, 5), tmp_path / "bundle").bundle
     assert set(bundle.manifest.known_answers) == {"sgd", "momentum"}
 
 
@@ -125,7 +126,7 @@ def test_a_second_runtime_that_is_wrong_on_other_weights_is_refused(mlp_bundle):
 def test_the_known_answer_of_a_network_that_amplifies_rounding_shows_a_fault_in_any_convolution(tmp_path):
     torch.manual_seed(0)
     layers = [layer for at in range(20) for layer in (*zoo.conv_norm(24 if at else 3, 24, 1), nn.ReLU())]
-    model, example = zoo.classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), 3, 16, 16)
+    model, example = classify(nn.Sequential(*layers, nn.Flatten(), nn.LazyLinear(5)), 3, 16, 16)
     bundle = export(model, example, tmp_path / "bundle").bundle
     manifest, known = bundle.manifest, bundle.manifest.known_answers["sgd"]
     assert RAISED_BIASES in known.ranges

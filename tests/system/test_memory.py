@@ -3,10 +3,8 @@
 import re
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -17,6 +15,7 @@ from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.messages import LocalConfig
 from fedwatt_wire.schema import to_json
+from tests.support.proc_status import status_mb
 from tests.support.reference import trainer_for
 from tests.support.samples import CLASSES, FEATURES, blobs
 from tests.support.waiting import until
@@ -40,10 +39,6 @@ def wide(tmp_path_factory):
     return wide_bundle(tmp_path_factory.mktemp("wide") / "bundle")
 
 
-def status_mb(process, key):
-    return int(re.search(rf"{key}:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024 / 1e6
-
-
 def serve(fleet, run, **local):
     fleet.run = fleet.folder / run
     local = {"batch_size": 64, "steps": 2, "lr": 1e-4, "momentum": 0.9} | local
@@ -60,7 +55,7 @@ def test_an_agent_stays_within_its_limit_and_trains_the_same_model(fleet, wide):
         serve(fleet, run).ends()
         assert fleet.outcomes() == {"accepted": 2}
         models.append(fedwatt.Run(fleet.run).state_dict())
-        peaks_mb.append(status_mb(agent, "VmHWM"))
+        peaks_mb.append(status_mb("VmHWM", agent.pid))
         agent.terminate()
         agent.ends()
     assert agent.output.count("does not fit into memory") == 1
@@ -77,9 +72,9 @@ def test_changing_batch_sizes_do_not_fragment_the_memory_of_a_trainer_that_is_sh
         trainer.start(bundle.initial_weights(), LocalConfig(lr=1e-4))
         for rows in 32, 2:
             trainer.step(made_up_batch(bundle.manifest, rows, 0))
-        before_mb, weights = status_mb(psutil.Process(), "RssAnon"), [*map(np.array, trainer.weights())]
+        before_mb, weights = status_mb("RssAnon"), [*map(np.array, trainer.weights())]
         del trainer
-        held_mb[is_short] = before_mb - status_mb(psutil.Process(), "RssAnon"), weights
+        held_mb[is_short] = before_mb - status_mb("RssAnon"), weights
     assert held_mb[True][0] < held_mb[False][0] / 4
     np.testing.assert_equal(held_mb[True][1], held_mb[False][1])
 
@@ -130,6 +125,6 @@ def test_an_idle_agent_gives_its_memory_back(fleet):
     assert agent.output.count("training on") == 1
     # It has held two sets of weights and the momentum, of 17 MB each, beside a step's working memory.
     agent.says("gave its memory back")
-    assert status_mb(agent, "RssAnon") < 70
+    assert status_mb("RssAnon", agent.pid) < 70
     serve(fleet, "second").ends()
     assert fleet.outcomes() == {"accepted": 2}

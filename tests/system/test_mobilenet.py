@@ -33,12 +33,8 @@ def images(cifar, part):
 def plant(patch, bundle, name, fault):
     """Make every runtime that is loaded get one tensor's gradient wrong."""
     index = [tensor.name for tensor in bundle.manifest.weights].index(name)
-
-    def faulty(load):
-        return lambda *args, **options: WrongGradient(load(*args, **options), index, FAULTS[fault])
-
-    patch.setattr(selection, "load", faulty(selection.load))
-    patch.setattr(Parity, "_load", faulty(Parity._load))
+    load = selection.load
+    patch.setattr(selection, "load", lambda *arguments: WrongGradient(load(*arguments), index, FAULTS[fault]))
 
 
 def test_mobilenet_v2_exports_and_learns_cifar_while_a_wrong_gradient_is_caught(tmp_path, real_data, mosquitto):

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from fedwatt_export import export
+from tests.support.blocks import Fn
 from tests.support.waiting import until
-from tests.support.zoo import Fn
 
 
 def test_a_stray_index_is_explained_only_on_the_device(fleet):

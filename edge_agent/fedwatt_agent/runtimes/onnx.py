@@ -23,7 +23,7 @@ import numpy as np
 from fedwatt_agent.optimizers import GRADIENT_ONLY, Optimizer, optimizer_for
 from fedwatt_agent.runtimes import Observe, hyperparameters, proximal_pull
 from fedwatt_agent.runtimes.errors import NoGpuError, UnusableError, explained
-from fedwatt_agent.runtimes.preflight import require_safe_import
+from fedwatt_agent.runtimes.preflight import installed_release, require_safe_import
 from fedwatt_wire.manifest import Array, Manifest, Scoring
 from fedwatt_wire.messages import LocalConfig
 
@@ -36,7 +36,7 @@ T = TypeVar("T")
 _LIBRARY = "ONNX Runtime"
 _LARGE_INPUT_BYTES = 2**18
 SPIN_US = 30  # how long an idle thread waits for the next operator before it sleeps
-_FIRST_RELEASE_WITH_SPIN_LIMIT = (1, 26)
+_CAN_LIMIT_SPIN = (installed_release() or (0, 0)) >= (1, 26)
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 _FIXES = {
     "cuda": "install onnxruntime-gpu in place of onnxruntime, with the CUDA and cuDNN that it needs",
@@ -82,8 +82,7 @@ def _session(
     options.enable_mem_reuse = False
     # A thread that busy-waits drains the battery, but waking one takes longer than many operators do. So threads wait
     # only briefly, and only within a run. Where the wait cannot be limited, they sleep at once.
-    can_limit = tuple(map(int, version().split(".")[:2])) >= _FIRST_RELEASE_WITH_SPIN_LIMIT
-    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(can_limit)))
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(_CAN_LIMIT_SPIN)))
     options.add_session_config_entry("session.intra_op.spin_duration_us", str(SPIN_US))
     options.add_session_config_entry("session.force_spinning_stop", "1")
     with explained(_LIBRARY):
@@ -274,17 +273,16 @@ class OnnxTrainer:
 class SmallGraph:
     """Runs a graph that is part of a manifest, on one thread of the CPU."""
 
-    def __init__(self, graph: bytes) -> None:
-        self._session = _session(graph, threads=1)
+    def __init__(self, graph_base64: str) -> None:
+        self._session = _session(base64.b64decode(graph_base64), threads=1)
+        self._outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(self, inputs: Mapping[str, Array]) -> list[Array]:
+    def run(self, inputs: Mapping[str, Array], options: ort.RunOptions | None = None) -> dict[str, Array]:
         with explained(_LIBRARY):
-            return list(self._session.run(None, inputs))
+            return dict(zip(self._outputs, self._session.run(None, inputs, options), strict=True))
 
 
-@functools.lru_cache(maxsize=1)
-def _finishing_session(graph_base64: str) -> ort.InferenceSession:
-    return _session(base64.b64decode(graph_base64), threads=1)
+_finishing_graph = functools.lru_cache(maxsize=1)(SmallGraph)
 
 
 def finish(scoring: Scoring, parts: Sequence[Array], options: ort.RunOptions | None = None) -> dict[str, float]:
@@ -294,10 +292,8 @@ def finish(scoring: Scoring, parts: Sequence[Array], options: ort.RunOptions | N
         np.empty((int(value.item()), 0), np.float32) if part.combine == "size" else np.asarray(value, part.dtype)
         for part, value in zip(scoring.parts, parts, strict=True)
     ]
-    session = _finishing_session(scoring.finish)
-    with explained(_LIBRARY):
-        results = session.run(None, _named("p", feeds), options or _freeing_options())
-    return {output.name: float(value) for output, value in zip(session.get_outputs(), results, strict=True)}
+    results = _finishing_graph(scoring.finish).run(_named("p", feeds), options or _freeing_options())
+    return {name: float(value) for name, value in results.items()}
 
 
 class OnnxEvaluator:

@@ -18,7 +18,7 @@ from fedwatt_agent.runtimes.errors import UnusableError
 FIRST_SAFE_RELEASE = (1, 27)
 
 
-def _installed_release() -> tuple[int, int] | None:
+def installed_release() -> tuple[int, int] | None:
     """Return ONNX Runtime's (major, minor) release, or None if unknown.
 
     It is read from the package's source, because the package is installed under several names, such as onnxruntime-gpu.
@@ -36,7 +36,7 @@ def require_safe_import(root: Path = Path("/")) -> None:
     if "onnxruntime" in sys.modules or not platform.machine().startswith(("aarch64", "arm")):
         return
     offline = offline_cores(root)
-    release = _installed_release() if offline else None
+    release = installed_release() if offline else None
     if release is not None and release < FIRST_SAFE_RELEASE:
         raise UnusableError(
             f"ONNX Runtime {release[0]}.{release[1]} crashes on Arm while any core is offline "

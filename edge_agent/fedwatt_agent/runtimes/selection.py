@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedwatt_agent.runtimes import Trainer, known_answer
 from fedwatt_agent.runtimes.errors import GraphError, NoGpuError, OutOfMemoryError, UnusableError
@@ -17,6 +18,9 @@ from fedwatt_agent.runtimes.prefix import PrefixRunner, WholeModel
 from fedwatt_agent.runtimes.preflight import require_safe_import
 from fedwatt_wire.frozen import load_frozen
 from fedwatt_wire.manifest import Array, Manifest, Runtime, StepKind, graph_file
+
+if TYPE_CHECKING:
+    from fedwatt_agent.runtimes.onnx import LoadedGraph
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +38,19 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 
 def load(
-    runtime: Runtime, provider: str, graph: Path, manifest: Manifest, frozen: Iterable[Array], threads: int
+    runtime: Runtime,
+    provider: str,
+    graph: "Path | LoadedGraph",
+    manifest: Manifest,
+    frozen: Iterable[Array],
+    threads: int,
 ) -> Trainer:
     """Return a trainer on exactly this runtime and provider, without testing it.
 
-    `frozen` holds the model's tensors that training never changes.
+    `frozen` holds the model's tensors that training never changes. Only ONNX Runtime takes a `LoadedGraph`.
     """
     if runtime == "executorch":
+        assert isinstance(graph, Path)
         with ExitStack() as stack:
             for name in "torchao", "torch.utils._pytree":  # on import, they warn about parts that we do not use
                 logging.getLogger(name).addFilter(_is_error)

@@ -6,7 +6,6 @@ It needs no graph of its own. The graph takes a plain SGD step on each micro-bat
 in the weights gives the gradient. An optimiser on the host then applies the weighted sum of those gradients.
 """
 
-import base64
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -45,7 +44,7 @@ class MicroBatchTrainer:
         assert manifest.accumulation is not None
         self.label, self._trainer, self._manifest, self._most_rows = trainer.label, trainer, manifest, most_rows
         self._accumulation = manifest.accumulation
-        self._divisors = SmallGraph(base64.b64decode(manifest.accumulation.divisors))
+        self._divisors = SmallGraph(manifest.accumulation.divisors)
         self._weights: list[Array] = []
         self._descents: list[Array] = []  # the negative gradients, summed over the micro-batches so far
         self._optimizer: Optimizer | None = None
@@ -89,7 +88,7 @@ class MicroBatchTrainer:
         """Return each micro-batch's share of the batch's divisors."""
         named = {f"d{index}": columns[index] for index in self._accumulation.inputs} | {TARGET: columns[-1]}
         whole, *parts = (
-            np.array(self._divisors.run({name: column[rows] for name, column in named.items()}), np.float64)
+            np.array([*self._divisors.run({name: column[rows] for name, column in named.items()}).values()], np.float64)
             for rows in (slice(None), *slices)
         )
         with np.errstate(all="ignore"):

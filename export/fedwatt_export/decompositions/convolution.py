@@ -84,9 +84,8 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geomet
     That is done only for a map with its channels first, which the runtime's ConvTranspose would take out of its layout.
     """
     (batch, _, *sizes), (_, channels, *kernel) = x.shape, weight.shape
-    stride, padding, dilation, _, extra, groups = geometry
-    axes = zip(sizes, kernel, stride, padding, dilation, extra, strict=True)
-    outputs = [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes]
+    stride, padding, dilation, _, _, groups = geometry
+    outputs = geometry.transposed_sizes(sizes, kernel)
     most_parts = min(MAX_PATCH_GROWTH * math.prod(outputs), MAX_POSITIONS)
     if groups > 1 or not is_channels_first(outputs) or math.prod(kernel + sizes) > most_parts:
         return NotImplemented
@@ -153,10 +152,10 @@ def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _bias_sizes: S
     narrow, wide = (x, grad) if transposed else (grad, x)
     grad_x = grad_weight = grad_bias = None
     if wanted[0]:  # the input's gradient is the opposite kind of convolution, applied to the output's gradient
-        axes = zip(wide.shape[2:], narrow.shape[2:], kernel, stride, padding, dilation, strict=True)
+        reached = geometry._replace(output_padding=[0] * len(kernel)).transposed_sizes(narrow.shape[2:], kernel)
         # The output padding restores the last pixels, which a stride may have left unread. It is the wide size minus
         # the size that a transposed convolution of the narrow tensor gives.
-        unreached = [0 if transposed else w - ((n - 1) * s - 2 * p + d * (k - 1) + 1) for w, n, k, s, p, d in axes]
+        unreached = [0 if transposed else size - each for size, each in zip(wide.shape[2:], reached, strict=True)]
         grad_x = aten.convolution(grad, weight, None, stride, padding, dilation, not transposed, unreached, groups)
         grad_x = _cropped(grad_x, x.shape[2:])
     if wanted[1]:

@@ -18,7 +18,7 @@ from fedwatt_export.decompositions.tiles import Direction, Tiling
 
 RUN_LENGTHS = 4, 2  # tiles are interleaved from the quarters or the halves of a map
 MAX_TAPS = 128  # a table of taps times a matrix's entries is held in memory, so larger kernels use the runtime's Conv
-MAX_PATCH_GROWTH = 32  # as do long kernels over wide groups, whose patches exceed this many times a map's memory
+MAX_TILING_GROWTH = 32  # as do long kernels over wide groups, whose patches exceed this many times a map's memory
 
 
 def suits(layer: Direction) -> bool:
@@ -26,7 +26,7 @@ def suits(layer: Direction) -> bool:
     taps = math.prod(axis.kernel for axis in layer.axes)
     if layer.groups == 1 or taps > MAX_TAPS or taps * math.prod(layer.written_sizes) > MAX_POSITIONS:
         return False
-    return max(layer.patch_growth(), layer.opposite().patch_growth()) <= MAX_PATCH_GROWTH
+    return max(layer.patch_growth(), layer.opposite().patch_growth()) <= MAX_TILING_GROWTH
 
 
 def _stored_tiling(direction: Direction) -> Tiling:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fedwatt_export.decompositions.convolution import convolution
 from fedwatt_export.decompositions.gather import Positions, collect, pixels_first, pixels_last, select, take, windows
 from fedwatt_export.decompositions.registry import EXECUTORCH
+from fedwatt_export.decompositions.tiles import forward_direction
 from fedwatt_export.graph import Geometry, aten, is_static
 
 MAX_PATCH_VALUES = 2**23  # for each row of the batch
@@ -60,13 +61,11 @@ def unfolded(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> 
     (_, channels, *sizes), kernel = x.shape, weight.shape[2:]
     if not is_static(channels, *sizes, *weight.shape):
         return NotImplemented
-    stride, padding, dilation, transposed, extra, groups = Geometry.of(settings, len(kernel))
-    # How much longer an axis is on the side of the layer that has more pixels, leaving the stride aside.
-    margins = [gap * (length - 1) - 2 * pad for length, gap, pad in zip(kernel, dilation, padding, strict=True)]
+    geometry = stride, padding, dilation, transposed, _, groups = Geometry.of(settings, len(kernel))
     if transposed:
-        outputs = [(n - 1) * s + 1 + m + e for n, s, m, e in zip(sizes, stride, margins, extra, strict=True)]
+        outputs = geometry.transposed_sizes(sizes, kernel)
     else:
-        outputs = [(n - 1 - m) // s + 1 for n, s, m in zip(sizes, stride, margins, strict=True)]
+        outputs = list(forward_direction(x.shape, weight.shape, geometry).written_sizes)
     wide, narrow = (outputs, sizes) if transposed else (sizes, outputs)
     if groups * math.prod(weight.shape[1:]) * math.prod(narrow) > MAX_PATCH_VALUES:
         return NotImplemented

@@ -18,13 +18,13 @@ import torch
 from torch.fx import Node
 
 from fedwatt_export.frozen.store import FrozenStore
-from fedwatt_export.graph import Graph, aten, inputs_of, is_tensor, prune, value_of
+from fedwatt_export.graph import RESHAPES, Graph, aten, inputs_of, is_tensor, prune, value_of
 from fedwatt_export.passes.layout import order_of
 from fedwatt_wire.manifest import DType
 
 MAX_GROWTH = 0.1  # as a share of the frozen tensors' bytes
 NEGLIGIBLE_BYTES = 2**14  # the growth that even a tiny model is allowed
-_VIEWS = (aten.reshape.default, aten.unsqueeze.default, aten.squeeze.dims, aten.expand.default)
+_VIEWS = (*RESHAPES, aten.expand.default)
 
 
 @dataclass(eq=False)

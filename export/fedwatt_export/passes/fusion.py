@@ -11,10 +11,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from fedwatt_export.graph import aten, insert, is_static, is_tensor, prune, same_shape, value_of
+from fedwatt_export.graph import RESHAPES, aten, insert, is_static, is_tensor, is_zeros, prune, same_shape, value_of
 from fedwatt_export.passes.layout import is_reshape
-
-_RESHAPES = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default)
 
 
 def _fused(node: Any, term: Any, addend: Any) -> Any:
@@ -28,10 +26,8 @@ def _fused(node: Any, term: Any, addend: Any) -> Any:
         return None
     if term.target is aten.mm.default:
         return insert(node, aten.addmm.default, addend, *term.args)
-    if term.target is aten.scatter_add.default and same_shape(addend, node):
-        base = term.args[0]
-        if base.target is aten.full.default and base.args[1] == 0:
-            return insert(node, aten.scatter_add.default, addend, *term.args[1:])
+    if term.target is aten.scatter_add.default and same_shape(addend, node) and is_zeros(term.args[0]):
+        return insert(node, aten.scatter_add.default, addend, *term.args[1:])
     return None
 
 
@@ -47,9 +43,7 @@ def fuse_sums(module: GraphModule) -> None:
 
 def _moves_nothing(node: Any) -> bool:
     """Return whether a node only reshapes, as a transpose does if only axes of size 1 change places."""
-    return node.target in _RESHAPES or (
-        node.target is aten.permute.default and is_reshape(value_of(node), node.args[1])
-    )
+    return node.target in RESHAPES or (node.target is aten.permute.default and is_reshape(value_of(node), node.args[1]))
 
 
 def fuse_moves(module: GraphModule) -> None:

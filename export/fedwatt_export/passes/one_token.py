@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is_tensor, value_of
+from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is_tensor, is_zeros, value_of
 from fedwatt_export.passes.simplify import simplify
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim)
@@ -30,9 +30,8 @@ def _shape(node: Any) -> list[Any]:
     return list(map(_expression, value_of(node).shape)) if is_tensor(node) else []
 
 
-def _is_zeros(node: Any) -> bool:
-    source = node.args[0] if node.target is aten.slice.Tensor else node
-    return source.target is aten.full.default and source.args[1] == 0
+def _unsliced(node: Any) -> Any:
+    return node.args[0] if node.target is aten.slice.Tensor else node
 
 
 class _Narrowing:
@@ -87,8 +86,8 @@ class _Narrowing:
         """If a node is sparse, return the zeros of the pick's gradient that it stems from."""
         if node.target is aten.cat.default and node.args[1:] == (1,) and self._token_axis(node) == 1:
             parts = node.args[0]
-            is_gradient = len(parts) == 2 and _shape(parts[self._index])[1] == 1 and _is_zeros(parts[~self._index])
-            return parts[~self._index] if is_gradient else None
+            has_one_token = len(parts) == 2 and _shape(parts[self._index])[1] == 1
+            return parts[~self._index] if has_one_token and is_zeros(_unsliced(parts[~self._index])) else None
         operands: Any = (*node.args, None, None)[:2]
         first, second = (self._sparse.get(each) if is_tensor(each) else None for each in operands)
         if not (first or second) or not self._is_tokenwise(node):

@@ -16,11 +16,22 @@ from torch.fx import GraphModule, Node
 
 from fedwatt_export.decompositions.channels_first import reorder
 from fedwatt_export.decompositions.kernels import after, scale_rows, separate
-from fedwatt_export.graph import aten, has_tag, insert, is_static, is_tensor, prune, same_shape, size_at, value_of
+from fedwatt_export.graph import (
+    RESHAPES,
+    aten,
+    has_tag,
+    insert,
+    is_static,
+    is_tensor,
+    prune,
+    same_shape,
+    size_at,
+    value_of,
+)
 from fedwatt_export.passes.saturation import SAME_VALUE
 
 MIN_KEPT_BYTES = 4 * 2**20  # for each row. A step that keeps less needs little memory, and would only be slowed.
-_VIEWS = (aten.reshape.default, aten.squeeze.dims, aten.unsqueeze.default, aten.permute.default)
+_VIEWS = (*RESHAPES, aten.permute.default)
 _CHEAP = (
     *_VIEWS,
     aten.index_select.default,

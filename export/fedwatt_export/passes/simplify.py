@@ -4,13 +4,13 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fedwatt_export.graph import aten, is_static, is_tensor, prune, same_shape, value_of
+from fedwatt_export.graph import aten, is_static, is_tensor, is_zeros, prune, same_shape, value_of
 
 _ALIASES = (aten.alias.default, aten.detach.default, aten.detach_.default)
 _COPIES = (aten.clone.default, aten.lift_fresh_copy.default, aten._to_copy.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+_VIEWS = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _SQUEEZES = (aten.squeeze.dims, aten.unsqueeze.default)
-SHAPE_CHANGES = (*_RESHAPES, *_SQUEEZES, aten.expand.default, aten.slice.Tensor)
+SHAPE_CHANGES = (*_VIEWS, *_SQUEEZES, aten.expand.default, aten.slice.Tensor)
 # These return their first argument's values, if the result has the same shape and type as that argument.
 _NO_OPS = (*_ALIASES, *_COPIES, *SHAPE_CHANGES)
 # The second operand with which each operator changes nothing.
@@ -20,18 +20,14 @@ _NEUTRAL = {
 }
 
 
-def _is_zeros(node: Any) -> bool:
-    return is_tensor(node) and node.target in (aten.full.default, aten.full_like.default) and node.args[1] == 0
-
-
 def _equivalent(node: Any) -> Node | None:
     """If a node only passes one of its arguments on, return that argument. Also drop the empty parts of a `cat`."""
     args = node.args
     if node.target in _NO_OPS or (node.target in _NEUTRAL and args[1] == _NEUTRAL[node.target]):
         candidate = args[0]
-    elif node.target is aten.add.Tensor and not node.kwargs and any(map(_is_zeros, args)):
+    elif node.target is aten.add.Tensor and not node.kwargs and any(map(is_zeros, args)):
         # Autograd adds such zeros for the old values of a tensor that was overwritten.
-        candidate = args[0] if _is_zeros(args[1]) else args[1]
+        candidate = args[0] if is_zeros(args[1]) else args[1]
     elif node.target is aten.copy.default:
         candidate = args[1]
     elif node.target is aten.cat.default:
@@ -51,7 +47,7 @@ def simplify(module: GraphModule) -> None:
     for node in module.graph.nodes:
         if node.op != "call_function":
             continue
-        if node.target in _RESHAPES:
+        if node.target in _VIEWS:
             node.target = aten.reshape.default  # unlike a view, it stays valid when the copy before it goes
             while node.args[0].target in (aten.reshape.default, *_SQUEEZES):
                 node.update_arg(0, node.args[0].args[0])

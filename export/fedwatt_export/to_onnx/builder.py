@@ -98,6 +98,10 @@ class Builder:
         """Return the value `name`, cast from the type `source` to `target` if the two differ."""
         return name if source == target else self.op("Cast", name, to=onnx_type(target))
 
+    def barrier(self, name: str, rank: int) -> str:
+        """Add a Reshape that changes nothing, but stops ONNX Runtime from merging the operators on its two sides."""
+        return self.op("Reshape", name, self.constant([0] * rank))
+
     def get(self, argument: Any, dtype: torch.dtype | None = None) -> str:
         """Return the ONNX value of a traced operator's argument (a tensor, a number or a size), cast to `dtype`."""
         if is_tensor(argument):

@@ -35,7 +35,7 @@ def _lower_row_dots(net: Builder, out: Tensor, a: Any, b: Any) -> str:
 
 
 # In a shape, 0 keeps the size that the axis has. So this Reshape changes nothing, and copies nothing.
-lowers(separate)(lambda net, out, x: net.op("Reshape", net.get(x), net.constant([0] * out.ndim)))
+lowers(separate)(lambda net, out, x: net.barrier(net.get(x), out.ndim))
 lowers(after)(lambda net, _out, x, earlier: net.op("Reshape", net.get(x), net.op("Shape", net.get(earlier))))
 lowers(ramp)(lambda net, _out, x, slope, offset: net.op("HardSigmoid", net.get(x), alpha=slope, beta=offset))
 lowers(above)(lambda net, _out, x, limit: net.op("ThresholdedRelu", net.get(x), alpha=limit))

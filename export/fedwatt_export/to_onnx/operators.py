@@ -238,9 +238,7 @@ def permute(net: Builder, out: Tensor, x: Any, order: Sequence[int]) -> str:
     is_quick = last == len(others) or any(rest == sorted(rest) for rest in (others, without_last))
     if is_quick or is_static(*out.shape) or (is_static(out.shape[-1]) and out.shape[-1] < MIN_COPIED_RUN):
         return net.op("Transpose", net.get(x), perm=order)
-    moved = net.op("Transpose", net.get(x), perm=[*sorted(others), last])
-    # A Reshape that changes nothing stops ONNX Runtime from merging the two again.
-    moved = net.op("Reshape", moved, net.constant([0] * out.ndim))
+    moved = net.barrier(net.op("Transpose", net.get(x), perm=[*sorted(others), last]), out.ndim)
     return net.op("Transpose", moved, perm=[*map(sorted(others).index, others), len(others)])
 
 

@@ -14,11 +14,8 @@ import torch
 from torch.fx import GraphModule
 
 from fedwatt_export.decompositions.loops import Loop, scan
-from fedwatt_export.graph import SizeBounds, aten, has_tag, inputs_of, is_static, is_tensor, size_at, value_of
+from fedwatt_export.graph import RESHAPES, SizeBounds, aten, has_tag, inputs_of, is_static, is_tensor, size_at, value_of
 from fedwatt_wire.manifest import PerBatch
-
-# Runtimes give the results of these operators no memory of their own.
-_RESHAPES = (aten.reshape.default, aten.view.default, aten.squeeze.dims, aten.unsqueeze.default)
 
 
 class _Lifetime(NamedTuple):
@@ -76,12 +73,12 @@ def _working_lifetimes(module: GraphModule) -> list[_Lifetime]:
     places = {node: at for at, node in enumerate(module.graph.nodes)}
     lasts: dict[Any, int] = {}
     for node in filter(is_tensor, reversed(places)):
-        uses = (lasts[user] if user.target in _RESHAPES else places[user] for user in node.users)
+        uses = (lasts[user] if user.target in RESHAPES else places[user] for user in node.users)
         lasts[node] = max(uses, default=places[node])
     return [
         _Lifetime(value_of(node).numel(), value_of(node).element_size(), places[_producer(node)], last)
         for node, last in lasts.items()
-        if node.target not in _RESHAPES and not is_static(*value_of(node).shape)
+        if node.target not in RESHAPES and not is_static(*value_of(node).shape)
     ]
 
 

@@ -17,7 +17,7 @@ The evaluation graph must give PyTorch's loss on one batch, and the same loss wh
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,7 +30,7 @@ from fedwatt_agent.data.padding import spans, trim
 from fedwatt_agent.runtimes import Trainer, selection
 from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.runtimes.noise import draw
-from fedwatt_agent.runtimes.onnx import LoadedGraph, OnnxEvaluator, OnnxTrainer
+from fedwatt_agent.runtimes.onnx import LoadedGraph, OnnxEvaluator
 from fedwatt_agent.training.scoring import score_from_parts
 from fedwatt_export.errors import ExportError, LengthError
 from fedwatt_export.inspection.model_runner import MODEL_ERRORS
@@ -138,11 +138,9 @@ class Parity:
         return largest, answers
 
     def _load(self, runtime: Runtime, kind: StepKind) -> Trainer:
-        graph = self._bundle.folder / graph_file(runtime, kind)
-        arguments = self._manifest, self._bundle.frozen(), self._threads
-        load: Callable[[], Trainer] = partial(selection.load, runtime, "cpu", graph, *arguments)
-        if runtime == "onnx":  # its graph holds no weights, and so can stay loaded
-            load = partial(OnnxTrainer, LoadedGraph(graph, self._threads), *arguments)
+        path = self._bundle.folder / graph_file(runtime, kind)
+        graph = LoadedGraph(path, self._threads) if runtime == "onnx" else path  # it has no weights, so it stays loaded
+        load = partial(selection.load, runtime, "cpu", graph, self._manifest, self._bundle.frozen(), self._threads)
         is_large = self._manifest.files[WEIGHTS_FILE].size_bytes > MAX_RESIDENT_BYTES
         return PerSessionTrainer(load, self._bundle.folder) if is_large else load()
 
