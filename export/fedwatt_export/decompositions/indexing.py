@@ -15,7 +15,7 @@ from torch import Tensor
 from fedwatt_export.decompositions.constants import computed_at_export
 from fedwatt_export.decompositions.gather import Positions, select, take
 from fedwatt_export.decompositions.range_checks import is_mask
-from fedwatt_export.decompositions.registry import EXECUTORCH, OPERATORS, decomposes, decomposes_layer
+from fedwatt_export.decompositions.registry import OPERATORS, decomposes, decomposes_layer
 from fedwatt_export.graph import aten, is_static
 
 MAX_ONE_HOT_ROWS = 256  # for an embedding table of up to this many rows, a matrix product beats a scatter
@@ -108,16 +108,6 @@ def pad(x: Tensor, amounts: Sequence[int], mode: str = "constant", _value: float
         end = [_margin(x, dim, positions[-after:])] if after else []
         x = torch.cat([*start, x, *end], dim)
     return x
-
-
-@EXECUTORCH.decomposes(aten.constant_pad_nd.default)
-def crop_then_pad(x: Tensor, amounts: Sequence[int], value: float = 0) -> Any:
-    """Turn negative amounts of padding into slices, as ExecuTorch's kernel refuses them."""
-    if not is_static(*amounts) or min(amounts, default=0) >= 0:
-        return NotImplemented
-    for dim, before, after in zip(range(x.ndim - 1, -1, -1), amounts[::2], amounts[1::2], strict=False):
-        x = aten.slice(x, dim, max(-before, 0), after if after < 0 else None)
-    return torch.constant_pad_nd(x, [max(amount, 0) for amount in amounts], value)
 
 
 class _FlatIndex:

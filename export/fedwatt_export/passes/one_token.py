@@ -15,19 +15,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fedwatt_export.fake_mode import comparable
 from fedwatt_export.graph import aten, has_tag, inputs_of, insert, is_static, is_tensor, is_zeros, value_of
 from fedwatt_export.passes.simplify import simplify
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim)
 
 
-def _expression(size: Any) -> Any:
-    return size if is_static(size) else size.node.expr
-
-
 def _shape(node: Any) -> list[Any]:
     """Return the sizes of a node's result in a form that can be compared, or none if it is no tensor."""
-    return list(map(_expression, value_of(node).shape)) if is_tensor(node) else []
+    return list(map(comparable, value_of(node).shape)) if is_tensor(node) else []
 
 
 def _unsliced(node: Any) -> Any:
@@ -129,7 +126,7 @@ class _Narrowing:
         for node in self._nodes:
             new = None
             if isinstance(size := node.meta.get("val"), torch.SymInt):  # a size must not keep its tensor alive
-                first = sizes.setdefault(_expression(size), node)
+                first = sizes.setdefault(comparable(size), node)
                 new = first if node.target is aten.sym_size.int and node.args[0] in self._narrow else None
             elif node in self._sparse or node in self._unread:
                 self._narrow[node] = self._narrowed(node)

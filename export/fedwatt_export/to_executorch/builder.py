@@ -173,6 +173,12 @@ class Builder:
         """Call a kernel that has one result."""
         return self.calls_once(kernel, arguments, [(dtype, shape)])[0]
 
+    def copy(self, source: Value, target: Value | None = None) -> Value:
+        """Copy a tensor into `target`, or into a new one. Unlike other calls, two equal copies are both made."""
+        target = target or self.tensor(source.dtype, source.shape)
+        self.calls.append(Call("aten::clone.out", (source, None), (target,)))
+        return target
+
     def view(self, x: Value, shape: Sequence[Size]) -> Value:
         """Return `x` in another shape, without a copy."""
         shape, base = tuple(map(size_of, shape)), x.owner

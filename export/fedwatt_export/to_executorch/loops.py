@@ -16,13 +16,6 @@ from fedwatt_export.to_executorch.builder import JUMP, Builder, Call, Contents, 
 _ADD = "executorch_prim::add.Scalar"
 
 
-def _copy(net: Builder, source: Value, target: Value | None = None) -> Value:
-    """Copy a tensor into `target`, or into a new one."""
-    target = target or net.tensor(source.dtype, source.shape)
-    net.calls.append(Call("aten::clone.out", (source, None), (target,)))
-    return target
-
-
 def _resized(net: Builder, x: Value) -> Value:
     """Give a tensor the shape that it has for this batch. Its memory stays as it is."""
     net.calls.append(Call("aten::empty.out", (tuple(map(net.number, x.shape)), None), (x,)))
@@ -42,7 +35,7 @@ def lowered_loop(
     `contents` is all that those may hold.
     """
     iterations, fakes = size_of(loop.iterations), map(value_of, results_of(loop.body)[len(loop.states) :])
-    states = [_copy(net, values[node]) for node in loop.states]
+    states = [net.copy(values[node]) for node in loop.states]
     stacks = [_resized(net, net.tensor(fake.dtype, (iterations, *fake.shape))) for fake in fakes]
     before, step, last = (iterations, -1, 0) if loop.reverse else (-1, 1, iterations - 1)
     index, is_done, last = Number(), Number(), net.number(last)
@@ -58,7 +51,7 @@ def lowered_loop(
     for stack, output in zip(stacks, results[len(states) :], strict=True):
         net.calls.append(Call("executorch_prim::et_copy_index.tensor", (stack, output, index), (stack,)))
     for state, following in zip(states, results, strict=False):
-        _copy(net, following, state)
+        net.copy(following, state)
     net.calls.append(Call("executorch_prim::eq.Scalar", (index, last), (is_done,)))
     # The jump counts as reading all that the next iteration needs from before the loop, which so keeps its memory.
     body = net.calls[start:]
@@ -67,5 +60,5 @@ def lowered_loop(
     net.calls.append(Call(JUMP, (is_done, body[0], tuple(held)), (*states, *stacks)))
 
     # Copying a slice into a stack also cuts the stack off after that slice.
-    finals = [*(_copy(net, state) for state in states), *(_resized(net, stack) for stack in stacks)]
+    finals = [*map(net.copy, states), *(_resized(net, stack) for stack in stacks)]
     return dict(zip(loop.results, finals, strict=True))

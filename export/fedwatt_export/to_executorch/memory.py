@@ -26,12 +26,6 @@ def _last_reads(calls: Sequence[Call]) -> dict[Value, int]:
     return {x.owner: at for at, call in enumerate(calls) for x in call.reads() if isinstance(x, Value)}
 
 
-def _copy(net: Builder, x: Value) -> Value:
-    result = net.tensor(x.dtype, x.shape)
-    net.calls.append(Call("aten::clone.out", (x, None), (result,)))
-    return result
-
-
 def _overwrites_safely(call: Call, x: Value) -> bool:
     """Return whether the call's result can share the memory of `x`, which the call reads."""
     (result, *_), views = call.results, [each for each in call.reads() if isinstance(each, Value) and each.owner is x]
@@ -43,7 +37,7 @@ def separate_outputs(net: Builder, outputs: Mapping[str, Value], inputs: Mapping
     computed = {result for call in net.calls for result in call.results}
     own = {}
     for name, x in outputs.items():
-        own[name] = x if x.owner in computed else _copy(net, x)
+        own[name] = x if x.owner in computed else net.copy(x)
         computed.discard(x.owner)
     written = {result: at for at, call in enumerate(net.calls) for result in call.results}
     last_reads = _last_reads(net.calls)
@@ -51,7 +45,7 @@ def separate_outputs(net: Builder, outputs: Mapping[str, Value], inputs: Mapping
         if previous := inputs.get(name.removeprefix("next_")):
             write, read = written[x.owner], last_reads.get(previous, -1)
             if write < read or (write == read and not _overwrites_safely(net.calls[write], previous)):
-                own[name] = _copy(net, x)
+                own[name] = net.copy(x)
     return list(own.values())
 
 
