@@ -128,7 +128,10 @@ class Geometry(NamedTuple):
     def transposed_sizes(self, sizes: Sizes, kernel: Sizes) -> list[int]:
         """Return the sizes that a transposed convolution gives, for an input with these `sizes`."""
         axes = zip(sizes, kernel, self.stride, self.padding, self.dilation, self.output_padding, strict=True)
-        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 + e for n, k, s, p, d, e in axes]
+        return [
+            (size - 1) * stride - 2 * padding + dilation * (taps - 1) + 1 + extra
+            for size, taps, stride, padding, dilation, extra in axes
+        ]
 
 
 def bound_size(size: Any, least: int, most: Any) -> None:

@@ -30,7 +30,9 @@ class Room(NamedTuple):
 def _stated_bytes(text: str, key: str) -> int | None:
     """Read a line such as "MemAvailable: 1024 kB" or "active_file 4096"."""
     found = re.search(rf"^{key}:?\s+(\d+)( kB)?$", text, re.MULTILINE)
-    return int(found[1]) * (1024 if found[2] else 1) if found else None
+    if found is None:
+        return None
+    return int(found[1]) * (1024 if found[2] else 1)
 
 
 def _control_group_rooms(root: Path) -> Iterator[Room]:
@@ -70,7 +72,8 @@ class MemoryLimits:
         for kind, key, command in _PROCESS_LIMITS:
             if (limit_bytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 left_bytes = limit_bytes - (_stated_bytes(status, key) or 0)
-                rooms.append(Room(left_bytes - max(left_bytes + held_bytes - fixed_bytes, 0) / 2, command))
+                arena_bytes = max(left_bytes + held_bytes - fixed_bytes, 0)
+                rooms.append(Room(left_bytes - arena_bytes / 2, command))
         if self.max_mb:
             resident_bytes = None if self.is_embedded else _stated_bytes(status, "VmRSS")
             rooms.append(Room(self.max_mb * 10**6 - (resident_bytes or held_bytes), "--max-memory-mb"))

@@ -158,7 +158,8 @@ class StepMemory:
         self, rows: int, length: int | None, micro_rows: int | None = None, slack: float = _SLACK
     ) -> float:
         """Return the peak memory of steps on `rows` rows of this `length`, whole or `micro_rows` at a time."""
-        local, copies = self.local, 1 if self.local.proximal_mu else 0  # of the parameters, beside the trainer's
+        local = self.local
+        copies = 1 if local.proximal_mu else 0  # of the parameters, beside the trainer's
         if micro_rows or local.needs_gradients:
             copies += OPTIMIZERS[local.optimizer].state_arrays(local)
         if micro_rows:
@@ -203,9 +204,9 @@ class StepMemory:
 
     def _advice(self, room: Room) -> str:
         """Say what would fit. The coordinator is told, so the figures are for full batches of the greatest length."""
-        rows, key = self.batch_size, "set local.batch_size to"
+        rows, setting = self.batch_size, "set local.batch_size to"
         if self.runtime == "executorch":
-            rows, key = self.manifest.executorch_max_batch or rows, "export with --max-batch"
+            rows, setting = self.manifest.executorch_max_batch or rows, "export with --max-batch"
 
         def needed_bytes(rows: int) -> float:
             return replace(self, manifest=replace(self.manifest, executorch_max_batch=rows)).needed_bytes(rows, None)
@@ -213,7 +214,7 @@ class StepMemory:
         most_rows = bisect_right(range(1, rows), _ADVISED_SHARE * room.size_bytes, key=needed_bytes)
         fix = "no batch size would fit, so free some memory or use a smaller model"
         if most_rows >= self.manifest.min_batch:
-            fix = f"{key} {most_rows} or less"
+            fix = f"{setting} {most_rows} or less"
         work = f"a step of {rows} rows"
         if self.manifest.max_length:
             work, fix = f"{work} of {self.manifest.max_length} tokens", f"{fix}, or export with a lower --max-length"

@@ -116,8 +116,9 @@ def rrelu_backward(grad: Tensor, x: Tensor, slopes: Tensor, *_: Any) -> Tensor:
 def _normal_cdf(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return x / sqrt(2), and the normal distribution function at x. GELU's forward and backward pass share both."""
     scaled = x * math.sqrt(0.5)
-    is_one_pass = traced_runtime.get() is ONNX and x.dtype == torch.float32
-    return scaled, ramp(scaled.erf(), 0.5, 0.5) if is_one_pass else (scaled.erf() + 1) * 0.5
+    if traced_runtime.get() is ONNX and x.dtype == torch.float32:
+        return scaled, ramp(scaled.erf(), 0.5, 0.5)  # the same in one pass over memory
+    return scaled, (scaled.erf() + 1) * 0.5
 
 
 @decomposes(aten.gelu.default)
@@ -139,10 +140,18 @@ def gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Any:
 
 @ONNX.decomposes_layer(aten.scaled_dot_product_attention.default)
 def unmasked_attention(
-    query: Tensor, key: Tensor, value: Tensor, *settings: Any, scale: float | None = None, enable_gqa: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
     """Compute attention that has no mask and no dropout, and so needs no `safe_softmax`."""
-    if enable_gqa or any(isinstance(each, Tensor) or each for each in settings):
+    if attn_mask is not None or dropout_p or is_causal or enable_gqa:
         return NotImplemented
     scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)
     return scores.softmax(-1) @ value

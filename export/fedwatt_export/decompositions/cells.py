@@ -73,7 +73,8 @@ class LstmCell:
             ],
             1,
         )
-        return (d_gates @ weights[0], d_cell * forget), (d_gates, d_state[0]) if is_projected else (d_gates,)
+        d_products = (d_gates, d_state[0]) if is_projected else (d_gates,)
+        return (d_gates @ weights[0], d_cell * forget), d_products
 
     def weight_gradients(self, d_products: Tensors, saved: Tensors) -> Tensors:
         previous, *_, read, _, squashed = saved

@@ -55,7 +55,8 @@ def strided_frames(x: Tensor, shape: Sizes, strides: Sizes, offset: int | None =
 
     Any other use depends on how `x` lies in memory, which differs on a device.
     """
-    if offset is not None or not 0 < x.ndim == len(shape) - 1 or not is_static(*shape[-2:], *strides[-2:]):
+    adds_one_axis = x.ndim > 0 and len(shape) == x.ndim + 1
+    if offset is not None or not adds_one_axis or not is_static(*shape[-2:], *strides[-2:]):
         return NotImplemented
     count, size, step = shape[-2], shape[-1], strides[-2] // max(strides[-1], 1)
     framed = [*x.shape[:-1], count, size], [*x.stride()[:-1], step * x.stride(-1), x.stride(-1)]

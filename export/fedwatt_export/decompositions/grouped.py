@@ -54,7 +54,9 @@ def _select_in_runs(x: Tensor, places: Positions) -> Tensor:
     gathered first, and appended to `x`.
     """
     channels, size, batch = x.shape
-    for length in (length for length in RUN_LENGTHS if size % length == len(places) % length == 0):
+    for length in RUN_LENGTHS:
+        if size % length or len(places) % length:
+            continue
         runs = places.reshape(-1, length)
         is_whole = (runs == runs[:, :1] // length * length + np.arange(length)).all(1) & (runs[:, 0] != PADDING)
         broken, which = np.unique(runs[~is_whole], axis=0, return_inverse=True)

@@ -60,7 +60,8 @@ def _axis_tiling(axis: Axis, backwards: bool, tile: int) -> Tiling:
         sources, remainders = np.divmod(places - reaches, axis.stride)
     else:
         written, read, step = axis.outputs, axis.size, tile * axis.stride
-        sources, remainders = np.divmod(places * axis.stride + reaches, 1)
+        sources = places * axis.stride + reaches
+        remainders = np.zeros_like(sources)  # only backwards can a tap fall between two pixels
     count = math.ceil(written / tile)
     reads = np.unique(sources)[:, None] + np.arange(count) * step
     is_inside = (reads >= 0) & (reads < read)

@@ -114,13 +114,12 @@ def _may_pad_to_width(runner: ModelRunner) -> bool:
     """Return whether padding to the input's width gives PyTorch's result wherever PyTorch has one."""
     rows = runner.example.batch(min(len(runner.example.tensors[0]), MAX_SEARCHED_ROWS))
     short = _short_rows(runner, rows)
-    # Each row is also tried by itself, as a maximum over time changes only for the longest rows of a batch.
-    for chosen in [short * 2, *([row, row] for row in short)] if short else []:
-        batch = [column[chosen] for column in rows]
-        if _padding_matters(runner, batch):
-            return False
     if not short:
         return False
+    # Each row is also tried by itself, as a maximum over time changes only for the longest rows of a batch.
+    for chosen in [short * 2, *([row, row] for row in short)]:
+        if _padding_matters(runner, [column[chosen] for column in rows]):
+            return False
     # A model may fail on shifted values, as where they are probabilities.
     with suppress(*MODEL_ERRORS), replaced(rnn.pad_packed_sequence, _pad_shifted):
         return not _padding_matters(runner, [column[[short[0]] * 2] for column in rows])

@@ -6,7 +6,6 @@ addition, because the backward pass usually starts from `-lr`, so that its gradi
 operations need no tensor of the weight's size between them.
 """
 
-from itertools import chain
 from typing import Any
 
 from torch.fx import GraphModule
@@ -54,9 +53,9 @@ def fuse_moves(module: GraphModule) -> None:
             if sizes.count(-1) <= 1 and 0 not in sizes:
                 node.target, node.args = aten.reshape.default, (node.args[0].args[0], sizes)
         elif node.target is aten.cat.default:
-            is_inner = [
-                p.target is node.target and p.args[1:] == node.args[1:] and len(p.users) == 1 for p in node.args[0]
-            ]
-            parts = (part.args[0] if inner else [part] for part, inner in zip(node.args[0], is_inner, strict=True))
-            node.update_arg(0, list(chain.from_iterable(parts)))
+            parts: list[Any] = []
+            for part in node.args[0]:
+                is_inner = part.target is node.target and part.args[1:] == node.args[1:] and len(part.users) == 1
+                parts += part.args[0] if is_inner else [part]
+            node.update_arg(0, parts)
     prune(module)

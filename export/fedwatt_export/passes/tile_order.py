@@ -42,7 +42,7 @@ def _elementwise(node: Any) -> Any:
             continue
         shape = value_of(operand).shape
         if _is_same_for_all_pixels(operand, rank):
-            if len(shape) == rank > 3 and not is_static(shape[-1]):
+            if rank > 3 and len(shape) == rank and not is_static(shape[-1]):
                 # A value for each channel and row, as in squeeze-and-excitation, would apply to runs of memory only as
                 # long as the batch. Repeated along one axis of the map, it applies to long ones.
                 args[index] = insert(node, aten.repeat.default, operand, [*[1] * (rank - 2), sizes[-1], 1])
@@ -64,7 +64,7 @@ def _rewritten(node: Any) -> Any:
     stored, rest, rank = parts[0].args[0], node.args[1:], len(tile) + 2
     if node.target is reorder:
         return stored if list(rest[0]) == tile and rest[1] else None
-    dims = (rest[0] if rest else None) if node.target in REDUCTIONS else None
+    dims = rest[0] if rest and node.target in REDUCTIONS else None
     if isinstance(dims, list | tuple) and {dim % rank for dim in dims} >= set(range(1, rank - 1)):
         return insert(node, node.target, stored, *rest, **node.kwargs)
     if isinstance(dims, list | tuple) and list(dims) == [0] and value_of(node).ndim == rank:  # as in LayerNorm

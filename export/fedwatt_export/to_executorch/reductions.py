@@ -51,7 +51,7 @@ def _mean(net: Builder, x3: Value) -> Value:
         return net.view(xnnpack.mean(net, x3), (outer, 1, inner))
     # A long row is first cut into equal runs, which are averaged with vector instructions.
     run = math.gcd(int(sympy.sympify(length).as_coeff_Mul()[0]), LONG_RUN)
-    if MIN_RUN <= run != length:
+    if run >= MIN_RUN and run != length:
         means = xnnpack.mean(net, net.view(x3, (outer, sympy.sympify(length) / run, run)))
         x3 = net.view(means, (outer, run, 1))
     return binary(net, "Div", _sum(net, x3), x3.shape[1])

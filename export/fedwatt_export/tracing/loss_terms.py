@@ -98,10 +98,7 @@ class _Analysis:
             return True
         # The batch size may shape a value or go into an index, but must not go into any other number.
         numbers = [each for each in node.args if isinstance(each, Node) and is_size(each) and each in self._varying]
-        is_numeric = has_tag(node, torch.Tag.pointwise) or operator_name(node) in (
-            "full",
-            "full_like",
-        )
+        is_numeric = has_tag(node, torch.Tag.pointwise) or operator_name(node) in ("full", "full_like")
         return bool(batch_axes(node)) and not (numbers and is_numeric and value_of(node).is_floating_point())
 
     def _linear_divisors(self, node: Any) -> Divisors | None:
@@ -122,9 +119,8 @@ class _Analysis:
         if name == "div" and node.kwargs.get("rounding_mode") is None:
             return self._product(node, args[0], args[1], aten.mul.Tensor)
         if name == "mul":
-            return self._product(node, args[0], args[1], aten.div.Tensor) or self._product(
-                node, args[1], args[0], aten.div.Tensor
-            )
+            a, b = args
+            return self._product(node, a, b, aten.div.Tensor) or self._product(node, b, a, aten.div.Tensor)
         return None
 
     def _sum_of(self, node: Node, terms: Iterable[Any]) -> Divisors | None:

@@ -169,10 +169,9 @@ class Parity:
         largest = max(map(tolerance.max_difference, trainer.weights(), expected))
         huge_step = replace(config, lr=HUGE_RATE, weight_decay=0.0)
         # Momentum does not change a first step, so all graphs share trial 2, and PyTorch takes its step only once.
-        shared = self._gradient_trial = self._gradient_trial or _Trial(
-            expected, huge_step, [self._rows.usual], _GRADIENT
-        )
-        self._run_trial(trainer, replace(shared, config=huge_step))
+        if self._gradient_trial is None:
+            self._gradient_trial = _Trial(expected, huge_step, [self._rows.usual], _GRADIENT)
+        self._run_trial(trainer, replace(self._gradient_trial, config=huge_step))
         for size in other_sizes:
             self._run_trial(trainer, _Trial(expected, huge_step, [size], _OTHER_SIZE))
         return largest
