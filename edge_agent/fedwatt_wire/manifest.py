@@ -335,7 +335,7 @@ class Manifest:
     class_names: tuple[str, ...] = ()  # in the order of the classes' numbers
     text: Text | None = None  # set if the bundle has a tokenizer, so that devices can train on texts
     accumulation: Accumulation | None = None  # set if a step may be taken in micro-batches
-    executorch_row_bytes: Count = 0  # the working memory that ExecuTorch sets aside, over `executorch_max_batch`
+    executorch_row_bytes: Count = 0  # the working memory that ExecuTorch sets aside for each row of its largest batch
 
     def __post_init__(self) -> None:
         for name, tensors in (WEIGHTS_FILE, self.weights), (FROZEN_FILE, self.frozen):

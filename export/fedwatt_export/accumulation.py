@@ -41,6 +41,7 @@ def _noise_groups(noise: Node) -> tuple[int, int]:
     shape = noise.meta[DRAWN_SHAPE]
     axis = next((axis for axis, size in enumerate(shape) if row_symbols(size)), 0)
     count, doubled = (size_at(math.prod(shape[:axis]), 1, length=length) for length in (1, 2))
+    # Doubling the length multiplies the groups by 2 ** power.
     return max(count, 1), (doubled // max(count, 1)).bit_length() - 1
 
 
@@ -77,7 +78,7 @@ def _describe(step: Graph, columns: int, store: FrozenStore) -> Accumulation | N
 
 
 def _trial_case(bundle: Bundle) -> KnownAnswer:
-    """Return made-up weights and rows: a known-answer case's, on which rounding matters little, if there is one."""
+    """Return the trial's made-up weights and rows. A known-answer case is best, as rounding matters little on it."""
     if known := bundle.manifest.known_answers:
         return next(iter(known.values()))
     return KnownAnswer(LocalConfig(), 0, tuple(map(usual_range, bundle.initial_weights())), (), ())

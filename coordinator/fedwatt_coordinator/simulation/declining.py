@@ -23,7 +23,10 @@ def _counted_rows(data: Examples, manifest: Manifest) -> int:
 
 
 def warn_of_memory(task: Task, world: World) -> None:
-    """Warn if devices with the task's `simulation.memory_mb` would decline. One that splits its steps gets the same."""
+    """Warn if real devices with the task's `simulation.memory_mb` would decline to train.
+
+    A device that would take micro-batches needs no warning, as its update is the same.
+    """
     if not task.simulation or not task.simulation.memory_mb:
         return
     whole, reasons = world.bundle.manifest, []

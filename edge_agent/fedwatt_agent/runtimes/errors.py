@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fedwatt_wire import FedwattError
 
-# How ONNX Runtime's arena, C++, CUDA, WebGPU and ExecuTorch (whose error 0x21 it is) say that they have no memory.
+# How ONNX Runtime's arena, C++, CUDA, WebGPU and ExecuTorch say that they have no memory. ExecuTorch's code is 0x21.
 _NO_MEMORY = re.compile(r"failed to allocate|bad_?alloc|alloc_failed|out of (device )?memory|error:? 0x:?21\b", re.I)
 _EXECUTORCH_BAD_ARGUMENT = "execute() failed with error 0x12"  # it does not say which operator failed
 

@@ -22,8 +22,8 @@ from fedwatt_wire.prefix import suffix_of
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SHARE_AFTER_FAILURE = 0.6  # of the memory that a failed attempt was to take, which the next may plan for
-FINDINGS_LAST_S = 3600.0  # as other programs and the data change
+SHARE_AFTER_FAILURE = 0.6  # after a failed allocation, the next attempt plans for this share of the memory
+FINDINGS_LAST_S = 3600.0  # `_Findings` are then forgotten, since other programs and the data may have changed
 
 
 class _Declined(NamedTuple):
@@ -42,8 +42,8 @@ class _Findings:
     manifest: Blob | None = None
     since_s: float = field(default_factory=time.monotonic)
     ceiling_bytes: float = math.inf  # finite once an allocation has failed, as on a GPU
-    may_split: bool = True
-    is_split: bool = False
+    may_split: bool = True  # false once micro-batches have turned out not to suit the data
+    is_split: bool = False  # whether the latest session took micro-batches
     declined: _Declined | None = None
 
 

@@ -40,7 +40,7 @@ Longest = Callable[[], int | None]
 
 
 class TooLittleMemoryError(TrainingError):
-    """The device declines a session. It would take it with `least_bytes` of memory, a figure that stays private."""
+    """The device declines a session that needs `least_bytes`. That figure depends on the data, so it is not sent."""
 
     def __init__(self, message: str, least_bytes: float = math.inf) -> None:
         super().__init__(message)
@@ -203,7 +203,10 @@ class StepMemory:
         raise TooLittleMemoryError(self._advice(room), min(whole_bytes, split_bytes))
 
     def _advice(self, room: Room) -> str:
-        """Say what would fit. The coordinator is told, so the figures are for full batches of the greatest length."""
+        """Say what batch size would fit.
+
+        The coordinator is told, so the figures are for full batches of the greatest length, and reveal no data.
+        """
         rows, setting = self.batch_size, "set local.batch_size to"
         if self.runtime == "executorch":
             rows, setting = self.manifest.executorch_max_batch or rows, "export with --max-batch"

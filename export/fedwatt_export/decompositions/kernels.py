@@ -26,12 +26,20 @@ def define(schema: str, function: Callable[..., Tensor], is_pointwise: bool = Fa
     return operator
 
 
+# Multiplies each row of a matrix by its `scale`, and adds its `shift`.
 scale_rows = define(
     "scale_rows(Tensor x, Tensor scale, Tensor shift) -> Tensor", lambda x, a, b: x * a[:, None] + b[:, None]
 )
+# Gives the dot product of each row of `a` with the same row of `b`.
 row_dots = define("row_dots(Tensor a, Tensor b) -> Tensor", lambda a, b: (a * b).sum(1), rank=1)
-ramp = define("ramp(Tensor x, float slope, float offset) -> Tensor", lambda x, a, b: (x * a + b).clamp(0, 1), True)
-above = define("above(Tensor x, float limit) -> Tensor", lambda x, limit: torch.where(x > limit, x, 0), True)
+# Gives a straight line that is clamped to 0 and 1, as a hard sigmoid is.
+ramp = define(
+    "ramp(Tensor x, float slope, float offset) -> Tensor", lambda x, a, b: (x * a + b).clamp(0, 1), is_pointwise=True
+)
+# Keeps the values above `limit`, and gives 0 for the others.
+above = define(
+    "above(Tensor x, float limit) -> Tensor", lambda x, limit: torch.where(x > limit, x, 0), is_pointwise=True
+)
 # Gives its operand's values under another name, so that what is computed from the two is not merged as repeated work.
 separate = define("separate(Tensor x) -> Tensor", torch.clone)
 # Gives its first operand, but only once the second, of the same shape, has been computed.

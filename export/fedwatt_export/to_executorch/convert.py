@@ -40,6 +40,8 @@ MAX_FOLDED_VALUES = 2**12  # a larger value that depends only on constants is co
 
 
 class Program(NamedTuple):
+    """The bytes of a `.pte` file, and what the manifest says about its memory."""
+
     file: bytes
     row_bytes: int  # the memory that it sets aside, less the weights and momentum, for each row of its largest batch
 

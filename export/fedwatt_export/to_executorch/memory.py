@@ -17,6 +17,8 @@ OVERREAD_BYTES = 16  # XNNPACK may read this far past the end of a tensor
 
 @dataclass(frozen=True)
 class Plan:
+    """The offset of each tensor in the program's block of memory, in bytes, and the size of that block."""
+
     offsets: dict[Value, int]
     size_bytes: int
 

@@ -100,7 +100,7 @@ class Builder:
 
     def barrier(self, name: str, rank: int) -> str:
         """Add a Reshape that changes nothing, but stops ONNX Runtime from merging the operators on its two sides."""
-        return self.op("Reshape", name, self.constant([0] * rank))
+        return self.op("Reshape", name, self.constant([0] * rank))  # in a shape, 0 keeps the size that the axis has
 
     def get(self, argument: Any, dtype: torch.dtype | None = None) -> str:
         """Return the ONNX value of a traced operator's argument (a tensor, a number or a size), cast to `dtype`."""

@@ -34,8 +34,8 @@ def _lower_row_dots(net: Builder, out: Tensor, a: Any, b: Any) -> str:
     return net.op("Reshape", net.op("MatMul", left, net.op("Transpose", right, perm=[0, 2, 1])), net.constant([-1]))
 
 
-# In a shape, 0 keeps the size that the axis has. So this Reshape changes nothing, and copies nothing.
 lowers(separate)(lambda net, out, x: net.barrier(net.get(x), out.ndim))
+# This Reshape changes nothing, but cannot run until `earlier` has a shape.
 lowers(after)(lambda net, _out, x, earlier: net.op("Reshape", net.get(x), net.op("Shape", net.get(earlier))))
 lowers(ramp)(lambda net, _out, x, slope, offset: net.op("HardSigmoid", net.get(x), alpha=slope, beta=offset))
 lowers(above)(lambda net, _out, x, limit: net.op("ThresholdedRelu", net.get(x), alpha=limit))
