@@ -114,6 +114,14 @@ def test_frames_cut_by_as_strided(seed):
 
 
 @slow
+@pytest.mark.parametrize("transform", [torch.fft.fftn, torch.fft.ifft2, lambda x: torch.fft.irfft(x, dim=0)])
+def test_a_transform_along_the_batch_is_refused(tmp_path, transform):
+    model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x + transform(torch.cat([x, x])).abs().mean()))
+    with pytest.raises(ExportError, match=r"layer '1' .*Fourier transform along the batch.*dim"):
+        export(model, (torch.randn(8, 4), torch.arange(8) % 4), tmp_path / "bundle")
+
+
+@slow
 def test_as_strided_across_rows_is_refused(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), Fn(lambda x: x.as_strided((len(x), 2, 2), (2, 2, 1)).flatten(1)))
     with pytest.raises(ExportError, match=r"layer '1' .*as_strided"):

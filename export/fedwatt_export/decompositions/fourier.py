@@ -16,7 +16,17 @@ from fedwatt_export.decompositions.constants import computed_at_export
 from fedwatt_export.decompositions.dft import dft, inverse_dft, inverse_real_dft, real_dft
 from fedwatt_export.decompositions.gather import take
 from fedwatt_export.decompositions.registry import OPERATORS, decomposes_layer
-from fedwatt_export.graph import Sizes, aten
+from fedwatt_export.errors import ExportError
+from fedwatt_export.graph import Sizes, aten, row_symbols
+
+
+def _refuse_batch_axis(x: Tensor, dims: Sizes) -> None:
+    """Refuse a transform along the batch, since a transform's matrices are made for one length."""
+    if any(row_symbols(x.shape[dim]) for dim in dims):
+        raise ExportError(
+            "it takes a Fourier transform along the batch, whose size varies on devices; "
+            "give the transform a dim that leaves the batch out"
+        )
 
 
 def _along(transform: Callable[[Tensor], Tensor], x: Tensor, dims: Sizes) -> Tensor:
@@ -37,6 +47,7 @@ def _normalised(x: Tensor, lengths: Sizes, normalization: int) -> Tensor:
 
 @decomposes_layer(aten._fft_c2c.default)
 def complex_to_complex(z: Tensor, dims: Sizes, normalization: int, forward: bool) -> Tensor:
+    _refuse_batch_axis(z, dims)
     return _normalised(_along(dft if forward else inverse_dft, z, dims), [z.shape[dim] for dim in dims], normalization)
 
 
@@ -49,12 +60,14 @@ def _two_sided_dft(x: Tensor) -> Tensor:
 
 @decomposes_layer(aten._fft_r2c.default)
 def real_to_complex(x: Tensor, dims: Sizes, normalization: int, onesided: bool) -> Tensor:
+    _refuse_batch_axis(x, dims)
     spectrum = _along(real_dft if onesided else _two_sided_dft, x, dims[-1:])
     return _normalised(_along(dft, spectrum, dims[:-1]), [x.shape[dim] for dim in dims], normalization)
 
 
 @decomposes_layer(aten._fft_c2r.default)
 def complex_to_real(z: Tensor, dims: Sizes, normalization: int, length: int) -> Tensor:
+    _refuse_batch_axis(z, dims)
     x = _along(partial(inverse_real_dft, length=int(length)), _along(inverse_dft, z, dims[:-1]), dims[-1:])
     return _normalised(x, [x.shape[dim] for dim in dims], normalization)
 

@@ -16,7 +16,7 @@ from fedwatt_export.decompositions.constants import computed_at_export
 from fedwatt_export.decompositions.gather import Positions, select, take
 from fedwatt_export.decompositions.range_checks import is_mask
 from fedwatt_export.decompositions.registry import OPERATORS, decomposes, decomposes_layer
-from fedwatt_export.graph import aten, is_static
+from fedwatt_export.graph import aten, is_static, row_symbols
 
 MAX_ONE_HOT_ROWS = 256  # for an embedding table of up to this many rows, a matrix product beats a scatter
 _BAG_MEAN, _BAG_MAX = 1, 2  # ATen's numbers for the modes of an EmbeddingBag
@@ -216,6 +216,18 @@ def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     for dim in dims:
         x = x.index_select(dim, x.shape[dim] - 1 - torch.arange(x.shape[dim]))
     return x
+
+
+@decomposes(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """Roll along the batch by a gather, as conversion to ONNX lacks the remainder of sizes that PyTorch would use.
+
+    PyTorch's version does all else, and comes back here for each of several `dims`.
+    """
+    if len(dims) != 1 or not row_symbols(x.shape[dims[0]]):
+        return torch._refs.roll(x, tuple(shifts), tuple(dims))
+    rows = x.shape[dims[0]]
+    return x.index_select(dims[0], (torch.arange(rows) - shifts[0]) % rows)
 
 
 @decomposes(aten.sort.default, aten.sort.stable)

@@ -18,7 +18,7 @@ The evaluation graph must give PyTorch's loss on one batch, and the same loss wh
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import SimpleNamespace
@@ -82,6 +82,21 @@ def _blaming_length(length: int) -> Iterator[None]:
         yield
     except (MismatchError, GraphError, *MODEL_ERRORS) as error:
         raise LengthError(f"the model works in another way on rows of length {length}") from error
+
+
+@contextmanager
+def _blaming_single_row() -> Iterator[None]:
+    """Explain a failure on a batch of one row, for a check that has already passed on larger batches.
+
+    PyTorch traces a symbolic size as if it were at least 2, so it takes `x[:2]` to have two rows in any batch.
+    """
+    try:
+        yield
+    except (MismatchError, GraphError) as error:
+        raise ExportError(
+            f"the exported step fails on a batch of one row ({error}); the model or its loss may slice the batch, as "
+            "scores[:2] does, or branch on its size; select rows by a mask, as in scores[torch.arange(len(scores)) < 2]"
+        ) from None
 
 
 class Parity:
@@ -173,7 +188,8 @@ class Parity:
             self._gradient_trial = _Trial(expected, huge_step, [self._rows.usual], _GRADIENT)
         self._run_trial(trainer, replace(self._gradient_trial, config=huge_step))
         for size in other_sizes:
-            self._run_trial(trainer, _Trial(expected, huge_step, [size], _OTHER_SIZE))
+            with _blaming_single_row() if size == 1 else nullcontext():
+                self._run_trial(trainer, _Trial(expected, huge_step, [size], _OTHER_SIZE))
         return largest
 
     def _check_training_at_lengths(self, trainer: Trainer, config: LocalConfig) -> None:
