@@ -105,7 +105,7 @@ class ScoringMemory:
 
         if least_bytes(None) > room.size_bytes and (needed_bytes := least_bytes(longest())) > room.size_bytes:
             shortage = _shortage("scoring a held-out row", least_bytes(None), room)
-            raise TooLittleMemoryError(f"{shortage}; free some memory, or use a smaller model", needed_bytes)
+            raise TooLittleMemoryError(f"{shortage}; give it more, or use a smaller model", needed_bytes)
         return int(min((room.size_bytes - self.needed_bytes(0)) / _SLACK, BUDGET_BYTES))
 
 
@@ -215,7 +215,7 @@ class StepMemory:
             return replace(self, manifest=replace(self.manifest, executorch_max_batch=rows)).needed_bytes(rows, None)
 
         most_rows = bisect_right(range(1, rows), _ADVISED_SHARE * room.size_bytes, key=needed_bytes)
-        fix = "no batch size would fit, so free some memory or use a smaller model"
+        fix = "no batch size would fit, so give it more memory or use a smaller model"
         if most_rows >= self.manifest.min_batch:
             fix = f"{setting} {most_rows} or less"
         work = f"a step of {rows} rows"
