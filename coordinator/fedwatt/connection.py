@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from fedwatt.extras import require
 from fedwatt_agent.cli.access import Access
+from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.files import is_locked, lock_folder
 from fedwatt_wire.topics import Topics
@@ -47,12 +48,14 @@ def coordinating(
 
     `access` holds the user's connection options, such as --broker. A fleet folder is used if `fleet_dir` names one, or
     if ./fleet exists and `access` names no broker. The folder is then locked for the length of the block. Its Mosquitto
-    runs for that time too, unless it is running already or `access` names another broker.
+    runs for that time too, unless it is running already or `access` names another broker. So does a registrar,
+    which enrols devices by their codes and renews their certificates.
     """
     if not _uses_folder(access, fleet_dir):
         yield *access.route(), tuple  # without a fleet folder no device is revoked, and `tuple()` is empty
         return
     folder = open_folder(fleet_dir)
+    from fedwatt_coordinator.fleet.registrar import Registrar
     from fedwatt_coordinator.fleet.supervisor import Supervisor
 
     route = access.route(folder.coordinator())
@@ -60,5 +63,14 @@ def coordinating(
     with (
         lock_folder(folder.path, "another coordinator is serving this fleet; stop it first"),
         Supervisor(folder).running() if starts_broker(access, fleet_dir) else nullcontext(),
+        Registrar(folder, access.broker).running(),
     ):
-        yield *route, lambda: folder.register().revoked
+        yield *route, lambda: _revoked(folder)
+
+
+def _revoked(folder: "FleetFolder") -> Collection[str]:
+    """Return the revoked devices. A run asks every few seconds, and must not end because the folder is unreadable."""
+    try:
+        return folder.register().revoked
+    except (FedwattError, OSError):
+        return ()

@@ -4,9 +4,13 @@ import ipaddress
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from fedwatt_wire.errors import FedwattError
+
+if TYPE_CHECKING:
+    from fedwatt_wire.identity import Identity
 
 DEFAULT_BROKER = "mqtt://127.0.0.1:1883"
 # MQTT's keepalive: a connection that has been quiet for this long is tested with a ping.
@@ -67,6 +71,7 @@ class Broker:
     keepalive_s: int = KEEPALIVE_S
     is_enrolled: bool = False
     authority_file: Path | None = None  # the file that `tls` trusts, named in error messages
+    identity: "Identity | None" = field(default=None, repr=False)  # where `tls` is from, so that a link can renew it
 
     @classmethod
     def parse(cls, url: str, *, allow_plain: bool = False, tls: ssl.SSLContext | None = None) -> "Broker":

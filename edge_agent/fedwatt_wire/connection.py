@@ -41,6 +41,10 @@ class BrokerUnreachableError(FedwattError):
     """No broker answered. Unlike a refusal, this may be temporary."""
 
 
+class CertificateRefusedError(FedwattError):
+    """The broker has turned down this client's certificate, or wants one."""
+
+
 def reconnect_delay_s(failures: int, rng: random.Random) -> float:
     """Return an exponential backoff with jitter, so that a fleet which lost its broker does not return all at once."""
     return min(1.5 ** min(failures, 16), MAX_RECONNECT_S) * rng.uniform(0.25, 1)
@@ -51,6 +55,7 @@ class Connection:
 
     It subscribes to the topic filters in `filters` and `optional`, and counts as online once the broker has granted all
     of `filters`. `will` is MQTT's last will: a topic and a payload that the broker publishes if the connection dies.
+    A caller that handles a lost connection itself turns `logs_losses` off.
     """
 
     def __init__(
@@ -61,7 +66,10 @@ class Connection:
         filters: Sequence[str],
         optional: Sequence[str] = (),
         will: tuple[str, bytes] | None = None,
+        *,
+        logs_losses: bool = True,
     ) -> None:
+        self._logs_losses = logs_losses
         self._broker, self._inbox, self._filters, self._optional = broker, inbox, filters, optional
         self._max_idle_s = broker.keepalive_s / 10  # the longest that the socket may go without being polled
         self._warn, self._rng = RateLimitedLog(log).warn, random.Random()
@@ -76,7 +84,7 @@ class Connection:
         self.is_online = self._is_reconnecting = self._is_closed = self._waits_for_room = False
         self.stopped_s = math.inf  # when `stop` was first called
         self._opening_thread: int | None = None  # the thread that is inside `open`, if any
-        self._refusal: str | None = None  # the error message, if the broker has turned this client away
+        self._refusal: FedwattError | None = None  # the error, if the broker has turned this client away
         # These are the attempts to reconnect since it was last online, all messages read, and the last poll's time.
         self._failures, self._messages_read, self._polled_s = 0, 0, 0.0
         self._lost_s: deque[float] = deque(maxlen=4)  # when the connection was lost, the last four times
@@ -149,12 +157,14 @@ class Connection:
             except (OSError, UnicodeError) as error:
                 # Trying again cannot mend a TLS error, unless the error only says that the connection broke.
                 if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError | ssl.SSLSyscallError):
-                    raise FedwattError(tls_errors.explain(error, self._broker)) from None
+                    is_refusal = tls_errors.refusal_in(str(error), self._broker)
+                    kind = CertificateRefusedError if is_refusal else FedwattError
+                    raise kind(tls_errors.explain(error, self._broker)) from None
                 cause = getattr(error, "strerror", None) or str(error)
             if not self.is_online:
                 self._disconnect()
                 if self._refusal:
-                    raise FedwattError(self._refusal)
+                    raise self._refusal
                 # A broker that was started together with us needs a moment.
                 if time.monotonic() > deadline_s:
                     raise BrokerUnreachableError(
@@ -263,7 +273,7 @@ class Connection:
         """If the MQTT library has lost its socket, go offline and tell the background thread to reconnect."""
         if self._socket is None or self._client.socket():
             return
-        if self.is_online and not self._is_closed:
+        if self.is_online and not self._is_closed and self._logs_losses:
             self._lost_s.append(time.monotonic())
             # Four losses in 30 s suggest two clients with one id: a broker drops each when the other connects.
             if len(self._lost_s) == self._lost_s.maxlen and self._lost_s[-1] - self._lost_s[0] < 30:
@@ -308,17 +318,17 @@ class Connection:
             if isinstance(error, ssl.SSLCertVerificationError):
                 self._warn("tls", tls_errors.explain(error, self._broker))
             elif refusal := tls_errors.refusal_in(str(error), self._broker):
-                self._note_refusal(refusal)
+                self._note_refusal(CertificateRefusedError(refusal))
 
     def _refused(self, what: str) -> None:
         fix = "check the user name and password in the URL, and its rules"
-        self._note_refusal(f"the broker {self._broker} refused {what}; {fix}")
+        self._note_refusal(FedwattError(f"the broker {self._broker} refused {what}; {fix}"))
 
-    def _note_refusal(self, message: str) -> None:
+    def _note_refusal(self, error: FedwattError) -> None:
         """Keep the broker's refusal for `open` to raise. After `open` nobody would see that, so log it too."""
-        self._refusal = message
+        self._refusal = error
         if self._is_reconnecting:
-            self._warn("refusal", message)
+            self._warn("refusal", str(error))
 
     def _on_socket_open(self, client: mqtt.Client, _userdata: None, stream: Any) -> None:
         # Turn off Nagle's algorithm, which would add tens of milliseconds to every request. `stream` may be a WebSocket
@@ -331,7 +341,7 @@ class Connection:
     def _on_log(self, _client: mqtt.Client, _userdata: None, _level: int, text: str) -> None:
         """Look for a rejected certificate. TLS 1.3 rejects one after the handshake, and the library only logs that."""
         if refusal := tls_errors.refusal_in(text, self._broker):
-            self._note_refusal(refusal)
+            self._note_refusal(CertificateRefusedError(refusal))
 
     def _on_connect(self, client: mqtt.Client, _userdata: None, _flags: Any, reason: Any, _: Any) -> None:
         client.on_log = None  # the broker has answered, so it accepted the certificate

@@ -52,11 +52,16 @@ def committing(draft: Path, path: Path) -> Iterator[None]:
         draft.unlink(missing_ok=True)  # on a full disk, the draft would use up the last free space
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
-    """Write a file so that, after a crash or power cut, it has either its old content or all of `data`."""
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, owner: tuple[int, int] | None = None) -> None:
+    """Write a file so that, after a crash or power cut, it has either its old content or all of `data`.
+
+    `owner` is the user and the group to give it to, which needs root.
+    """
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     with committing(draft, path), os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        if owner:
+            os.fchown(file.fileno(), *owner)
         file.write(data)
     # The rename is on disk only once the folder has been flushed too.
     folder = os.open(path.parent, os.O_RDONLY)

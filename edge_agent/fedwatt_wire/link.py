@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.connection import Connection
+from fedwatt_wire.connection import CertificateRefusedError, Connection
+from fedwatt_wire.enrollment.renewal import Renewer
 from fedwatt_wire.envelope import KINDS, Message, decode, encode
+from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.inbox import Connected, Inbox
 from fedwatt_wire.messages import Bye, Chunk, Want
 from fedwatt_wire.planning import PeerMessage
@@ -30,10 +32,12 @@ class Link(Connection):
 
     A device hears what the coordinator sends to it or to everyone, and what other devices send to it. If its connection
     dies, the broker says `Bye` for it. The coordinator hears every device, and any other coordinator of the fleet.
+    If the credentials are an identity that was enrolled by a code, the link also renews its certificate.
     """
 
     def __init__(self, broker: Broker, topics: Topics, client_id: str, device: str | None = None) -> None:
         self._topics, self._direction, self._bad_message_log = topics, UP if device else DOWN, RateLimitedLog(log)
+        self._renewer = Renewer(broker.identity, broker) if broker.identity else None
         inbox = Inbox(limits_senders=device is None)
         if device:
             kind, payload = encode(Bye())
@@ -42,6 +46,30 @@ class Link(Connection):
             super().__init__(broker, client_id, inbox, filters, [topics.between(device)], will)
         else:
             super().__init__(broker, client_id, inbox, [topics.of(UP, "+"), topics.of(DOWN, COORDINATORS)])
+
+    def keep_trying(self) -> None:
+        super().keep_trying()
+        if self._renewer:
+            self._renewer.start()
+
+    def close(self) -> None:
+        if self._renewer:
+            self._renewer.close()
+        super().close()
+
+    def _open(self) -> None:
+        """Connect. If the certificate is refused, as it is once it has expired, renew it and try again."""
+        try:
+            super()._open()
+        except CertificateRefusedError:
+            if not (self._renewer and self._renewer.renew()):
+                raise
+            super()._open()
+
+    def _note_refusal(self, error: FedwattError) -> None:
+        super()._note_refusal(error)
+        if self._renewer and isinstance(error, CertificateRefusedError):
+            self._renewer.wake()
 
     @property
     def address(self) -> str:

@@ -18,11 +18,17 @@ def refusal_in(text: str, broker: Broker) -> str | None:
     alert = re.search(r"_ALERT_(\w*CERTIFICATE\w*|UNKNOWN_CA|DECRYPT_ERROR)", text)
     if alert is None:
         return None
-    fix = (
-        "this identity is revoked or not of this fleet; check `fedwatt status`, and get a new one from `fedwatt enroll`"
-        if broker.is_enrolled
-        else "check --cert and --key, or give --identity a file from `fedwatt enroll`"
-    )
+    if not broker.is_enrolled:
+        fix = "check --cert and --key, or give --identity a file from `fedwatt enroll`"
+    elif alert[1] != "CERTIFICATE_EXPIRED":
+        fix = (
+            "this identity is revoked or not of this fleet; "
+            "check `fedwatt status`, and get a new one from `fedwatt enroll`"
+        )
+    elif broker.identity and broker.identity.header.renewal:
+        fix = "it is renewed as soon as the fleet's registrar answers"
+    else:
+        fix = "check the server's clock, or get a new identity from `fedwatt enroll`"
     return f"the broker {broker} refused the connection ({alert[1].lower().replace('_', ' ')}); {fix}"
 
 

@@ -8,6 +8,7 @@ from fedwatt_wire.messages import NAME
 PROTOCOL = 1
 DEFAULT_FLEET = "default"
 UP, DOWN, PEER = "up", "down", "peer"  # to the coordinator, from the coordinator, and from device to device
+REGISTRAR = "registrar"  # to and from the registrar, by the common name in a client's certificate
 # These take the place of a device's name in a topic, to address all devices or all coordinators. No device's name can
 # start with an underscore.
 EVERYONE, COORDINATORS = "_all", "_coordinators"

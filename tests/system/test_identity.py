@@ -1,14 +1,12 @@
 """Enrolment, against the Mosquitto that fedwatt configures."""
 
 import json
-import queue
 import socket
 import ssl
 import stat
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 
-import paho.mqtt.client as mqtt
 import psutil
 import pytest
 
@@ -24,37 +22,10 @@ from fedwatt_wire.topics import Topics
 from tests.support.brokers import free_port
 from tests.support.fleet import Fleet, assert_one_message, command
 from tests.support.samples import blobs
+from tests.support.secured import Client, doctor
 from tests.support.waiting import is_gone, until
 
 pytestmark = pytest.mark.skipif(not find_mosquitto(), reason="mosquitto is not installed")
-ROOT = "fedwatt/1/default"
-
-
-class Client:
-    """Plain paho, which asks for everything and publishes wherever it is told."""
-
-    def __init__(self, url, tls, client_id="anyone"):
-        broker, self.heard, self.is_in, self.is_out = Broker.parse(url), queue.Queue(), False, False
-        transport = "websockets" if broker.scheme == "wss" else "tcp"
-        self.paho = mqtt.Client(
-            mqtt.CallbackAPIVersion.VERSION2, client_id, transport=transport, reconnect_on_failure=False
-        )
-        self.paho.tls_set_context(tls)
-        self.paho.on_connect = lambda *_: self.paho.subscribe("#", 1)
-        self.paho.on_subscribe = lambda *_: setattr(self, "is_in", True)
-        self.paho.on_disconnect = lambda *_: setattr(self, "is_out", True)
-        self.paho.on_message = lambda _c, _u, message: self.heard.put(message.topic.removeprefix(f"{ROOT}/"))
-        with suppress(OSError):
-            self.paho.connect(broker.host, broker.port)
-            self.paho.loop_start()
-            until(lambda: self.is_in or self.is_out)
-
-    def say(self, *topics):
-        for topic in topics:
-            self.paho.publish(f"{ROOT}/{topic}", "{}", qos=1).wait_for_publish(10)
-
-    def heard_before(self, last):
-        return list(iter(lambda: self.heard.get(timeout=30), last))
 
 
 @pytest.fixture(params=["mqtts", "wss"])
@@ -120,11 +91,6 @@ def test_a_revoked_device_is_cut_off_and_stays_out_when_its_name_is_used_again(s
     coordinator.say("down/a/chunk", "down/_all/call")
     assert new.heard_before("down/_all/call") == ["down/a/chunk"]
     assert old.heard.empty()
-
-
-def doctor(folder, name):
-    result = command("fedwatt-agent", "doctor", "--identity", f"{name}.fedwatt", "--state", "s", "--json", cwd=folder)
-    return result.returncode, {check["name"]: check for check in json.loads(result.stdout)["checks"]}
 
 
 @pytest.fixture

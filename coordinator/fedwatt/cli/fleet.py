@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from fedwatt.connection import DEFAULT_FOLDER, open_folder
 from fedwatt_common import console, logs
 from fedwatt_common.console import PATH, json_option, print_json
 from fedwatt_wire import FedwattError
+from fedwatt_wire.identity import date_of
 from fedwatt_wire.topics import DEFAULT_FLEET
 
 if TYPE_CHECKING:
@@ -43,17 +45,30 @@ def _apply_to_broker(folder: "FleetFolder") -> bool:
     return await_broker(folder)
 
 
+def _expiry(unix_s: int) -> str:
+    return f"{'expires' if unix_s > time.time() else 'expired'} on {date_of(unix_s)}"
+
+
 def show_fleet(register: "Register", as_json: bool, **more: object) -> None:
     """Print a fleet's broker and devices. `more` holds further keys for the JSON."""
     urls = [*dict.fromkeys([register.url(), register.url(over_websockets=True)])]  # one URL if both are the same
     members = {"enrolled": sorted(register.enrolled), "revoked": sorted(register.revoked)}
+    certificates = {
+        name: each.expires_unix_s for name, each in sorted(register.enrolled.items()) if each.expires_unix_s
+    }
+    codes = {name: code.expires_unix_s for name, code in sorted(register.unused_codes.items())}
     if as_json:
-        print_json({"fleet": register.name, "brokers": urls, **members, **more})
+        expiries = {"certificate_expires_unix_s": certificates, "code_expires_unix_s": codes}
+        print_json({"fleet": register.name, "brokers": urls, **members, **expiries, **more})
         return
     click.echo(f"The fleet {register.name!r} has its broker at {' and '.join(urls)}.")
     for title, names in members.items():
         if names:
             click.echo(f"{title.capitalize()}: {', '.join(names)}")
+    for name, unix_s in certificates.items():
+        click.echo(f"{name}'s certificate {_expiry(unix_s)}, and is renewed when the device is online.")
+    for name, unix_s in codes.items():
+        click.echo(f"{name}'s code is unused, and {_expiry(unix_s)}.")
 
 
 @click.command()
@@ -96,19 +111,39 @@ def init(
     if old and old.enrolled and (old.hosts[0] not in register.hosts or old.port != register.port):
         log.warning("enrolled devices still look for %s; give their agents --broker %s", old.url(), register.url())
     elif not old:
-        log.info("its keys are in %s, so keep a copy of that; next, run `fedwatt enroll NAME`", folder.path)
+        log.info("its keys are in %s, so keep a copy of that; next, run `fedwatt enroll NAME --code`", folder.path)
 
 
 @click.command()
 @names_argument
-@click.option("--out", type=PATH, default=".", help="The folder for the files. [default: the current one]")
+@click.option("--code", "by_code", is_flag=True, help="Print a one-time code, with which the device makes its own key.")
+@click.option("--valid-hours", type=float, help="How long a code can be used. [default: 24]")
+@click.option("--out", type=PATH, help="Without --code, the folder for the files. [default: the current one]")
 @click.option("--websockets", is_flag=True, help="For a device whose network allows only the fleet's --wss-port.")
 @fleet_dir_option
 @json_option
-def enroll(names: tuple[str, ...], out: Path, websockets: bool, fleet_dir: Path | None, as_json: bool) -> None:
-    """Write an identity file, NAME.fedwatt, for each device. It is all that the device needs to join."""
+def enroll(
+    names: tuple[str, ...],
+    by_code: bool,
+    valid_hours: float | None,
+    out: Path | None,
+    websockets: bool,
+    fleet_dir: Path | None,
+    as_json: bool,
+) -> None:
+    """Admit devices. With --code, print for each a code to give to `fedwatt-agent enroll` on the device.
+
+    Without it, make each device's key here, and write it into an identity file, NAME.fedwatt.
+    """
+    if by_code and out:
+        raise click.UsageError("--code writes no files; give --out to `fedwatt-agent enroll` on the device")
+    if valid_hours is not None and not by_code:
+        raise click.UsageError("--valid-hours is for codes; add --code")
     folder = open_folder(fleet_dir)
-    paths = folder.enroll(names, out, websockets)
+    if by_code:
+        _print_codes(folder, names, websockets, valid_hours, as_json)
+        return
+    paths = folder.enroll(names, out or Path(), websockets)
     _apply_to_broker(folder)
     if as_json:
         print_json({"identities": {name: str(path) for name, path in paths.items()}})
@@ -116,12 +151,34 @@ def enroll(names: tuple[str, ...], out: Path, websockets: bool, fleet_dir: Path 
         click.echo(f"Wrote {', '.join(map(str, paths.values()))}. Each holds a secret key: move it to its device.")
 
 
+def _print_codes(
+    folder: "FleetFolder", names: tuple[str, ...], websockets: bool, valid_hours: float | None, as_json: bool
+) -> None:
+    """Issue a code for each device, and print one to a line."""
+    from fedwatt_coordinator.fleet.folder import DEFAULT_CODE_HOURS
+
+    codes = folder.issue_codes(names, websockets, DEFAULT_CODE_HOURS if valid_hours is None else valid_hours)
+    is_running, [expires_unix_s] = _apply_to_broker(folder), {code.expires_unix_s for code in codes.values()}
+    if as_json:
+        texts = {name: code.text() for name, code in codes.items()}
+        print_json({"codes": texts, "expires_unix_s": expires_unix_s, "broker_running": is_running})
+        return
+    for name, code in codes.items():
+        click.echo(f"{name}: {code.text()}")
+    first = "Then" if is_running else "Start `fedwatt serve` or `fedwatt broker`, and then"
+    click.echo(
+        f"Each code admits whoever uses it first, until {date_of(expires_unix_s)}, so pass it on privately. "
+        f"{first} run `fedwatt-agent enroll CODE` on the device, or give the installer --code CODE.",
+        err=True,
+    )
+
+
 @click.command()
 @names_argument
 @fleet_dir_option
 @json_option
 def revoke(names: tuple[str, ...], fleet_dir: Path | None, as_json: bool) -> None:
-    """Shut devices out for good, also while they are connected."""
+    """Shut devices out for good, also while they are connected, and withdraw their unused codes."""
     folder = open_folder(fleet_dir)
     folder.revoke(names)
     is_running = _apply_to_broker(folder)
@@ -136,9 +193,10 @@ def revoke(names: tuple[str, ...], fleet_dir: Path | None, as_json: bool) -> Non
 @fleet_dir_option
 @logs.format_option
 def broker(fleet_dir: Path | None) -> None:
-    """Run the fleet's Mosquitto until stopped, so that devices stay connected between runs."""
+    """Run the fleet's Mosquitto until stopped, so that devices can enrol and stay connected between runs."""
     folder, stopped = open_folder(fleet_dir), threading.Event()
+    from fedwatt_coordinator.fleet.registrar import Registrar
     from fedwatt_coordinator.fleet.supervisor import Supervisor
 
-    with console.stopping_on_signals(stopped.set), Supervisor(folder).running():
+    with console.stopping_on_signals(stopped.set), Supervisor(folder).running(), Registrar(folder).running():
         stopped.wait()

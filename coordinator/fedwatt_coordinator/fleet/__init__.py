@@ -1,1 +1,1 @@
-"""Who may join a fleet: its certificate authority, its enrolled devices, and the Mosquitto broker that checks them."""
+"""Who may join a fleet: its certificate authority, its devices, its registrar, and the Mosquitto that checks them."""

@@ -1,30 +1,39 @@
 """The folder that `fedwatt init` makes: the fleet's keys, register and broker files, readable only by its owner.
 
-The register, `fleet.json`, has the broker's addresses and the enrolled devices.
+The register, `fleet.json`, has the broker's addresses, the enrolled devices and the codes that were issued.
 """
 
-import base64
 import fcntl
+import math
 import os
 import secrets
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cryptography.hazmat.primitives.serialization import Encoding
-
 from fedwatt_coordinator.fleet import mosquitto
-from fedwatt_coordinator.fleet.authority import PEM, Authority
-from fedwatt_coordinator.fleet.register import FLEET_FORMAT, HOST, LOOPBACK, Member, Register
+from fedwatt_coordinator.fleet.authority import PEM, Authority, encoded
+from fedwatt_coordinator.fleet.register import FLEET_FORMAT, HOST, LOOPBACK, IssuedCode, Member, Register, new_user
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import is_address
+from fedwatt_wire.enrollment.code import GRACE_S, Code, compressed
+from fedwatt_wire.enrollment.messages import to_base64
 from fedwatt_wire.files import is_locked, write_atomically
 from fedwatt_wire.identity import SUFFIX, Header, Identity
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 from fedwatt_wire.topics import check_name
 
 REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE = "fleet.json", "authority.pem", f"coordinator{SUFFIX}"
+DEFAULT_CODE_HOURS, MAX_CODE_HOURS = 24, 90 * 24
+
+
+@dataclass
+class Change:
+    """Holds the register during `FleetFolder.changing`."""
+
+    register: Register
 
 
 def _checked_host(typed: str) -> str:
@@ -37,9 +46,15 @@ def _checked_host(typed: str) -> str:
     return host
 
 
-def _encoded_certificate(authority: Authority) -> str:
-    """Return the authority's certificate as an identity file's header holds it."""
-    return base64.b64encode(authority.certificate.public_bytes(Encoding.DER)).decode()
+def _new_names(register: Register, typed: Sequence[str], over_websockets: bool) -> list[str]:
+    """Return the names of the devices to enrol, without repeats. Raise if any of them cannot be enrolled."""
+    if over_websockets and not register.wss_port:
+        raise FedwattError("this fleet has no WebSocket port; run `fedwatt init --wss-port 443` first")
+    # The shell may have completed a device's name to the name of its identity file.
+    names = dict.fromkeys(check_name("the device name", name.removesuffix(SUFFIX)) for name in typed)
+    if known := names.keys() & register.enrolled.keys():
+        raise FedwattError(f"{min(known)} is enrolled already; for a new identity, `fedwatt revoke` it first")
+    return list(names)
 
 
 class FleetFolder:
@@ -50,17 +65,22 @@ class FleetFolder:
         self.broker_folder, self.register_file = self.path / "broker", self.path / REGISTER_FILE
         if not str(self.path).isprintable():
             raise FedwattError(f"{str(path)!r}: Mosquitto cannot be given this path; choose another --fleet-dir")
+        self._parsed: tuple[bytes, Register] | None = None  # the register's text when it was last read, and its value
 
     def register(self) -> Register:
         """Read and return the register, `fleet.json`. Raise an error if the folder holds no fleet."""
         if not self.register_file.is_file():
             raise FedwattError(f"{self.path}: no fleet is here; run `fedwatt init`, or name its folder in --fleet-dir")
+        text, parsed = self.register_file.read_bytes(), self._parsed
+        if parsed and parsed[0] == text:  # running services ask often, and a large fleet's takes long to parse
+            return parsed[1]
         try:
-            register = from_json(self.register_file.read_bytes(), Register)
+            register = from_json(text, Register)
         except SchemaError as error:
             raise FedwattError(f"{self.register_file}: {error}; restore it from a copy") from None
         if register.format > FLEET_FORMAT:
             raise FedwattError(f"{self.register_file}: its format is newer than {FLEET_FORMAT}; upgrade fedwatt")
+        self._parsed = text, register
         return register
 
     def coordinator(self) -> Identity:
@@ -87,7 +107,7 @@ class FleetFolder:
                 old = self.register()
                 if old.name != name:
                     raise FedwattError(f"{self.path}: its devices know this fleet as {old.name!r}; keep that --fleet")
-                register = replace(register, members=old.members)
+                register = replace(old, hosts=register.hosts, port=port, wss_port=wss_port)
                 # `is_locked` tests the lock that a running coordinator holds, not the one that `_locked` takes.
                 if old.port != port and is_locked(self.path):
                     raise FedwattError(f"a coordinator is using port {old.port}; stop it before you change that")
@@ -96,28 +116,22 @@ class FleetFolder:
                 raise FedwattError(f"{self.register_file}: it is gone, with the revocations; restore it from a copy")
             elif not (self.path / AUTHORITY_FILE).exists():
                 self.write(self.path / AUTHORITY_FILE, Authority.create(f"fedwatt {secrets.token_hex(8)}").pem())
-            authority = self._authority()
+            authority = self.authority()
             for folder in self.broker_folder, self.broker_folder / mosquitto.CUSTOM_FOLDER:
                 folder.mkdir(mode=0o700, exist_ok=True)
             names = [*dict.fromkeys([*register.hosts, "localhost", LOOPBACK])]
             self.write(self.broker_folder / mosquitto.BROKER_FILE, authority.issue("fedwatt broker", names).pem())
-            header = Header("coordinator", name, register.url(host=LOOPBACK), _encoded_certificate(authority))
+            header = Header("coordinator", name, register.url(host=LOOPBACK), encoded(authority.certificate))
             self.write(self.path / COORDINATOR_FILE, header.line() + authority.issue(mosquitto.COORDINATOR_USER).pem())
             self._save(register)
         return register
 
     def enroll(self, names: Sequence[str], out: Path, over_websockets: bool = False) -> dict[str, Path]:
-        """Enrol devices, write their identity files into the folder `out`, and return those by device name."""
+        """Enrol devices with keys made here, write their identity files into `out`, and return those by name."""
         with self._locked():
-            register, authority = self.register(), self._authority()
-            if over_websockets and not register.wss_port:
-                raise FedwattError("this fleet has no WebSocket port; run `fedwatt init --wss-port 443` first")
-            # The shell may have completed a device's name to the name of its identity file.
-            names = [check_name("the device name", name.removesuffix(SUFFIX)) for name in names]
-            paths = {name: out / f"{name}{SUFFIX}" for name in names}
-            if known := paths.keys() & register.enrolled.keys():
-                raise FedwattError(f"{min(known)} is enrolled already; for a new identity, `fedwatt revoke` it first")
-            url, certificate = register.url(over_websockets), _encoded_certificate(authority)
+            register, authority = self.register(), self.authority()
+            paths = {name: out / f"{name}{SUFFIX}" for name in _new_names(register, names, over_websockets)}
+            url, certificate = register.url(over_websockets), encoded(authority.certificate)
             headers = {name: Header(name, register.name, url, certificate) for name in paths}
             for name, path in paths.items():
                 if path.exists() and not self._is_outdated(path, headers[name]):
@@ -125,22 +139,54 @@ class FleetFolder:
             out.mkdir(mode=0o700, parents=True, exist_ok=True)
             members = []
             for name, path in paths.items():
-                # The random suffix keeps a revoked certificate from getting the access of a later enrolment.
-                user = f"{name[:47]}-{secrets.token_hex(8)}"  # a certificate's name has at most 64 characters
+                user = new_user(name)
                 issued = authority.issue(user)
                 self.write(path, headers[name].line() + issued.pem(), owner_of=out)
                 members.append(Member(name, user, f"{issued.certificate.serial_number:x}"))
-            self._save(replace(register, members=(*register.members, *members)))
+            self._save(replace(register.without_unused_codes(paths), members=(*register.members, *members)))
         return paths
 
+    def issue_codes(
+        self, names: Sequence[str], over_websockets: bool = False, valid_hours: float = DEFAULT_CODE_HOURS
+    ) -> dict[str, Code]:
+        """Return a one-time code for each device, by name. It replaces any unused code for that device."""
+        if not 0 < valid_hours <= MAX_CODE_HOURS:
+            raise FedwattError(f"--valid-hours must be above 0 and at most {MAX_CODE_HOURS:,}, not {valid_hours:g}")
+        with self.changing() as change:
+            register, authority, now_s = change.register, self.authority(), time.time()
+            where = register.name, register.url(over_websockets)
+            expires_unix_s = math.ceil(now_s + 3600 * valid_hours)
+            codes = {
+                name: Code.create(name, *where, expires_unix_s, authority.certificate, authority.key)
+                for name in _new_names(register, names, over_websockets)
+            }
+            # Forget the codes that can no longer log in.
+            kept = [
+                code for code in register.without_unused_codes(codes).codes if code.expires_unix_s + GRACE_S > now_s
+            ]
+            for name, code in codes.items():
+                kept.append(IssuedCode(code.user, to_base64(compressed(code.key.public_key())), name, expires_unix_s))
+            change.register = replace(register, codes=tuple(kept), format=FLEET_FORMAT)
+        return codes
+
     def revoke(self, names: Sequence[str]) -> None:
-        """Revoke the certificates of these devices."""
-        with self._locked():
-            register, names = self.register(), [name.removesuffix(SUFFIX) for name in names]
-            if unknown := set(names) - {member.name for member in register.members}:
+        """Revoke the certificates of these devices, and withdraw their unused codes."""
+        with self.changing() as change:
+            register, chosen = change.register, {name.removesuffix(SUFFIX) for name in names}
+            if unknown := chosen - {member.name for member in register.members} - register.unused_codes.keys():
                 raise FedwattError(f"no device {min(unknown)!r} was enrolled; `fedwatt status` lists them")
-            members = (replace(each, is_revoked=True) if each.name in names else each for each in register.members)
-            self._save(replace(register, members=tuple(members)))
+            members = (replace(each, is_revoked=True) if each.name in chosen else each for each in register.members)
+            change.register = replace(register.without_unused_codes(chosen), members=tuple(members))
+
+    @contextmanager
+    def changing(self) -> Iterator[Change]:
+        """Lock the folder for a `with` block, and then save the register if the block has put another in its place."""
+        with self._locked():
+            old = self.register()
+            change = Change(old)
+            yield change
+            if change.register is not old:
+                self._save(change.register)
 
     def configure_broker(self) -> Register:
         """Rewrite Mosquitto's files, whose absolute paths are wrong if the folder has moved. Return the register."""
@@ -151,10 +197,8 @@ class FleetFolder:
 
     def write(self, path: Path, data: bytes, owner_of: Path | None = None) -> None:
         """Write a private file. Under sudo, give it to the owner of the fleet's folder, or of the folder `owner_of`."""
-        write_atomically(path, data, mode=0o600)
-        if os.geteuid() == 0:
-            stat = (owner_of or self.path).stat()
-            os.chown(path, stat.st_uid, stat.st_gid, follow_symlinks=False)
+        stat = (owner_of or self.path).stat()
+        write_atomically(path, data, 0o600, (stat.st_uid, stat.st_gid) if os.geteuid() == 0 else None)
 
     def _is_outdated(self, path: Path, header: Header) -> bool:
         """Return whether a file is an earlier identity of the same device, and so may be overwritten."""
@@ -164,7 +208,8 @@ class FleetFolder:
             return is_same_device and path.parent.resolve() != self.path.resolve()  # never the coordinator's own file
         return False
 
-    def _authority(self) -> Authority:
+    def authority(self) -> Authority:
+        """Read the certificate authority, with its key."""
         path = self.path / AUTHORITY_FILE
         try:
             return Authority.parse(path.read_bytes())
@@ -177,24 +222,22 @@ class FleetFolder:
 
     def _write_broker_files(self, register: Register) -> None:
         """Write Mosquitto's trusted authority, revocation list, access rules and configuration."""
-        authority, revoked = self._authority(), [member for member in register.members if member.is_revoked]
+        authority, revoked = self.authority(), [member for member in register.members if member.is_revoked]
+        certificate = authority.certificate.public_bytes(PEM)
+        excluding = authority.certificate_excluding(user for member in revoked for user in member.users)
         files = {
-            mosquitto.AUTHORITY_FILE: authority.certificate.public_bytes(PEM),
+            mosquitto.AUTHORITY_FILE: certificate,
+            mosquitto.EXCLUDING_AUTHORITY_FILE: excluding.public_bytes(PEM),
+            mosquitto.BROKER_CHAIN_FILE: (self.broker_folder / mosquitto.BROKER_FILE).read_bytes() + certificate,
             mosquitto.REVOKED_FILE: authority.revocation_list(int(member.serial, 16) for member in revoked),
             mosquitto.RULES_FILE: mosquitto.access_rules(register).encode(),
+            # Written last, because it refers to the other files.
+            mosquitto.CONFIG_FILE: mosquitto.configuration(register, self.broker_folder).encode(),
         }
-        # Mosquitto checks no revocation list on WebSockets, so that listener gets an authority certificate that
-        # excludes the revoked devices by name.
-        if register.wss_port:
-            excluding = authority.certificate_excluding(member.user for member in revoked)
-            broker_pem = (self.broker_folder / mosquitto.BROKER_FILE).read_bytes()
-            files[mosquitto.WEBSOCKET_AUTHORITY_FILE] = excluding.public_bytes(PEM)
-            # Give the whole chain, or OpenSSL would complete it with `excluding` and show clients the revoked names.
-            files[mosquitto.WEBSOCKET_BROKER_FILE] = broker_pem + files[mosquitto.AUTHORITY_FILE]
-        # Written last, because it refers to the other files.
-        files[mosquitto.CONFIG_FILE] = mosquitto.configuration(register, self.broker_folder).encode()
         for name, data in files.items():
             self.write(self.broker_folder / name, data)
+        for name in mosquitto.OBSOLETE_FILES:
+            (self.broker_folder / name).unlink(missing_ok=True)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

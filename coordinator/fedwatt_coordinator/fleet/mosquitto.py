@@ -8,15 +8,17 @@ from pathlib import Path
 
 from fedwatt_coordinator.fleet.register import LOOPBACK, Register
 from fedwatt_wire.broker import is_loopback
-from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, UP, Topics
+from fedwatt_wire.enrollment.messages import ANSWER, ENROLL, RENEW
+from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, REGISTRAR, UP, Topics
 
 CONFIG_FILE, RULES_FILE, CUSTOM_FOLDER = "mosquitto.conf", "access.acl", "conf.d"
 AUTHORITY_FILE, REVOKED_FILE, BROKER_FILE = "authority.crt", "revoked.crl", "broker.pem"
-# Mosquitto 2.0 checks no revocation list on WebSockets. So that listener trusts a copy of the authority's certificate
-# which excludes the revoked devices by name. The listener also has its own broker file, with the whole certificate
-# chain: otherwise OpenSSL would complete the chain with that copy, and send the revoked names to every client.
-WEBSOCKET_AUTHORITY_FILE, WEBSOCKET_BROKER_FILE = "websocket-authority.crt", "websocket-broker.pem"
-COORDINATOR_USER = "_coordinator"  # no device's name can start with an underscore
+# The listeners trust a copy of the authority's certificate which excludes the revoked devices by name. Unlike the
+# revocation list, that also works on WebSockets, and for renewed certificates. The listeners present the whole chain,
+# or OpenSSL would complete it with that copy, and send the revoked names to every client.
+EXCLUDING_AUTHORITY_FILE, BROKER_CHAIN_FILE = "excluding-authority.crt", "broker-chain.pem"
+OBSOLETE_FILES = "websocket-authority.crt", "websocket-broker.pem"  # the former names of those two
+COORDINATOR_USER, REGISTRAR_USER = "_coordinator", "_registrar"  # no device's name can start with an underscore
 
 # Templates of mosquitto.conf: the general settings, and those of one listener. `own` is the folder for users' settings.
 _SETTINGS = """\
@@ -45,7 +47,6 @@ _LISTENER = """
 listener {address}
 protocol {protocol}
 cafile {folder}/{authority}
-crlfile {folder}/{revoked}
 certfile {folder}/{broker}
 keyfile {folder}/{broker}
 require_certificate true
@@ -59,13 +60,13 @@ def _listeners(register: Register, folder: Path) -> Iterator[str]:
     """Yield the settings of each listener. They bind to loopback if all hosts are local, else to every interface."""
     # An empty host means every interface.
     bind_hosts = sorted({*register.hosts, LOOPBACK} - {"localhost"}) if all(map(is_loopback, register.hosts)) else [""]
-    for protocol, port, authority, broker in (
-        ("mqtt", register.port, AUTHORITY_FILE, BROKER_FILE),
-        ("websockets", register.wss_port, WEBSOCKET_AUTHORITY_FILE, WEBSOCKET_BROKER_FILE),
-    ):
-        files = {"folder": folder, "authority": authority, "revoked": REVOKED_FILE, "broker": broker}
+    files = {"folder": folder, "authority": EXCLUDING_AUTHORITY_FILE, "broker": BROKER_CHAIN_FILE}
+    for protocol, port in ("mqtt", register.port), ("websockets", register.wss_port):
         for host in bind_hosts if port else ():  # a fleet that offers no WebSockets has no port for them
             yield _LISTENER.format(address=f"{port} {host}".strip(), protocol=protocol, **files)
+            # On a WebSocket listener, Mosquitto 2.0 ignores this setting at first, and crashes after a reload.
+            if protocol == "mqtt":
+                yield f"crlfile {folder / REVOKED_FILE}\n"
             if host and ":" not in host:
                 yield "socket_domain ipv4\n"  # without this, a WebSocket listener ignores an IPv4 address
 
@@ -82,10 +83,14 @@ def access_rules(register: Register) -> str:
     # Each user has (topics to read, topics to write). UP is from a device to the coordinator, and DOWN the reverse.
     # `between(receiver, sender)` is from device to device, for I-EPOS. "+" is MQTT's wildcard for any name.
     users = {COORDINATOR_USER: ([topics.of(UP, "+"), topics.of(DOWN, COORDINATORS)], [topics.of(DOWN, "+")])}
+    requests = [topics.of(REGISTRAR, "+", kind) for kind in (ENROLL, RENEW)]
+    users[REGISTRAR_USER] = requests, [topics.of(REGISTRAR, "+", ANSWER)]
     for name, member in register.enrolled.items():
         reads = [topics.of(DOWN, name), topics.of(DOWN, EVERYONE), topics.between(name)]
         users[member.user] = reads, [topics.of(UP, name), topics.between("+", name)]
-    lines = []
+    # A pattern holds for every client, with "%u" as its own name. Code and renewal certificates have no other rule.
+    lines = [f"pattern write {topics.of(REGISTRAR, '%u', kind)}" for kind in (ENROLL, RENEW)]
+    lines += [f"pattern read {topics.of(REGISTRAR, '%u', ANSWER)}", ""]
     for user, (reads, writes) in users.items():
         lines += [f"user {user}", *(f"topic read {t}" for t in reads), *(f"topic write {t}" for t in writes), ""]
     return "\n".join(lines) + "\n"

@@ -18,8 +18,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
+from fedwatt_coordinator.fleet.eviction import evict
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.mosquitto import CONFIG_FILE, CUSTOM_FOLDER
 from fedwatt_coordinator.fleet.register import Register
@@ -117,13 +117,18 @@ def _start(folder: FleetFolder) -> "subprocess.Popen[str]":
     return _launch(folder)
 
 
-def _needs_restart(old: Register, new: Register) -> bool:
-    """Return whether the register has changed in any way other than by new members.
+def _revoked_users(register: Register) -> set[str]:
+    return {user for member in register.members if member.is_revoked for user in member.users}
 
-    Mosquitto learns of new members by a reload, but a reload neither disconnects revoked devices nor opens ports.
+
+def _needs_restart(old: Register, new: Register) -> bool:
+    """Return whether Mosquitto cannot apply a change of the register by a reload.
+
+    A reload opens no ports, and does not change which certificates a WebSocket listener accepts.
     """
-    # Enrolment only appends to `members`, so without the new ones the two registers would be equal.
-    return replace(new, members=new.members[: len(old.members)]) != old
+    if (old.hosts, old.port, old.wss_port) != (new.hosts, new.port, new.wss_port):
+        return True
+    return bool(new.wss_port) and _revoked_users(old) != _revoked_users(new)
 
 
 class Supervisor:
@@ -192,9 +197,12 @@ class Supervisor:
         new = self._folder.configure_broker()
         if old and _needs_restart(old, new):
             self._stop_process()
-        if self._process:
+        if self._process and old:
             self._process.send_signal(signal.SIGHUP)  # makes Mosquitto reload its files
-        else:
+            if not evict(self._folder.authority(), new, _revoked_users(new) - _revoked_users(old)):
+                log.warning("Mosquitto has not cut the revoked devices off after a reload; starting it again")
+                self._stop_process()
+        if not self._process:
             try:
                 self._process = _start(self._folder)
             except FedwattError as error:

@@ -52,8 +52,8 @@ STOP_WORK_S, STOP_LOGS_S = 0.4, 0.9
 class Coordinator:
     """Serves `task` to the fleet on a broker, and keeps the run in the folder `out`.
 
-    `revoked` returns the devices that the broker has shut out. The broker restarts to do that, and so does not report
-    that they have left. Its default, `tuple`, returns no devices. `is_broker_new` says that the broker has only
+    `revoked` returns the devices that the broker has shut out. The broker passes on none of their messages, not
+    even that they have left. Its default, `tuple`, returns no devices. `is_broker_new` says that the broker has only
     just started, so that devices have yet to reconnect.
     """
 

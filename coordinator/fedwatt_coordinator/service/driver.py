@@ -67,6 +67,7 @@ class Driver:
         self._outbox: list[tuple[str, Message]] = []
         self.deliveries = Deliveries(run, claim.instance, self._sessions, self._intake, self._roster, self._queue)
         self._heart = HeartbeatWriter(run.db, engine, link, self._roster, self._sessions, self.deliveries.budget)
+        self._known_revoked: set[str] = set()
         self._is_aggregating = False
         self._slow_actions: deque[events.Aggregate | events.AddScores | events.Finish] = deque()
         self._transforms = tuple(transform.name for transform in run.parts.device_transforms)
@@ -268,19 +269,26 @@ class Driver:
             self._intake.impute(session)
         for device, silent_s in self._roster.silent(now_s).items():
             self._leave(device, silent_s=silent_s)
+        self._drop_revoked()
         self._names.forget_silent(now_s)
         self._run.save_clocks()
         self._next_save_s = now_s + max(SAVE_EVERY_S, (self.now_s() - now_s) / MAX_SAVING_SHARE)
         self._run.prices.refresh()
+
+    def _drop_revoked(self) -> None:
+        """Take newly revoked devices offline. The broker no longer passes on their `Bye`."""
+        revoked = set(self._revoked())
+        for device in sorted(revoked - self._known_revoked):
+            self._leave(device, roster.REVOKED)
+            self._run.db.mark_device(device, roster.REVOKED)
+        self._known_revoked = revoked
 
     def _receive(self, event: Connected | Received) -> None:
         """Handle one message, or a new connection to the broker, after which all devices are called to check in."""
         self._heart.hear()
         if isinstance(event, Connected):
             self._claim.repeat()
-            for device in self._revoked():
-                self._leave(device, roster.REVOKED)
-                self._run.db.mark_device(device, roster.REVOKED)
+            self._drop_revoked()
             self._outbox.append((EVERYONE, messages.Call(self._run.id)))
             return
         device, session = event.device, self._sessions.get(event.device)

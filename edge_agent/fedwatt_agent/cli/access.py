@@ -16,7 +16,11 @@ from fedwatt_wire.topics import DEFAULT_FLEET, Topics
 
 allow_plain_option = click.option("--allow-plain", is_flag=True, help="Allow unencrypted mqtt:// to another machine.")
 identity_option = click.option(
-    "--identity", type=PATH, envvar="FEDWATT_IDENTITY", show_envvar=True, help="The file from `fedwatt enroll`."
+    "--identity",
+    type=PATH,
+    envvar="FEDWATT_IDENTITY",
+    show_envvar=True,
+    help="The file from `fedwatt-agent enroll`, or from `fedwatt enroll`.",
 )
 _KEEPALIVE = click.IntRange(5, 3600)
 _OPTIONS = (

@@ -13,6 +13,7 @@ from fedwatt_agent.bench import bench as time_step
 from fedwatt_agent.cli import shared_options
 from fedwatt_agent.cli.access import Access, access_options, identity_option
 from fedwatt_agent.cli.doctor import examine
+from fedwatt_agent.cli.enroll import enroll
 from fedwatt_agent.cli.options import Options, agent_options, compute_options
 from fedwatt_agent.cli.predict import predict
 from fedwatt_agent.data.tables.drafting import draft
@@ -32,6 +33,7 @@ def main() -> None:
     logs.to_stderr()
 
 
+main.add_command(enroll)
 main.add_command(predict)
 
 

@@ -31,7 +31,9 @@ from fedwatt_agent.training.transforms import by_name, load_transform
 from fedwatt_power import PowerError
 from fedwatt_power.sensors import jetson
 from fedwatt_wire import FedwattError
-from fedwatt_wire.identity import is_exposed
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.enrollment.renewal import Renewer
+from fedwatt_wire.identity import Identity, date_of, is_exposed
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.messages import Call, Device, Hello, Power
 from fedwatt_wire.planning import Alive
@@ -223,11 +225,27 @@ def _broker(options: Options) -> Iterator[Check]:
         )
     encryption = ", without encryption" if broker.scheme == "mqtt" else ""
     yield Check("broker", "ok", f"{broker} admits {name}{encryption}")
+    if broker.identity:
+        yield from _certificate(broker.identity, broker)
     if is_served:
         yield Check("coordinator", "ok", f"one is serving the fleet {topics.fleet!r}")
     else:
         hint = "" if broker.is_enrolled else ", or check --fleet and the access rules"
         yield Check("coordinator", "note", f"none answers; start `fedwatt serve`{hint}")
+
+
+def _certificate(identity: Identity, broker: Broker) -> Iterator[Check]:
+    """Check that a certificate which expires can be renewed, and renew it if that is due."""
+    try:
+        Renewer(identity, broker).renew()
+    except FedwattError as error:
+        yield Check("certificate", "note", f"it works for now, but cannot be renewed: {error}")
+        return
+    if renewal := identity.header.renewal:
+        found = f"valid until {date_of(renewal.expires_unix_s)}, and renews itself from {date_of(renewal.due_unix_s)}"
+        if not os.access(identity.path.resolve().parent, os.W_OK):
+            found += f"; {identity.path} cannot be replaced, so the agent will then fetch it at each start"
+        yield Check("certificate", "ok", found)
 
 
 def _receives(link: Link, kind: type, within_s: float) -> bool:

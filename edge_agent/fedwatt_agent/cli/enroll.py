@@ -1,0 +1,46 @@
+"""`fedwatt-agent enroll`, which turns a one-time code into an identity file."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from fedwatt_common.console import PATH, json_option, print_json, require_extra
+from fedwatt_wire.identity import SUFFIX, date_of
+
+
+@click.command()
+@click.argument("words", metavar="[CODE]", nargs=-1)
+@click.option("--out", type=PATH, help=f"The identity file to write. [default: NAME{SUFFIX}, by the name in the code]")
+@click.option("--replace", "replaces", is_flag=True, help="Overwrite that file, whatever it holds.")
+@click.option("--broker", metavar="URL", help="Where the fleet's broker is. [default: the address in the code]")
+@json_option
+def enroll(words: tuple[str, ...], out: Path | None, replaces: bool, broker: str | None, as_json: bool) -> None:
+    """Make this device's key, and join a fleet with the CODE from `fedwatt enroll NAME --code`.
+
+    Without CODE it reads standard input, where other users cannot see it. The key never leaves this device.
+    """
+    require_extra("privacy", ["cryptography"])
+    from fedwatt_wire.enrollment import enrolling
+    from fedwatt_wire.enrollment.code import MAX_TEXT_CHARS, Code
+
+    if words not in ((), ("-",)):
+        pasted = " ".join(words)  # a code that was wrapped arrives as several words
+    elif sys.stdin.isatty():
+        pasted = click.prompt("Code", err=True)
+    else:
+        pasted = sys.stdin.buffer.read(MAX_TEXT_CHARS).decode(errors="replace")
+    code = Code.parse(pasted)
+    path = out or Path(f"{code.name}{SUFFIX}")
+    if path.is_dir():
+        path /= f"{code.name}{SUFFIX}"
+    header = enrolling.enroll(code, path, broker, replaces=replaces).header
+    assert header.renewal
+    if as_json:
+        where = {"identity": str(path), "name": header.name, "fleet": header.fleet, "broker": header.broker}
+        print_json(where | {"expires_unix_s": header.renewal.expires_unix_s})
+    else:
+        click.echo(
+            f"Enrolled {header.name} at {header.broker}. Give the agent --identity {path}. "
+            f"Its certificate lasts until {date_of(header.renewal.expires_unix_s)}, and renews itself."
+        )
