@@ -1,11 +1,14 @@
 # shellcheck shell=bash disable=SC2154
 # What the agent's installers share. Each defines `place_file KIND FILE`, which sets `placed` to the path for the agent.
-usage="usage: $0 --identity NAME.fedwatt --data FILE [-- OPTIONS OF fedwatt-agent run]
+usage="usage: $0 --code CODE --data FILE [-- OPTIONS OF fedwatt-agent run]
+CODE is from 'fedwatt enroll NAME --code'. Instead of it, give --identity NAME.fedwatt, or neither to keep the installed identity.
 With no arguments, it upgrades an installed agent and keeps its options."
+# An identity from a code is in the state folder, as that is where the agent may write its renewed certificate.
+copied_identity=$home/identity.fedwatt enrolled_identity=$home/state/identity.fedwatt
 
-# Sets `identity`, `data`, `profile` and `options`.
+# Sets `code`, `identity`, `data`, `profile` and `options`.
 parse_arguments() {
-    identity="" data="" profile="" options=()
+    code="" identity="" data="" profile="" options=()
     if (($# == 0)) && [[ -f $home/arguments ]]; then
         return
     fi
@@ -16,6 +19,12 @@ parse_arguments() {
             -h | --help) echo "$usage" && exit ;;
             --) is_ours="" ;;
             --state) die "the agent keeps its state in $home/state; leave out --state" ;;
+            --code)
+                if [[ $1 == *=* ]]; then code=${1#*=}; else shift && code=${1-}; fi
+                [[ $code ]] || die "--code needs the code from 'fedwatt enroll NAME --code'"
+                # A code that was wrapped arrives as several words.
+                while [[ ${2-} && $2 != -* ]]; do shift && code+=" $1"; done
+                ;;
             --identity | --data | --power-profile)
                 if [[ $1 == *=* ]]; then file=${1#*=}; else shift && file=${1-}; fi
                 [[ -f $file && -r $file ]] || die "$name: cannot read the file '$file'"
@@ -28,14 +37,30 @@ parse_arguments() {
         esac
         shift
     done
-    [[ $identity && $data ]] || die "$usage"
+    [[ ! $code || ! $identity ]] || die "give either --code or --identity"
+    [[ $data && ($code || $identity || -f $copied_identity || -f $enrolled_identity) ]] || die "$usage"
     # A slip must not replace a working identity.
-    grep -q 'PRIVATE KEY' "$identity" || die "$identity: not an identity; give the file from 'fedwatt enroll'"
+    [[ ! $identity ]] || grep -q 'PRIVATE KEY' "$identity" ||
+        die "$identity: not an identity; give the file from 'fedwatt enroll'"
 }
 
 # Catches a mistyped option, or a runtime that would crash here, while an earlier installation still runs.
 check_options() {
     "$venv/bin/fedwatt-agent" run --data unread "${options[@]}" --only-check
+}
+
+# use_code [PREFIX COMMAND]... makes the key and the identity. If that fails, an earlier installation is left as it was.
+use_code() {
+    [[ $code ]] || return 0
+    local address=() word previous=""
+    for word in "${options[@]}"; do # the agent's --broker replaces the address in the code too
+        if [[ $previous == --broker ]]; then address=(--broker "$word"); fi
+        if [[ $word == --broker=* ]]; then address=("$word"); fi
+        previous=$word
+    done
+    (cd "$home" && "$@" "$venv/bin/fedwatt-agent" enroll --out "$enrolled_identity" --replace "${address[@]}" <<<"$code") ||
+        die "the device was not enrolled; mend the above and run this again. Leave out --code to keep an installed identity."
+    rm -f "$copied_identity"
 }
 
 # copy_private FROM TO [OPTION OF install]... never shows half a file, and FROM may be TO.
@@ -46,9 +71,14 @@ copy_private() {
 
 # Sets `arguments` for `fedwatt-agent run`, and stores them for the next upgrade.
 configure() {
-    if [[ $identity ]]; then
-        arguments=(--identity "$home/identity.fedwatt" --state "$home/state")
-        copy_private "$identity" "$home/identity.fedwatt" "$@"
+    if [[ $data ]]; then
+        if [[ $identity && ! $identity -ef $enrolled_identity ]]; then
+            copy_private "$identity" "$copied_identity" "$@"
+            rm -f "$enrolled_identity"
+        fi
+        identity=$enrolled_identity
+        if [[ -f $copied_identity ]]; then identity=$copied_identity; fi
+        arguments=(--identity "$identity" --state "$home/state")
         place_file data "$data"
         arguments+=(--data "$placed")
         if [[ $profile ]]; then

@@ -32,7 +32,7 @@ install_agent() {
     fi
     # The two builds own the same files, so one must be gone before the other comes.
     if pip show onnxruntime-gpu &>/dev/null; then pip uninstall --quiet --yes onnxruntime onnxruntime-gpu; fi
-    install_fedwatt
+    install_fedwatt '[privacy]'
     if [[ $gpu_build ]]; then
         say "Swapping in $gpu_build"
         pip uninstall --yes onnxruntime
@@ -89,6 +89,7 @@ done
 # Root owns the folder that root writes in, so the service cannot plant a link there.
 install -d -m 750 -g "$user" "$home"
 install -d -m 700 -o "$user" -g "$user" "$home/state"
+use_code runuser -u "$user" --
 if has_systemd && [[ -f $units/$unit ]]; then systemctl stop "$unit"; fi
 configure -o "$user" -g "$user"
 open_rails

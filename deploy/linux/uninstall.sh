@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Removes the agent. --purge also deletes its user, its state and its copies of the identity and the data.
+# Removes the agent. --purge also deletes its user, its state, its identity and its copy of the data.
 source "$(dirname "$0")/layout.sh"
 
 parse_purge "$@"

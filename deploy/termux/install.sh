@@ -10,13 +10,14 @@ parse_arguments "$@"
 # Termux does not support partial upgrades: a new package may not load with the old libraries. Edited settings stay.
 pkg upgrade -y -o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold
 # PyPI has no Android builds of the compiled libraries, so the venv sees Termux's.
-pkg install -y python python-pip python-numpy python-lxml python-onnxruntime termux-api util-linux
+pkg install -y python python-pip python-numpy python-lxml python-onnxruntime python-cryptography termux-api util-linux
 make_venv "$(command -v python)" --system-site-packages
 install_fedwatt
 check_options
 link_program fedwatt-agent "$PREFIX/bin"
 
 install -d -m 700 "$home"
+use_code
 service stop
 configure
 # Termux:Boot may start a script without the shim that finds /usr/bin/env.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Removes the agent, but not Termux's packages. --purge also deletes its state, its log and its copy of the identity.
+# Removes the agent, but not Termux's packages. --purge also deletes its state, its log and its identity.
 source "$(dirname "$0")/layout.sh"
 
 parse_purge "$@"

@@ -6,14 +6,12 @@ import fcntl
 import os
 import re
 import ssl
-import tempfile
-import threading
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.client_tls import ClientTls, client_tls
 from fedwatt_wire.enrollment.messages import Renewal
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.files import write_atomically
@@ -43,31 +41,6 @@ class Header:
 
 
 omit_if_default(Header, "renewal")
-
-
-class ClientTls(ssl.SSLContext):
-    """TLS settings whose certificate may be replaced while another thread connects."""
-
-    _lock = threading.Lock()
-
-    def present(self, pem: bytes, key_file: Path | None = None) -> None:
-        """Show this certificate on later connections. Its key is in `key_file`, or else in `pem`."""
-        with tempfile.NamedTemporaryFile() as file, self._lock:  # Python loads certificates only from files
-            file.write(pem)
-            file.flush()
-            self.load_cert_chain(file.name, key_file, password="")
-
-    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
-        with self._lock:  # the MQTT library shakes hands later, so this is brief
-            return super().wrap_socket(*arguments, **options)
-
-
-def client_tls(authority: bytes) -> ClientTls:
-    """Return TLS settings that trust only this authority, whose certificate is given in DER."""
-    tls = ClientTls(ssl.PROTOCOL_TLS_CLIENT)
-    tls.verify_flags |= ssl.VERIFY_X509_STRICT
-    tls.load_verify_locations(cadata=authority)
-    return tls
 
 
 @dataclass(eq=False)

@@ -36,6 +36,7 @@ case "$1 $2" in
 esac
 """
 _AGENT = """
+[[ $1 != enroll ]] || { read -r code; [[ $code != used ]] && echo "$(id -un): $code ${*:4}" >"$3"; exit; }
 [[ $1 != doctor ]] || { printf 'doctor as %s: ' "$(id -un)"; printf '<%s>' "${@:2}"; exit "${DOCTOR_STATUS:-0}"; }
 [[ $* != *--no-such-option* ]] || { echo "No such option" >&2; exit 2; }
 """

@@ -29,18 +29,14 @@ def test_the_guide_trains_with_an_installed_agent(machine, tmp_path):
     subprocess.run([sys.executable, "data.py"], cwd=server, check=True)
     shutil.move(server / "a.npz", machine.folder)
     (machine.folder / "deploy").symlink_to(DEPLOY)
-    write_programs(machine.path("/usr/local/bin"), {"sudo": 'exec "$@"', "scp": f'cp "{tmp_path}/${{1#*:}}" "$2"'})
+    write_programs(machine.path("/usr/local/bin"), {"sudo": 'exec "$@"'})
 
     # The server's installer would fetch PyTorch, so this venv stands in for it.
     install, *prepare, serve = SERVER
     assert install == "sudo deploy/server/install.sh"
     on_server = {"cwd": server, "env": {"PATH": f"{BIN}:/usr/bin:/bin", "FEDWATT_PORT": str(free_port())}}
-    succeeded(subprocess.run(["sh", "-ec", "\n".join(prepare)], capture_output=True, text=True, **on_server))
-
-    said = succeeded(machine.run("sh", "-ec", "\n".join(DEVICE)))
-    assert re.findall(r"^fail +(\w+)", said, re.MULTILINE) == ["broker"]  # which is not up yet
-    machine.verify("fedwatt-agent.service")
-    user, exec_start = machine.service("fedwatt-agent.service")
+    said = succeeded(subprocess.run(["sh", "-ec", "\n".join(prepare)], capture_output=True, text=True, **on_server))
+    codes = dict(re.findall(r"^(\w): (fedwatt1-\w+)$", said, re.MULTILINE))
 
     with ExitStack() as stack:
 
@@ -50,13 +46,21 @@ def test_the_guide_trains_with_an_installed_agent(machine, tmp_path):
             stack.callback(process.kill)
             return process
 
+        coordinator = start("serve", ["sh", "-c", f"exec {serve}"], **on_server)
+        said = succeeded(machine.run("sh", "-ec", "\n".join(DEVICE).replace("CODE", codes["a"])))
+        assert not re.findall(r"^fail +(\w+)", said, re.MULTILINE)
+        assert re.search(r"^ok +certificate .* renews itself from [^;]*$", said, re.MULTILINE)
+        machine.verify("fedwatt-agent.service")
+        user, exec_start = machine.service("fedwatt-agent.service")
+
         on_device = {"env": {"PATH": machine.env["PATH"], "FEDWATT_REQUIRE": "none"}}  # this may be a laptop
         as_user = machine.inside("env", "-C", "/", "setpriv", "--reuid", user, "--regid", user, "--init-groups")
         start("a", [*as_user, *exec_start], **on_device)
         # One installation is enough: the other device borrows its program.
-        b = "--identity", server / "b.fedwatt", "--data", server / "b.npz", "--state", "b"
+        succeeded(machine.run("fedwatt-agent", "enroll", codes["b"]))
+        b = "--identity", "b.fedwatt", "--data", server / "b.npz", "--state", "b"
         start("b", machine.inside("fedwatt-agent", "run", *b), **on_device)
-        start("serve", ["sh", "-c", f"exec {serve}"], **on_server).ends(timeout_s=240)
+        coordinator.ends(timeout_s=240)
 
     report = json.loads(command("fedwatt", "report", server / "run", "--json").stdout)
     assert report["metrics"]["accuracy"] >= 0.95

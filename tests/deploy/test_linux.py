@@ -82,6 +82,25 @@ def test_state_outlives_an_upgrade_and_an_uninstall_but_not_a_purge(board):
     assert (board.folder / "a.npz").read_text() == "rows"
 
 
+def test_a_code_is_used_as_the_services_user_and_a_refused_one_changes_nothing(board):
+    enrolled, copied = f"{HOME}/state/identity.fedwatt", board.path(f"{HOME}/identity.fedwatt")
+    succeeded(board.run(INSTALL, *FILES))
+    before = board.service(UNIT)
+    refused = board.run(INSTALL, "--code", "used", "--data", "a.npz")
+    assert refused.returncode == 1 and "not enrolled" in refused.stderr
+    assert board.service(UNIT) == before and copied.exists()
+
+    succeeded(board.run(INSTALL, "--code", "wrapped", "code", "--data", "a.npz", "--", "--broker", "wss://there"))
+    made = "fedwatt-agent: wrapped code --replace --broker wss://there\n"
+    assert board.path(enrolled).read_text() == made and not copied.exists()
+    for again in [], ["--data", "a.npz"]:
+        succeeded(board.run(INSTALL, *again))
+        assert board.service(UNIT)[1][2:4] == ["--identity", enrolled] and board.path(enrolled).read_text() == made
+
+    succeeded(board.run(INSTALL, *FILES))
+    assert board.service(UNIT) == before and not board.path(enrolled).exists()
+
+
 def test_doctor_runs_while_the_service_is_stopped(board):
     board.path("/run/systemd/system").mkdir(parents=True)
     write_programs(board.path("/usr/local/bin"), {"systemctl": 'echo "systemctl $*"'})
@@ -98,6 +117,9 @@ def test_doctor_runs_while_the_service_is_stopped(board):
         ([], "usage"),
         (["--identity", "a.fedwatt", "--data"], "--data: cannot read"),
         (["--identity", "a.npz", "--data", "a.fedwatt"], "not an identity"),
+        (["--data", "a.npz"], "usage"),
+        (["--data", "a.npz", "--code"], "--code needs"),
+        (["--code=x", *FILES], "either --code or --identity"),
         ([*FILES, "--country", "FR"], "go after --"),
         ([*FILES, "--", "--state", "/srv"], "leave out --state"),
         ([*FILES, "--", "--no-such-option"], "No such option"),
@@ -123,7 +145,7 @@ def test_a_recent_jetpack_gets_its_gpu_build_in_place_of_the_cpu_one(board, rele
     download, *then, swap = board.pip_calls()
     assert download.startswith("download") and download.endswith(source)
     assert ("--index-url" in download) == release.startswith("36")
-    assert then == ["install .", "uninstall --yes onnxruntime"]
+    assert then == ["install .[privacy]", "uninstall --yes onnxruntime"]
     assert swap.startswith("install") and swap.endswith(f".whl{numpy}")
 
 
@@ -131,7 +153,7 @@ def test_a_recent_jetpack_gets_its_gpu_build_in_place_of_the_cpu_one(board, rele
 def test_other_jetpacks_train_on_the_cpu(board, release, env):
     flash(board, release)
     said = succeeded(board.run(INSTALL, *FILES, **env))
-    assert board.pip_calls() == ["install ."]
+    assert board.pip_calls() == ["install .[privacy]"]
     assert (f"known for Jetson Linux {release[:4]}, so the agent will train on the CPU" in said) == (not env)
 
 

@@ -12,6 +12,7 @@ from tests.support.waiting import is_gone, until
 
 # Its first life floods the log and fails. Later ones stay up.
 AGENT = """
+[[ $1 != enroll ]] || { mkdir -p "${3%/*}" && cat >"$3"; }
 [[ $1 == run && $* != *--only-check ]] || exit 0
 if mkdir "$HOME/crashed" 2>/dev/null; then
     yes "$(printf %0999d 0)" | head -n 3500
@@ -72,9 +73,20 @@ def test_the_agent_comes_back_and_its_log_stays_small(phone):
 
     upgrade, packages, venv = phone.notes.read_text().splitlines()[:3]
     assert upgrade.startswith("pkg upgrade -y")
-    assert {"python", "python-numpy", "python-lxml", "python-onnxruntime", "termux-api"} <= set(packages.split())
+    assert {"python", "python-numpy", "python-lxml", "python-onnxruntime", "python-cryptography", "termux-api"} <= set(
+        packages.split()
+    )
     assert "--system-site-packages" in venv
     assert stat.S_IMODE((phone.kept / "identity.fedwatt").stat().st_mode) == 0o600
+
+
+def test_a_code_replaces_the_identity(phone):
+    phone.life(1)
+    phone.run(DEPLOY / "termux/install.sh", "--code", "the-code", "--data", "a b.npz")
+    phone.life(2)
+    identity = phone.kept / "state/identity.fedwatt"
+    until(lambda: f"<--identity><{identity}>" in (phone.kept / "log").read_text())
+    assert identity.read_text() == "the-code\n" and not (phone.kept / "identity.fedwatt").exists()
 
 
 def test_one_agent_runs_through_boots_and_upgrades_until_uninstalled(phone):

@@ -26,11 +26,12 @@ from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.registrar import MAX_REQUESTS_PER_S, Registrar
 from fedwatt_coordinator.fleet.supervisor import Supervisor, await_broker, find_mosquitto
 from fedwatt_wire import FedwattError
+from fedwatt_wire.client_tls import client_tls
 from fedwatt_wire.enrollment import code as codes
 from fedwatt_wire.enrollment import enrolling, exchange, renewal
 from fedwatt_wire.enrollment.code import Code
 from fedwatt_wire.enrollment.renewal import Renewer
-from fedwatt_wire.identity import Identity, client_tls
+from fedwatt_wire.identity import Identity
 from fedwatt_wire.link import Link
 from fedwatt_wire.topics import Topics
 from tests.support.brokers import free_port
@@ -402,6 +403,18 @@ def test_a_revoked_device_loses_its_connections_and_every_certificate(site):
         b.say("up/b/hello")
         assert coordinator.heard_before("up/b/hello") == [] and not b.is_out and not coordinator.is_out
     assert not Renewer(other).renew()
+
+
+def test_a_refusal_is_reported_even_if_the_broker_hangs_up_before_the_first_write(site):
+    a = site.enroll("a")
+    site.folder.revoke(["a"])
+    assert await_broker(site.folder)
+    address = "127.0.0.1", site.folder.register().port
+    with (
+        a.tls.wrap_socket(socket.create_connection(address), server_hostname=address[0]) as connection,
+        pytest.raises(ssl.SSLError, match="CERTIFICATE_REVOKED"),
+    ):
+        until(lambda: not connection.send(b"\x10"))
 
 
 def test_a_broker_that_does_not_reload_is_restarted_to_revoke(site, monkeypatch):

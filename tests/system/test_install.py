@@ -43,6 +43,7 @@ def test_its_agent_trains(base, fleet):
         ("fedwatt serve t.toml --out r", "coordinator"),
         ("fedwatt report r", "coordinator"),
         ("fedwatt demo", "demo"),
+        ("fedwatt-agent enroll CODE", "privacy"),
         ("fedwatt-power ledger log.csv", "analysis"),
     ],
 )

@@ -11,11 +11,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.client_tls import client_tls
 from fedwatt_wire.enrollment.code import key_pem, x509_name
 from fedwatt_wire.enrollment.messages import to_base64
-from fedwatt_wire.identity import client_tls
 
-PrivateKey, PublicKey = ec.EllipticCurvePrivateKey, ec.EllipticCurvePublicKey
+PrivateKey = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
 PEM, DER = serialization.Encoding.PEM, serialization.Encoding.DER
 # A verifier must refuse a certificate if it does not understand one of these.
 CRITICAL_EXTENSIONS = (x509.BasicConstraints, x509.KeyUsage, x509.NameConstraints)

@@ -23,9 +23,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.client_tls import client_tls
 from fedwatt_wire.enrollment.messages import CODE_PREFIX
 from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.identity import client_tls
 from fedwatt_wire.topics import check_name
 
 CODE_FORMAT = 1

@@ -14,10 +14,11 @@ import time
 from dataclasses import replace
 
 from fedwatt_wire.broker import Broker
+from fedwatt_wire.client_tls import client_tls
 from fedwatt_wire.enrollment.exchange import ask
 from fedwatt_wire.enrollment.messages import RENEW, Renewal
 from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.identity import Identity, client_tls, date_of
+from fedwatt_wire.identity import Identity, date_of
 from fedwatt_wire.rate_limited_log import RateLimitedLog
 from fedwatt_wire.topics import Topics
 
