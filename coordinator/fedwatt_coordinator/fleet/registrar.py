@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 
 from fedwatt_coordinator.fleet import admission
 from fedwatt_coordinator.fleet.folder import AUTHORITY_FILE, FleetFolder
@@ -20,6 +21,7 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.connection import BrokerUnreachableError, Connection
 from fedwatt_wire.enrollment.code import x509_name
 from fedwatt_wire.enrollment.messages import ANSWER, ENROLL, RENEW, Answer, Enroll
+from fedwatt_wire.files import blob_of
 from fedwatt_wire.inbox import Inbox, RawMessage
 from fedwatt_wire.rate_limited_log import RateLimitedLog
 from fedwatt_wire.schema import SchemaError, as_text, from_json, to_json
@@ -112,7 +114,7 @@ class Registrar:
                     answer = Answer(refusal=as_text(f"the request is not valid: {error}"))
                 if answer.grant is None:
                     self._warn("refusal", f"refused the request of {request.sender!r:.80}: {answer.refusal}")
-                answers.append((request.sender, answer))
+                answers.append((request.sender, replace(answer, request_sha256=blob_of(request.payload).sha256)))
         for member in change.register.members[members_before:]:
             log.info("enrolled %s by its code", member.name)
         await_broker(self._folder)

@@ -7,6 +7,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import BrokerUnreachableError, Connection
 from fedwatt_wire.enrollment.messages import ANSWER, Answer, Grant
 from fedwatt_wire.errors import FedwattError
+from fedwatt_wire.files import blob_of
 from fedwatt_wire.inbox import Inbox, RawMessage
 from fedwatt_wire.schema import SchemaError, from_json
 from fedwatt_wire.topics import REGISTRAR, Topics
@@ -30,7 +31,7 @@ def ask(broker: Broker, topics: Topics, user: str, kind: str, payload: bytes) ->
         while time.monotonic() < deadline_s:
             connection.open(reconnects=False)  # does nothing while it is online
             connection.publish(topics.of(REGISTRAR, user, kind), payload, qos=1)
-            if answer := _next_answer(connection):
+            if answer := _next_answer(connection, blob_of(payload).sha256):
                 if answer.grant is None:
                     raise RefusedError(answer.refusal)
                 return answer.grant
@@ -40,12 +41,13 @@ def ask(broker: Broker, topics: Topics, user: str, kind: str, payload: bytes) ->
     )
 
 
-def _next_answer(connection: Connection) -> Answer | None:
-    """Wait for an answer until it is time to repeat the request."""
+def _next_answer(connection: Connection, request_sha256: str) -> Answer | None:
+    """Wait for the answer to a request until it is time to repeat that."""
     deadline_s = time.monotonic() + REPEAT_EVERY_S
     while (left_s := deadline_s - time.monotonic()) > 0:
         for item in connection.take(left_s):
             if isinstance(item, RawMessage):
                 with suppress(SchemaError):
-                    return from_json(item.payload, Answer)
+                    if (answer := from_json(item.payload, Answer)).request_sha256 == request_sha256:
+                        return answer
     return None

@@ -48,7 +48,12 @@ class Grant:
 
 @dataclass(frozen=True)
 class Answer:
-    """The registrar's answer to either request: a grant, or else the cause of the refusal and its fix."""
+    """The registrar's answer to either request: a grant, or else the cause of the refusal and its fix.
+
+    `request_sha256` is the hash of the request's payload. Two holders of one code share a topic, and each must take
+    only the answer to its own request.
+    """
 
     grant: Grant | None = None
     refusal: Text = ""
+    request_sha256: str = ""
