@@ -438,15 +438,22 @@ def test_a_broker_that_does_not_reload_is_restarted_to_revoke(site, monkeypatch)
     assert not site.connect(a.tls).is_in
 
 
-@pytest.mark.parametrize("site", ["wss"], indirect=True)
-def test_reloads_leave_a_websocket_listener_working(site):
+def test_reloads_leave_a_websocket_listener_working(tmp_path, monkeypatch, caplog):
     """With a revocation list on that listener, Mosquitto 2.0.11 frees TLS settings that are still in use."""
-    [broker] = [child for child in psutil.Process().children() if child.name() == "mosquitto"]
-    for name in "abc":
-        client = site.connect(site.enroll(name).tls)
-        assert client.is_in
-        client.paho.disconnect()
-    assert broker.is_running() and broker.status() != psutil.STATUS_ZOMBIE
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")  # glibc then overwrites freed memory, so that using it crashes
+    with closing(Site(tmp_path, is_web=True)) as site:
+        site.start()
+        tls = Identity.load(site.folder.enroll(["a"], tmp_path)["a"]).tls
+        for name in "bcd":
+            assert await_broker(site.folder)
+            client = site.connect(tls)
+            assert client.is_in
+            site.code(name)  # which reloads the broker
+            assert await_broker(site.folder)
+            client.paho.disconnect()
+            time.sleep(0.3)  # the settings are freed once the broker has closed its last connection
+        assert site.connect(tls).is_in
+    assert "starting it again" not in caplog.text
 
 
 def test_bad_options_get_one_message(tmp_path):
