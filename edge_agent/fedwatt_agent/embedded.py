@@ -43,8 +43,9 @@ class EmbeddedAgent:
     - None, for an agent that is never started and only calls `predict`.
 
     The other keywords are the options of `fedwatt-agent run`, with the same defaults and checks: `min_rows=1` is
-    `--min-rows 1`, and `sensors=False` is `--no-sensors`. Only `name` (`--id`) and `transforms` (`--transform`) are
-    spelt differently. `transforms` lists `DeviceTransform` objects, their classes or `"FILE.py:NAME"`.
+    `--min-rows 1`, and `sensors=False` is `--no-sensors`. Only `name` (`--id`), `keepers` (`--keeper`) and
+    `transforms` (`--transform`) are spelt differently. `transforms` lists `DeviceTransform` objects, their classes or
+    `"FILE.py:NAME"`.
 
     With `threads=1`, a session's CPU time is that of its training thread alone. With more threads, other work of this
     process can be counted in, up to `threads` times the training thread's time. If other agents or a coordinator run in

@@ -36,6 +36,8 @@ Any message may be lost, repeated or late, and the agent may be killed at any ti
 2. Repeats are harmless. An `Assign` for the current session or for one that has ended is ignored.
 3. While a session runs, a log with the outcome "died" is kept up to date on disk. The real log replaces it at the end.
    After a kill, the next start finds that log and delivers it, so the energy that was spent is still counted.
+
+Under privacy terms, the offer and the log leave out every figure that comes from the data: its counts, loss and scores.
 """
 
 from collections import deque
@@ -49,6 +51,7 @@ from typing import Literal, get_args
 from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.messages import Assign, Blob, Bye, Call, Device, Ending, Hello, Log, Offer, Receipt, Release, Usage
+from fedwatt_wire.privacy import Ticket
 
 LOGS_AT_ONCE = 50  # undelivered logs in one check-in, which keeps it within the coordinator's rate limit
 
@@ -107,13 +110,15 @@ class Downloaded:
 class Trained:
     """Training is over and the delta is stored. The device has `rows` training rows.
 
-    `score` is how the received weights did on its held-out rows, before training. `personal` is for a delivery.
+    `score` is how the received weights did on its held-out rows, before training. `personal` is for a delivery, and
+    `ticket` for a masked delta.
     """
 
     delta: Blob
     rows: int = 0
     score: messages.Score | None = None
     personal: messages.PersonalScores | None = None
+    ticket: Ticket | None = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +210,8 @@ class _Session:
     def timeout_detail(self) -> str:
         """Say in which phase the lease ended, how far that had got, and which setting gives more time."""
         done = self.counters
+        if self.assign.privacy and self.phase == "compute_s":
+            return "the lease ended during training; server.session_timeout_s sets its length"
         if self.assign.final and self.phase == "compute_s" and self.assign.uses_data:
             return f"the lease ended after {done.steps:,} steps of fine-tuning; raise server.session_timeout_s"
         if self.assign.final:
@@ -300,11 +307,13 @@ class SessionLogic:
             case Downloaded() if session.phase == "download_s":
                 session.advance(now_s, "compute_s")
                 return [Train(session.assign), *self._repeat(session, now_s)]
-            case Trained(delta, rows, score, personal) if session.phase == "compute_s":
+            case Trained(delta, rows, score, personal, ticket) if session.phase == "compute_s":
                 session.advance(now_s, "upload_s")
                 done = session.counters
                 work = done.examples, done.steps, done.loss, rows, done.stepping_s
                 session.offer = Offer(session.assign.session, delta, *work, score, personal)
+                if session.assign.privacy:
+                    session.offer = Offer(session.assign.session, delta, ticket=ticket)
                 return self._repeat(session, now_s)
             case Faulted(detail):
                 return self._end("failed", detail, now_s)
@@ -338,13 +347,14 @@ class SessionLogic:
         if self._session is None:
             return []
         log = self._log(self._session, outcome, detail, now_s)
+        for_owner = replace(log, usage=self._session.usage(now_s))
         self._session = None
         self._ended.append(log.session)
         self._undelivered[log.session] = log
         # After a failure, the coordinator gives this device no work until it checks in again, so do that at once. After
         # a success, a check-in within a few seconds is enough.
         self._hello_s = min(self._hello_s, now_s + (messages.SNAPSHOT_EVERY_S if outcome == "completed" else 0))
-        return [Halt(log), Record(log), Send(log)]
+        return [Halt(for_owner), Record(log), Send(log)]
 
     def _tick(self, now_s: float) -> list[Action]:
         """Do whatever is due: end a session whose lease has run out, repeat its offer, or check in."""
@@ -376,5 +386,7 @@ class SessionLogic:
         return [*map(Send, logs), Send(self._hello(self._run, current, final=self._final, **vars(self._availability)))]
 
     def _log(self, session: _Session, outcome: Ending, detail: str, now_s: float) -> Log:
-        assign = session.assign
-        return Log(assign.run, assign.session, self._device, session.usage(now_s), outcome, detail)
+        """Return the usage record as the coordinator is to get it."""
+        assign, usage = session.assign, session.usage(now_s)
+        usage = usage.without_counts() if assign.privacy else usage
+        return Log(assign.run, assign.session, self._device, usage, outcome, detail)

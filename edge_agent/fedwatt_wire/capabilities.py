@@ -8,6 +8,8 @@ new setting. So a device lists its capabilities when it checks in (`Hello`), und
     compression.ENCODING          it reads and writes fp16 or int8
     compression.error_feedback    it carries the rounding errors of int8 over to its next session
     personal.local                it keeps the tensors that `Personalisation.local` names on the device
+    privacy.terms                 it honours `Assign.privacy`, apart from masking
+    privacy.masking               it masks its updates too
     final_model                   it keeps a finished run's model
     runtime.NAME                  it trains with onnx or executorch
     score.STATISTIC               it adds class_counts or errors to the score of its held-out rows
@@ -31,7 +33,7 @@ PROTOCOL_1 = frozenset(
     | {"runtime.onnx", "runtime.executorch"}
 )
 _COORDINATOR_KEYS = ("lr_schedule", "warmup_versions")  # of `LocalConfig`; a device gets only the resulting rate
-FINAL_MODEL = "final_model"
+FINAL_MODEL, PRIVACY, MASKING = "final_model", "privacy.terms", "privacy.masking"
 
 
 def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, ...]:
@@ -39,10 +41,15 @@ def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, 
     names = [f"local.{key}" for key in vars(LocalConfig()) if key not in _COORDINATOR_KEYS]
     names += [f"bundle.{feature}" for feature in BUNDLE_FEATURES]
     names += [f"compression.{method}" for method in (*get_args(Encoding), "error_feedback") if method != "none"]
-    names.append("personal.local")
+    names += ["personal.local", PRIVACY, MASKING]
     names += [f"score.{statistic}" for statistic in get_args(Statistic)]
     names += [f"runtime.{runtime}" for runtime in runtimes]
     return (*names, FINAL_MODEL, *(f"transform.{name}" for name in transforms))
+
+
+def missing_for_privacy(stated: tuple[str, ...] | None, *, is_masked: bool) -> list[str]:
+    """Return what a device lacks to use its data for a task with a [privacy] table."""
+    return [name for name in ([PRIVACY, MASKING] if is_masked else [PRIVACY]) if name not in (stated or ())]
 
 
 def missing_for_delivery(

@@ -52,7 +52,9 @@ def committing(draft: Path, path: Path) -> Iterator[None]:
         draft.unlink(missing_ok=True)  # on a full disk, the draft would use up the last free space
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o666, owner: tuple[int, int] | None = None) -> None:
+def write_atomically(
+    path: Path, data: bytes | memoryview, mode: int = 0o666, owner: tuple[int, int] | None = None
+) -> None:
     """Write a file so that, after a crash or power cut, it has either its old content or all of `data`.
 
     `owner` is the user and the group to give it to, which needs root.

@@ -17,9 +17,10 @@ messages, but values that messages contain.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
+from fedwatt_wire.privacy import Terms, Ticket
 from fedwatt_wire.schema import (
     Amount,
     ConflictError,
@@ -289,6 +290,10 @@ class Usage:
     measured_upload_j: Amount | None = None
     prefix_rows: Amount | None = None  # in a simulation it is an expected value, and so no whole number
 
+    def without_counts(self) -> "Usage":
+        """Return the usage as it is reported under privacy terms: with no figure that comes from the data."""
+        return replace(self, examples=0, steps=0, batched=0, loss=None, prefix_rows=None)
+
 
 omit_if_default(Usage, "prefix_rows")
 
@@ -363,6 +368,8 @@ class Assign:
     sent that token in its `Hello` may take the session.
 
     With `final`, the session is a delivery: the run has ended, and the device keeps these weights under that tag.
+
+    With `privacy`, the device protects its update as those terms say, and sends no other figure from its data.
     """
 
     run: Name
@@ -381,6 +388,7 @@ class Assign:
     statistics: tuple[Statistic, ...] = ()  # what to add to the score of the held-out rows
     final: Name | None = None
     personal: Personalisation | None = None  # set if the task has a [personal] table
+    privacy: Terms | None = None
 
     @property
     def uses_data(self) -> bool:
@@ -388,7 +396,7 @@ class Assign:
         return not self.final or bool(self.personal and self.personal.uses_data)
 
 
-omit_if_default(Assign, "statistics", "final", "transforms", "personal")
+omit_if_default(Assign, "statistics", "final", "transforms", "personal", "privacy")
 
 
 @dataclass(frozen=True)
@@ -408,9 +416,21 @@ class Offer:
     stepping_s: Amount = 0.0
     score: Score | None = None
     personal: PersonalScores | None = None  # only for the final model
+    ticket: Ticket | None = None  # only for a masked delta
 
 
-omit_if_default(Offer, "personal")
+omit_if_default(Offer, "personal", "ticket")
+
+
+@dataclass(frozen=True)
+class Stale:
+    """The coordinator has made `staleness` versions since a masked session began.
+
+    A device weights its own update before it masks it, and so must be told.
+    """
+
+    session: Name
+    staleness: Count
 
 
 @dataclass(frozen=True)
@@ -470,4 +490,4 @@ class Claim:
     serving: bool
 
 
-TrainingMessage = Call | Hello | Bye | Refusal | Assign | Offer | Release | Log | Receipt | Want | Chunk | Claim
+TrainingMessage = Call | Hello | Bye | Refusal | Assign | Stale | Offer | Release | Log | Receipt | Want | Chunk | Claim

@@ -104,7 +104,7 @@ def test_keys_that_cannot_work_are_refused(keys, message):
 
 def guard_for(local, model_norm=0.0):
     weights = {"w": np.array(model_norm, np.float32)}
-    return Parts(Context(Task("bundle", local=local), scalar_manifest(), 0, weights, online_devices=50)).guard
+    return Parts(Context(Task("bundle", local=local), scalar_manifest(), 0, weights, online_devices=50)).guards[0]
 
 
 def test_the_outlier_guard_follows_the_rate():

@@ -34,7 +34,7 @@ def parts_of(fleet_size=10, held_out_loss=None, **server):
 
 def guarded(*versions, fleet_size=10, held_out_loss=None, **server):
     """The last version's updates, as they count."""
-    guard = parts_of(fleet_size, held_out_loss, **server).guard
+    guard = parts_of(fleet_size, held_out_loss, **server).guards[0]
     return [guard.apply(updates) for updates in versions][-1]
 
 
@@ -91,7 +91,7 @@ def test_a_faulty_outlier_does_not_take_an_honest_one_with_it(faulty):
 
 @pytest.mark.parametrize(("factors", "counted"), [([1.03], 3), ([1.06, 1 / 1.06], 20), ([0.99], 20)])
 def test_small_harm_adds_up_but_noise_does_not(factors, counted):
-    guard, loss, kept = parts_of().guard, 1.0, 0
+    guard, loss, kept = parts_of().guards[0], 1.0, 0
     for factor in islice(cycle(factors), 20):
 
         def held_out_loss(updates, loss=loss, factor=factor):

@@ -12,7 +12,7 @@ from tests.support.puppet import Puppet
 from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
-TRAINING = "sessions WHERE session NOT LIKE '%-final-%'"
+TRAINING = "sessions WHERE session NOT LIKE '%-final-%' AND session NOT LIKE '%-keeper-%'"
 
 
 def command(*arguments, programs=BIN, **options):

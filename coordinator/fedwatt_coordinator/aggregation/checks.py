@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fedwatt_agent.training.statistics import classes_of
 from fedwatt_coordinator.algorithms.records import Norms, Update, squared_norm
 from fedwatt_coordinator.engine.events import Lease
+from fedwatt_privacy.fixed_point import WORD, word_count
 from fedwatt_wire import FedwattError
 from fedwatt_wire.compression import encoded_bytes
+from fedwatt_wire.keepers import MAX_TICKET_BYTES, Entry
 from fedwatt_wire.manifest import Array, Manifest
-from fedwatt_wire.messages import Encoding, Offer, Score
-from fedwatt_wire.schema import as_text
+from fedwatt_wire.messages import Blob, Encoding, Offer, Score
+from fedwatt_wire.privacy import Terms
+from fedwatt_wire.schema import as_text, to_json
 
 # No honest device comes near these limits, so a claim beyond one is false.
 MAX_EXAMPLES = 100_000_000
@@ -46,6 +50,24 @@ def check_offer(manifest: Manifest, encoding: Encoding, lease: Lease, offer: Off
     return Update(
         lease.session, lease.device, offer.examples, offer.loss, steps, offer.rows, offer.stepping_s, offer.score
     )
+
+
+def check_private_offer(
+    manifest: Manifest, encoding: Encoding, terms: Terms, lease: Lease, offer: Offer, weights: Blob
+) -> Update:
+    """Do the same for a session under privacy `terms`, whose offer claims nothing but its size and any ticket.
+
+    `weights` are those that the device was given, to which its ticket is bound.
+    """
+    size_bytes = word_count(manifest, terms) * WORD.itemsize if terms.masking else encoded_bytes(manifest, encoding)
+    if offer.delta.size_bytes != size_bytes:
+        raise RejectedError(f"wrong size: {offer.delta.size_bytes} bytes instead of {size_bytes}")
+    update = Update(lease.session, lease.device, 0, None)
+    if not terms.masking:
+        return update
+    if offer.ticket is None or len(to_json(offer.ticket)) > MAX_TICKET_BYTES:
+        raise RejectedError("its masked update has no ticket, or one that is too large")
+    return replace(update, entry=Entry(lease.device, lease.session, lease.version, weights.sha256, offer.ticket))
 
 
 def check_statistics(manifest: Manifest, score: Score) -> None:

@@ -24,8 +24,10 @@ from fedwatt_coordinator.algorithms.afresh import Watch, results_of
 from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
 from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.algorithms.records import Tensors
+from fedwatt_privacy.fixed_point import to_mean
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array, Tensor
+from fedwatt_wire.privacy import Terms
 
 ReadChanges = Callable[[str], Iterable[Array]]  # gives a session's change to each parameter and buffer, in order
 
@@ -54,7 +56,7 @@ class Pipeline:
     def run(self) -> Step:
         """Take the updates through all the stages."""
         parts = self._parts
-        updates = self._weighted(self._transformed(self._updates, [parts.guard]))
+        updates = self._weighted(self._transformed(self._updates, parts.guards))
         if not updates:
             return Step(self._model.weights, [], self._rejected)
         delta = self._aggregate_parameters(updates)
@@ -62,9 +64,25 @@ class Pipeline:
             delta = _checked(transform, transform.apply_to_aggregate(delta), self._manifest.parameters)
         buffer_changes, updates = self._aggregate_buffers(updates)
         weights = self._weights_plus(self._optimiser_steps(delta), buffer_changes)
-        parts.selector.observe(updates)
+        if not parts.context.task.privacy:  # or who is selected would depend on the devices' data
+            parts.selector.observe(updates)
         self._is_done = True
         return Step(weights, updates, self._rejected)
+
+    def run_unmasked(self, total: Array, terms: Terms) -> Step:
+        """Make the version from the unmasked `total` of the updates' words. Only the server optimiser is left to run.
+
+        A corrupt total leaves the weights as they are. It still makes a version, as the keepers have counted it.
+        """
+        latest, updates = self._model.shared[len(self._manifest.parameters) :], self._updates
+        mean = to_mean(self._manifest, terms, total, latest)
+        if mean is None:
+            note = "its version's sum was corrupt and left out, by the fault of some device or keeper"
+            return Step(self._model.weights, [replace(update, intervention=note) for update in updates], [])
+        changes = (np.subtract(new, old, dtype=np.float64) for new, old in zip(mean.buffers, latest, strict=True))
+        # The examples and the loss are known only for the whole set, so its first update stands for it in the version.
+        counted = [replace(updates[0], examples=round(mean.examples), loss=mean.loss), *updates[1:]]
+        return Step(self._weights_plus(self._optimiser_steps(mean.delta), changes), counted, [])
 
     def preview(self, updates: Sequence[Update]) -> list[Array]:
         """Return the weights that some of the updates would make, for a transform to try out. Nothing is changed.

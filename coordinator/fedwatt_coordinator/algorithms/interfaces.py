@@ -58,6 +58,10 @@ class RoundPolicy(Part, ABC):
         """
         return False
 
+    def idle_deadline_s(self, round: Round) -> float:
+        """Return when to close a round that is not full, if by then no session is under way. By default, never."""
+        return math.inf
+
     def excluded(self, round: Round) -> Container[str]:
         """Return the devices that may not start now, besides those that are in a session."""
         return ()

@@ -13,9 +13,11 @@ from fedwatt_coordinator.algorithms import Context, Metric, Part, ServerOptimize
 from fedwatt_coordinator.algorithms.builtin import fedadam, fedavg, fedavgm, fedbuff, median, metrics, sgd, weighting
 from fedwatt_coordinator.algorithms.builtin.auc import Auc
 from fedwatt_coordinator.algorithms.builtin.class_metrics import MacroF1, Recall
+from fedwatt_coordinator.algorithms.builtin.clip_and_noise import ClipAndNoise
 from fedwatt_coordinator.algorithms.builtin.error_metrics import Mae, Rmse
 from fedwatt_coordinator.algorithms.builtin.fednova import FedNova
 from fedwatt_coordinator.algorithms.builtin.outlier_guard import OutlierGuard
+from fedwatt_coordinator.algorithms.builtin.private_rounds import PrivateRounds
 from fedwatt_coordinator.algorithms.builtin.random_selection import RandomSelection
 from fedwatt_coordinator.algorithms.builtin.step_normalisation import StepNormalisation
 from fedwatt_coordinator.algorithms.builtin.synchronous import Synchronous
@@ -50,8 +52,9 @@ class Parts:
 
     Attributes:
         aggregator: Combines the updates. Likewise, `optimizer`, `policy`, `selector` and `weighting` are one part each.
-        guard: The built-in transform that deals with outliers, before any other.
+        guards: The built-in transform that deals with outliers, before any other. Under [privacy] there is none.
         transforms: The task's server transforms, which run before the weighting.
+        mechanism: Under differential privacy without masking, the only one of the `transforms`.
         scaling: The built-in transforms that run after the weighting, to correct for unequal steps and staleness.
         device_transforms: The transforms that the task wants devices to apply to their updates.
         by_role: Every part that can keep state, by its role. The role is the name under which a checkpoint stores that
@@ -64,13 +67,22 @@ class Parts:
         self.aggregator = self._make("server.aggregator", server.aggregator, algorithms.Aggregator, "trim")
         self.optimizer = self._make("server.optimizer", server.optimizer, ServerOptimizer, "lr", *OPTIMIZER_KEYS)
         self.policy = self._make("server.mode", self._policy_choice(), algorithms.RoundPolicy)
+        if task.privacy:
+            self.policy = self._register("privacy.rounds", PrivateRounds(self.policy))
         self.selector = self._make("server.selector", server.selector, algorithms.Selector)
         # Only a policy that takes the same number of updates for every version, as FedBuff does, has a `buffer_size`.
-        usual_weighting = "equal" if self.policy.buffer_size or self.aggregator.is_robust else "examples"
+        usual_weighting = (
+            "equal" if self.policy.buffer_size or self.aggregator.is_robust or task.privacy else "examples"
+        )
         self.weighting = self._make("server.weighting", server.weighting or usual_weighting, algorithms.Weighting)
 
-        self.guard = self._register("outliers", OutlierGuard(server.max_norm_ratio, server.max_weight_ratio))
+        guard = OutlierGuard(server.max_norm_ratio, server.max_weight_ratio)
+        self.guards = [] if task.privacy else [self._register("outliers", guard)]
         self.transforms = self._make_all("server.transforms", server.transforms, algorithms.ServerTransform)
+        self.mechanism: ClipAndNoise | None = None
+        if task.privacy and not task.privacy.masking:
+            self.mechanism = self._register("privacy.mechanism", ClipAndNoise())
+            self.transforms.append(self.mechanism)
         self.scaling = [self._register("staleness", fedbuff.StalenessDamping())]
         if server.fednova or task.auto_steps:
             self.scaling.insert(0, self._register("steps", FedNova() if server.fednova else StepNormalisation()))

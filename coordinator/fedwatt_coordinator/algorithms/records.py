@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedwatt_wire import FedwattError
+from fedwatt_wire.keepers import Entry
 from fedwatt_wire.manifest import Array
 from fedwatt_wire.messages import Score
 
@@ -52,6 +53,7 @@ class Update:
         has_buffers: Whether its changes to the buffers count.
         rejection: Why the update is left out of the version. It is empty unless the update was rejected.
         intervention: A note for the report on what the coordinator did to the update, such as shrinking it.
+        entry: Under `privacy.masking`, its ticket for the keepers.
         read_unscaled: Reads the name and change of one parameter at a time, before `scale`. It takes less memory than
             `delta`, but its arrays must be neither changed nor kept.
     """
@@ -72,6 +74,7 @@ class Update:
     has_buffers: bool = True
     rejection: str = ""
     intervention: str = ""
+    entry: Entry | None = field(default=None, repr=False)
     read_unscaled: Callable[[], Iterable[tuple[str, Array]]] = field(default=tuple, repr=False, compare=False)
 
     def __deepcopy__(self, _memo: object) -> "Update":
@@ -125,12 +128,14 @@ class Round:
         started: How many sessions each device has begun in this round.
         updates: The updates that have arrived.
         longest_session_s: The duration of the slowest session among those updates.
+        last_update_s: When the last of them joined the round.
     """
 
     deadline_s: float
     started: Counter[str] = field(default_factory=Counter)
     updates: list[Update] = field(default_factory=list)
     longest_session_s: float = 0.0
+    last_update_s: float = 0.0
 
 
 class Candidates(Sequence[str]):

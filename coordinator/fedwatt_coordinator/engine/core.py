@@ -77,8 +77,8 @@ class Engine:
         self._stop_reason: str | None = None  # set while devices score the last version
         self._version = self._sessions_started = 0
         self._scheduled_version: int | None = None  # the version at the last call of `_schedule`
-        # No round opens before `_gather_until_s` unless enough devices are online. At `_retry_s`, that wait or a
-        # backoff ends, so selection is worth trying again.
+        # No round opens before `_gather_until_s` unless enough devices are online. At `_retry_s`, that wait, a
+        # backoff or an idle round's wait ends, so scheduling is worth trying again.
         self._gather_until_s, self._retry_s = 0.0, math.inf
 
         # A lease moves from `leases` to `_queued` to `_in_round`.
@@ -202,9 +202,13 @@ class Engine:
         round = self._round or Round(now_s + self._policy.max_duration_s)
         vacancies = int(self._policy.vacancies(round, len(self._busy) - len(self._busy_offline), now_s))
         actions: list[Action] = [self._start(round, device, now_s) for device in self._select(round, vacancies)]
-        if not self._busy and self._policy.is_exhausted(round, self.pool.backed_off):
-            actions += self._close(round, "discarded", now_s)
         self._retry_s = self.pool.next_backoff_end_s
+        if not self._busy:
+            idle_deadline_s = self._policy.idle_deadline_s(round)
+            if now_s >= idle_deadline_s or self._policy.is_exhausted(round, self.pool.backed_off):
+                actions += self._close(round, "discarded", now_s)
+            else:
+                self._retry_s = min(self._retry_s, idle_deadline_s)
         return actions
 
     def _select(self, round: Round, count: int) -> list[str]:
@@ -270,6 +274,7 @@ class Engine:
             self._round = round = self._round or Round(now_s + self._policy.max_duration_s)
             round.updates.append(replace(update, staleness=staleness) if staleness else update)
             round.longest_session_s = max(round.longest_session_s, now_s - lease.started_s)
+            round.last_update_s = now_s
             self._in_round.append(lease)
             self._residuals[0][lease.device] = lease.session
             if self._task.schedule and self._policy.buffer_size:

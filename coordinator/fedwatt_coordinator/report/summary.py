@@ -12,12 +12,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedwatt_coordinator.privacy.statement import figures_of
 from fedwatt_coordinator.report.curve import Point, read_curve
 from fedwatt_coordinator.report.grids import grid_columns, grid_rows
 from fedwatt_coordinator.report.personal import compare
 from fedwatt_coordinator.report.sessions import write_sessions
 from fedwatt_coordinator.report.sums import HAS_FAILED, IS_WASTED, PARTS_J, PHASES, cost_of, read_sums
-from fedwatt_coordinator.store.database import reading, stored_task
+from fedwatt_coordinator.store.database import reading, stored_plan, stored_task
 from fedwatt_coordinator.store.migration import add_empty_tables
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.prices import Prices
@@ -182,6 +183,7 @@ def headline(folder: Path, db: sqlite3.Connection, curve: list[Point], tally: Ta
         "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},
         **_costs(sums, run["server_j"], task.carbon),
         "delivery": cost_of(sums, "delivery") | {"devices": delivered_devices},
+        "privacy": figures_of(plan) | {"keeper_cost": cost_of(sums, "keepers")} if (plan := stored_plan(db)) else None,
         "grids": grids,
         "schedule": [dict(day) | {"devices": json.loads(day["devices"])} for day in days],
         "curve": curve,

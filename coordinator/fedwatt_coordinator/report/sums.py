@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedwatt_coordinator.engine.events import FAILURES
-from fedwatt_coordinator.store.database import IS_DELIVERY
+from fedwatt_coordinator.store.database import IS_DELIVERY, IS_KEEPER
 from fedwatt_power.pricing import BASES, J_PER_KWH
 
 PHASES = ("download", "compute", "upload", "waiting")
@@ -19,8 +19,8 @@ PARTS_J = {
     "download": "download_j + download_network_j",
 }
 # SQL that holds for a session that ended without contributing to a version. A 'scored' session sent no update, but
-# scored the final model, and a 'delivered' one downloaded it.
-IS_WASTED = "outcome NOT IN ('accepted', 'scored', 'delivered', 'running')"
+# scored the final model, and a 'delivered' one downloaded it. An 'unmasked' one is a keeper's work.
+IS_WASTED = "outcome NOT IN ('accepted', 'scored', 'delivered', 'unmasked', 'running')"
 HAS_FAILED = f"outcome IN {FAILURES}"
 
 _COST = {"sessions": "1", "energy_j": "energy_j", "co2e_g": "co2e_g"}
@@ -36,6 +36,7 @@ _SUMS = {
     **{f"{part}_g": f"total(({energy_j}) * g_per_kwh) / {J_PER_KWH}" for part, energy_j in PARTS_J.items()},
     **{f"wasted_{name}": f"total({value}) FILTER (WHERE {IS_WASTED})" for name, value in _COST.items()},
     **{f"delivery_{name}": f"total({value}) FILTER (WHERE {IS_DELIVERY})" for name, value in _COST.items()},
+    **{f"keepers_{name}": f"total({value}) FILTER (WHERE {IS_KEEPER})" for name, value in _COST.items()},
     # The sessions whose own usage record shows that their device has neither a sensor nor a power profile.
     "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed)",
 }
@@ -48,5 +49,5 @@ def read_sums(db: sqlite3.Connection, where: str = "1", values: Mapping[str, Any
 
 
 def cost_of(sums: Mapping[str, float], group: str) -> dict[str, float]:
-    """Return the `sessions`, `energy_j` and `co2e_g` of the group "wasted" or "delivery"."""
+    """Return the `sessions`, `energy_j` and `co2e_g` of the group "wasted", "delivery" or "keepers"."""
     return {name: sums[f"{group}_{name}"] for name in _COST} | {"sessions": int(sums[f"{group}_sessions"])}

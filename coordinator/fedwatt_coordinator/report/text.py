@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from fedwatt_agent.training.row_floor import DEFAULT_MIN_ROWS
+from fedwatt_coordinator.privacy import statement
 from fedwatt_coordinator.report import personal
 from fedwatt_coordinator.report.formatting import figure, metric_figures, plain_console, score, table, with_range
 from fedwatt_coordinator.report.grids import credits, place_name
@@ -148,6 +149,11 @@ def notes(summary: Summary) -> Iterator[str]:
     if (delivery := summary["delivery"])["sessions"]:
         cost = f"{figure(delivery['energy_j'])} J and {figure(delivery['co2e_g'])} g"
         yield f"Devices that got the final model: {delivery['devices']:,}, for {cost} of the totals."
+    if privacy := summary["privacy"]:
+        yield from statement.details(privacy)
+        if (keepers := privacy["keeper_cost"])["sessions"]:
+            cost = f"{figure(keepers['energy_j'])} J and {figure(keepers['co2e_g'])} g"
+            yield f"The keepers' work is {cost} of the totals."
     yield from personal.notes(summary["personal"], is_finished=bool(summary["stop_reason"]))
     if declining := summary["declining_devices"]:
         yield f"{declining:,} of the devices would decline, as they would train on fewer than {DEFAULT_MIN_ROWS} rows."
@@ -187,7 +193,8 @@ def print_report(summary: Summary) -> None:
     figures.append(f"{_share(summary['wasted']['energy_j'], summary['energy_j'])} of the energy wasted")
     title = f"Version {summary['versions']} after {summary['duration_s']:,.1f} s ({state})"
     console.print(f"Simulated. {title}" if summary["simulated"] else title, style="bold")
-    console.print(", ".join(figures), *capability_notes(summary), sep="\n", end="\n\n")
+    guarantee = [summary["privacy"]["guarantee"]] if summary["privacy"] else []
+    console.print(", ".join(figures), *guarantee, *capability_notes(summary), sep="\n", end="\n\n")
     for each in _tables(summary):
         console.print(each, "")
     console.print(" ".join(notes(summary)), style="dim")

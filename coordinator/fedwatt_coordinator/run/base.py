@@ -27,14 +27,16 @@ from fedwatt_agent.training.augmentation import check_augmentation
 from fedwatt_agent.training.row_floor import DEFAULT_MIN_ROWS
 from fedwatt_common.logs import event
 from fedwatt_coordinator.aggregation.model import GlobalModel
-from fedwatt_coordinator.aggregation.pipeline import Pipeline, ReadChanges
+from fedwatt_coordinator.aggregation.pipeline import Pipeline, ReadChanges, Step
 from fedwatt_coordinator.algorithms import Context, Update, Version
 from fedwatt_coordinator.algorithms.builtin.outlier_guard import MIN_FOR_MEDIAN
+from fedwatt_coordinator.algorithms.builtin.private_rounds import BUDGET_SPENT
 from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.engine.events import Aggregate, Committed
 from fedwatt_coordinator.engine.stopping import CALLBACK_REASON
 from fedwatt_coordinator.run.evaluation import EvalData, Evaluation, Metrics, metrics_of
 from fedwatt_coordinator.run.metric_checks import check_metrics, warn_of_missing_class
+from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.store.database import Database, checked_latest_version, explaining_damage
 from fedwatt_coordinator.store.folder import RunFolder
 from fedwatt_coordinator.store.prices import Prices
@@ -44,6 +46,7 @@ from fedwatt_coordinator.task.personal import split_of
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import Array
+from fedwatt_wire.privacy import Terms
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +107,7 @@ class Run(ABC):
         is_durable: bool,
         eval_data: EvalData | None = None,
     ) -> None:
-        self.task, self._offload = task, offload
+        self.task, self.offload = task, offload
         self.elapsed_s = self.server_cpu_s = 0.0
         self.open_co2e_g = 0.0  # the CO2e of sessions that are not in the database yet; only the simulator sets it
         source = Bundle.open(Path(task.bundle))
@@ -112,6 +115,7 @@ class Run(ABC):
         self.prices, self.parts = Prices(task.carbon), Parts(Context(task, self.split.shared))
         check_metrics(task, source, self.parts.metrics)
         check_augmentation(source.manifest, task.local)
+        self.protection = Protection(self, task.privacy) if task.privacy else None
         self._intervened, self._dominant = set[str](), set[str]()  # the devices already warned about
         # With `eval_data`, "loss" is the coordinator's score, so that of the devices is called "device_loss".
         self._device_prefix = DEVICE if task.is_judged_on_eval_data else ""
@@ -149,11 +153,17 @@ class Run(ABC):
         """`co2e_g` without the estimates that stand in for missing usage records. Only a feed can lower it."""
         return float(self.db.logged_co2e_g + self.open_co2e_g + self.prices.server_co2e_g(self.server_cpu_s))
 
+    @property
+    def terms(self) -> Terms | None:
+        """The privacy terms of its sessions, once they are planned."""
+        return self.protection.plan.terms if self.protection and self.protection.plan else None
+
     def committed(self) -> Committed:
         """Return the engine's event for the latest version, with the scores that became known when it was made."""
         scored = self._scored_version()
         awaits_scores = bool(self.task.local.holdout) and f"{self._device_prefix}loss" not in self.latest.metrics
-        return Committed(self.latest.version, scored.metrics if scored else {}, awaits_scores)
+        reason = BUDGET_SPENT if self.protection and self.protection.rounds.is_spent else None
+        return Committed(self.latest.version, scored.metrics if scored else {}, awaits_scores, stop_reason=reason)
 
     def as_shown(self, version: Version) -> Version:
         """Return a version as the log and progress bars show it.
@@ -178,7 +188,7 @@ class Run(ABC):
         score.
         """
         if self._evaluation:
-            self._set_eval_data_metrics(self._offload(self._score))
+            self._set_eval_data_metrics(self.offload(self._score))
         if self.task.is_judged_on_eval_data:
             warn_of_missing_class(self.task, self.latest.metrics, self.parts.metrics)
         return self._call_callbacks(self._scored_version())
@@ -189,12 +199,16 @@ class Run(ABC):
         `read` gives a session's changes to the weights. `versions_in_use` are those that devices still train from,
         whose files and buffers must be kept.
         """
+        if self.protection and self.protection.settings.masking:
+            return self.make_version(self.protection.masked_step(batch.updates, read), versions_in_use)
         context, pipeline = self.parts.context, Pipeline(self.parts, self.model, batch.updates, read)
         context.online_devices = batch.online_devices
         if (evaluation := self._evaluation) and self.task.is_judged_on_eval_data:
             context.held_out_loss = lambda updates: evaluation.loss_on_sample(pipeline.preview(updates))
-        step = self._offload(pipeline.run)
+        return self.make_version(self.offload(pipeline.run), versions_in_use)
 
+    def make_version(self, step: Step, versions_in_use: Collection[int]) -> Committed:
+        """Record what became of a round's updates, and take the new weights through the stages after the first."""
         for update in (*step.rejected, *step.counted):
             if update.intervention:
                 self.intervene(update.session, update.device, update.intervention)
@@ -204,14 +218,17 @@ class Run(ABC):
         if not step.counted:
             # No version was made. The scores are left out, so that the stop rules do not count them twice.
             return replace(self.committed(), metrics={}, suspects=suspects)
-        self._warn_of_dominance(step.counted)
+        if not self.protection:
+            self._warn_of_dominance(step.counted)
         self._add_device_metrics(step.counted)
 
         hashes = self._keep(step.weights, self.model.version + 1, versions_in_use)
         self.model.advance(step.weights, versions_in_use)
         self._commit(step.counted, *hashes)
+        if self.protection:
+            self.protection.rounds.record(update.device for update in step.counted)
         if self._evaluation and self.latest.version % self.task.eval_every == 0:
-            self._set_eval_data_metrics(self._offload(self._score))
+            self._set_eval_data_metrics(self.offload(self._score))
         return replace(self._call_callbacks(self._scored_version()), suspects=suspects)
 
     def intervene(self, session: str, device: str, what: str) -> None:
@@ -235,7 +252,7 @@ class Run(ABC):
         """
         with suppress(AbandonedError):
             if self._evaluation and f"{self._eval_data_prefix}loss" not in self.latest.metrics:
-                self._set_eval_data_metrics(self._offload(self._score))
+                self._set_eval_data_metrics(self.offload(self._score))
             if self._scores_lag and reason:  # the callbacks have been one version behind, so show them the last one
                 self._call_callbacks(self.latest)
         if self.bundle.manifest.table:
@@ -289,7 +306,7 @@ class Run(ABC):
     def _call_callbacks(self, version: Version | None) -> Committed:
         """Show the callbacks a version, and return the event for the engine. A callback returns True to stop."""
         if version and self.parts.callbacks:
-            answers = self._offload(lambda: [callback(version) for callback in self.parts.callbacks])
+            answers = self.offload(lambda: [callback(version) for callback in self.parts.callbacks])
             if any(answer is True or answer is np.True_ for answer in answers):
                 return replace(self.committed(), stop_reason=CALLBACK_REASON)
         return self.committed()

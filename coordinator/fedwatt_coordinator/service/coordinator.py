@@ -109,7 +109,7 @@ class Coordinator:
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
             engine = Engine(run.parts.policy, run.parts.selector, rng, self._instance, run.history)
-            driver = Driver(run, engine, self._link, self._claim, self._revoked)
+            driver = Driver(run, engine, self._link, self._claim, self._revoked, self._wait_until)
             driver.start()
             driver.start_clocks(start_cpu_s)
             if not engine.is_finished:
@@ -149,6 +149,7 @@ class Coordinator:
         """Handle messages until the engine finishes, and then give the devices the final model."""
         driver.call_devices()
         self._driver = driver
+        driver.start_privately()
         while not engine.is_finished:
             self._exchange(driver, min(POLL_S, engine.wake_s - driver.now_s()))
             driver.run_slow_actions()
@@ -210,6 +211,14 @@ class Coordinator:
         self._polled_s = time.monotonic()
         if self._claim.lost:
             self.stop()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """Handle messages until the `condition` holds. Raise `AbandonedError` after `stop`, or once time is up."""
+        assert self._driver
+        while not condition():
+            if self._link.is_stopped or self._driver.is_out_of_time:
+                raise AbandonedError
+            self._exchange(self._driver, POLL_S / 2)
 
     def _offload(self, work: Callable[[], Any]) -> Any:
         """Run slow `work` on another thread, and answer devices until it is done.

@@ -272,6 +272,8 @@ class Deliveries:
             return False
         if device in self._personalised and (device in self._delivered or hello.final == tag):
             return False
+        if task.privacy and capabilities.missing_for_privacy(hello.capabilities, is_masked=task.privacy.masking):
+            return False
         return not capabilities.missing(hello.capabilities, self._run.bundle.manifest, task.local, Compression(), ())
 
     def _open(self, lease: Lease, tag: str | None) -> None:
@@ -296,6 +298,7 @@ class Deliveries:
             final=tag,
             statistics=run.parts.device_statistics if tag == self._personal_tag else (),
             personal=personal,
+            privacy=run.terms,
         )
         own = run.manifest_download, (weights, run.folder.checkpoint(lease.version))
         files = self._bundle_files | {blob.sha256: Location(blob, path) for blob, path in own}

@@ -16,6 +16,7 @@ from itertools import chain
 
 from fedwatt_common import cpu_time
 from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.engine.stopping import budget_spent
 from fedwatt_coordinator.engine.timeouts import timeout_detail
 from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.run.base import AbandonedError
@@ -26,7 +27,9 @@ from fedwatt_coordinator.service.delivery import Deliveries
 from fedwatt_coordinator.service.estimates import ObservedUsage
 from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.intake import Intake
+from fedwatt_coordinator.service.keepers import WaitUntil
 from fedwatt_coordinator.service.names import Names
+from fedwatt_coordinator.service.private_serving import PrivateServing
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
@@ -55,7 +58,13 @@ class Driver:
     """
 
     def __init__(
-        self, run: ServedRun, engine: Engine, link: Link, claim: FleetClaim, revoked: Callable[[], Collection[str]]
+        self,
+        run: ServedRun,
+        engine: Engine,
+        link: Link,
+        claim: FleetClaim,
+        revoked: Callable[[], Collection[str]],
+        wait_until: WaitUntil,
     ) -> None:
         self._run, self._task, self._engine = run, run.task, engine
         self._link, self._claim, self._revoked = link, claim, revoked
@@ -77,6 +86,9 @@ class Driver:
         # CPU time. It is None until `start_clocks`.
         self._clock_offsets_s: tuple[float, float] | None = None
         self._next_save_s = 0.0
+        self._private: PrivateServing | None = None
+        if run.protection:
+            self._private = PrivateServing(run, run.protection, claim.instance, self.now_s, wait_until)
         self.stop_reason: str | None = None
 
     def start(self) -> None:
@@ -105,6 +117,23 @@ class Driver:
         if self._task.schedule and not self._engine.is_finished:
             self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch)
         self._receive(Connected())
+
+    def start_privately(self) -> None:
+        """Under [privacy], do what must come before the first session. Messages are handled meanwhile."""
+        if self._private is None:
+            return
+        try:
+            self.dispatch(self._private.start())
+        except AbandonedError:
+            self._give_up()
+        self._progress.version(self._run)
+        self._tick()
+        self.run_slow_actions()
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether `stop.max_hours` have passed, so that nothing more is worth waiting for."""
+        return self.now_s() >= self._task.stop.max_hours * 3600
 
     @property
     def has_final_model(self) -> bool:
@@ -171,7 +200,10 @@ class Driver:
             self.deliveries.tick(self.now_s())
             return
         self._tick()
-        if self._link.is_online:
+        if self._private:
+            self._private.watch(is_idle=self._phase == "idle" and len(self._engine.pool) > 0)
+            self._heart.hold = self._private.hold
+        if self._link.is_online and not self._heart.hold:
             self._progress.waiting(self._engine, len(self._roster.online), self.now_s())
         if self.now_s() >= self._next_save_s:
             self._save_estimates()
@@ -229,7 +261,7 @@ class Driver:
         try:
             committed = run.aggregate(batch, run.read_spooled, self._engine.versions_in_use)
         except AbandonedError:
-            self.dispatch(events.Interrupted())
+            self._give_up()
             return
         finally:
             self._is_aggregating = False
@@ -237,7 +269,15 @@ class Driver:
             run.folder.free_spool(session)
         self._progress.version(run, run.db.unlogged(sessions))
         self.dispatch(committed)
+        if run.terms and run.terms.masking:
+            for lease in self._engine.leases.values():
+                self._queue(lease.device, messages.Stale(lease.session, run.latest.version - lease.version))
         self._tick()
+
+    def _give_up(self) -> None:
+        """End the run in the midst of slow work: as finished if its time ran out, and otherwise to be resumed."""
+        is_over = self.is_out_of_time and not self._link.is_stopped
+        self.dispatch(events.Interrupted(budget_spent(self._task.stop, self.now_s(), 0) if is_over else None))
 
     def _read_cpu_clock(self) -> None:
         """Update the coordinator's CPU time. What agents in the same process have used is not counted."""
@@ -255,7 +295,8 @@ class Driver:
         now_s = self.now_s()
         self._progress.log_version(self._run)
         wants, chunks = self._sessions.wants(now_s), self._sessions.chunks(self._link.has_room, now_s)
-        for device, message in chain(self._outbox, wants, chunks):
+        for_keepers = self._private.keepers.messages(self._link.has_room) if self._private else ()
+        for device, message in chain(self._outbox, wants, chunks, for_keepers):
             self._link.send(device, message)
         self._outbox.clear()
 
@@ -294,6 +335,8 @@ class Driver:
         device, session = event.device, self._sessions.get(event.device)
         self.deliveries.hear(device, self.now_s())
         match event.message:
+            case message if self._private and device in self._private.keepers.names:
+                self._private.keepers.receive(device, message)
             case messages.Chunk() as chunk if session:
                 self.dispatch(self._intake.chunk(session, chunk))
             case messages.Claim() as other if device == COORDINATORS and self._is_serving:
@@ -349,6 +392,8 @@ class Driver:
         if not self._roster.check_in(device, hello.device, state, self.now_s()):
             return
         self._run.parts.context.devices[device] = hello.device
+        if self._private and not self._lacking(hello.capabilities):
+            self._private.count(device)
         self.dispatch(events.CheckedIn(device) if state == roster.READY else events.Left(device))
         self.deliveries.check_in(device, hello, is_in_window=is_in_window)
         if session and session.assign.final:
@@ -380,7 +425,10 @@ class Driver:
         local = replace(self._task.local, steps=1) if self._task.auto_steps else self._task.local
         manifest, compression = self._run.bundle.manifest, self._task.compression
         extras = self._transforms, self._personal, self._run.parts.device_statistics
-        return ", ".join(capabilities.missing(stated, manifest, local, compression, *extras))
+        lacking = capabilities.missing(stated, manifest, local, compression, *extras)
+        if privacy := self._task.privacy:
+            lacking += capabilities.missing_for_privacy(stated, is_masked=privacy.masking)
+        return ", ".join(lacking)
 
     def _leave(self, device: str, state: str = roster.OFFLINE, silent_s: float = 0.0) -> None:
         """Take a device offline. Its session stays open in case it comes back, unless the device was revoked."""
@@ -420,6 +468,7 @@ class Driver:
             transforms=self._transforms,
             statistics=run.parts.device_statistics,
             personal=self._personal,
+            privacy=run.terms,
         )
         # The device may download these files, by hash. A blob describes a file, and `run.manifest_download` and
         # `run.download` are the (blob, path) of the manifest and of the latest weights.

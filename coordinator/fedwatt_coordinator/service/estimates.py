@@ -52,15 +52,19 @@ class ObservedUsage:
         self.upload_s += self._gap_s(now_s)
         self.upload_bytes += size_bytes
 
+    def transfers(self) -> Usage:
+        """Return the times and bytes of the transfers so far."""
+        return Usage(
+            self.download_s, upload_s=self.upload_s, download_bytes=self.download_bytes, upload_bytes=self.upload_bytes
+        )
+
     def impute(self, device: Device, usual: Usage | None, now_s: float) -> Usage:
         """Estimate the session's usage so far. `usual` is that of the device's last complete session.
 
         Transfers are as they were seen. Compute runs from the last chunk of the weights to the offer. Without an offer
         it runs until now, or until the device left, but no longer than usual.
         """
-        usage = Usage(
-            self.download_s, upload_s=self.upload_s, download_bytes=self.download_bytes, upload_bytes=self.upload_bytes
-        )
+        usage = self.transfers()
         if self.offer:
             compute_s = self.offered_after_s
             usage = replace(usage, examples=self.offer.examples, steps=self.offer.steps, loss=self.offer.loss)

@@ -27,6 +27,7 @@ class HeartbeatWriter:
         self._phase: Phase | None = None
         self._since_unix_s, self._has_devices = time.time(), False
         self._failures, self._last_failure = 0, ""
+        self.hold = ""  # see `Activity`
         self._written: Activity | None = None
         self._heard_s = self._sampled_s = self._written_s = time.monotonic()
 
@@ -75,4 +76,5 @@ class HeartbeatWriter:
             failures=self._failures,
             last_failure=self._last_failure,
             reserve_g=self._budget.reserve_g,
+            hold=self.hold,
         )

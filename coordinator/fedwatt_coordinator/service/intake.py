@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, measure_norms
+from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer, measure_norms
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.service.estimates import is_impossible
 from fedwatt_coordinator.service.served_run import ServedRun
@@ -38,8 +38,14 @@ class Intake:
             return None
         run, now_s = self._run, self._now_s()
         session.seen.saw_offer(offer, now_s)
+        manifest, encoding, lease = run.split.shared, run.task.compression.upload, session.lease
         try:
-            session.update = check_offer(run.split.shared, run.task.compression.upload, session.lease, offer, now_s)
+            if run.terms:
+                session.update = check_private_offer(
+                    manifest, encoding, run.terms, lease, offer, session.assign.weights
+                )
+            else:
+                session.update = check_offer(manifest, encoding, lease, offer, now_s)
         except RejectedError as error:
             return events.Failed(offer.session, "rejected", str(error))
         if session.lease.only_scores:
@@ -55,6 +61,8 @@ class Intake:
         try:
             if not upload.is_intact():
                 raise RejectedError("the delta does not match its hash")
+            if update.entry:  # it is masked, so there is nothing more to check
+                return events.Delivered(update)
             norms = measure_norms(self._run.split.shared, self._run.read_spooled(update.session))
         except RejectedError as error:
             return events.Failed(update.session, "rejected", str(error))

@@ -3,15 +3,17 @@
 import logging
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_coordinator.aggregation.model import GlobalModel
-from fedwatt_coordinator.algorithms import Version
+from fedwatt_coordinator.algorithms import Update, Version
 from fedwatt_coordinator.algorithms.state import load_state, save_state
 from fedwatt_coordinator.engine.stopping import CALLBACK_REASON, target_reason
 from fedwatt_coordinator.feeds.choice import service_named
@@ -19,11 +21,13 @@ from fedwatt_coordinator.feeds.feed import Feed
 from fedwatt_coordinator.run.base import Offload, Run, run_here
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.service import estimates
+from fedwatt_coordinator.service.private_state import PrivateState
 from fedwatt_coordinator.service.revisions import Revisions
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.prices import MAX_WARNED_PLACES
 from fedwatt_coordinator.task.loading import dotted_keys, stored_form
 from fedwatt_coordinator.task.settings import Task
+from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
 from fedwatt_wire.compression import encode, view
@@ -36,7 +40,7 @@ log = logging.getLogger(__name__)
 
 # A run resumes only with the same values for these keys and tables, as they say what its versions mean.
 # "the bundle" is not a key: `_open` adds it to the changed keys if the bundle's manifest differs.
-_FIXED = ("the bundle", "start_from", "seed", "local", "server", "device_transforms", "personal.local")
+_FIXED = ("the bundle", "start_from", "seed", "local", "server", "device_transforms", "personal.local", "privacy")
 # These keys of [server] may change all the same. Like the stop rules, they only decide how the run goes on.
 _MAY_CHANGE = (
     "server.concurrency",
@@ -48,7 +52,9 @@ _MAY_CHANGE = (
 )
 
 
-def _is_fixed(key: str) -> bool:
+def _is_fixed(key: str, task: Task) -> bool:
+    if task.privacy and key == "server.aggregation_goal":  # the noise was planned for it
+        return True
     return (key in _FIXED or key.partition(".")[0] in _FIXED) and key not in _MAY_CHANGE
 
 
@@ -68,9 +74,15 @@ class ServedRun(Run):
     # The limit on versions, time or CO2e that ended the run earlier, if the task still has the same limits.
     spent_limit: str | None = None
     download: tuple[Blob, Path]  # the latest weights, as devices get them
+    private_state: PrivateState | None = None  # set under [privacy]
 
     def __init__(self, task: Task, out: Path, offload: Offload = run_here) -> None:
         self._uncovered: set[Location] = set()  # the places that `warn_if_uncovered` has warned of
+        if task.privacy and task.privacy.masking and not task.privacy.keepers:
+            raise FedwattError(
+                "privacy.masking needs keepers; run `fedwatt keeper` on two machines of other operators, and list what "
+                '`fedwatt keeper --show` prints there as keepers = ["NAME:KEY", "NAME:KEY"] under [privacy]'
+            )
         # This comes first, so that a missing token is refused before the folder is touched.
         service = task.carbon.feed and service_named(task.carbon.feed, with_forecasts=bool(task.schedule))
         super().__init__(replace(task, simulation=None), out, big_cores(), offload, is_durable=True)
@@ -83,6 +95,8 @@ class ServedRun(Run):
 
     def finish(self, reason: str | None) -> None:
         super().finish(reason)
+        if self.private_state and reason:
+            self.private_state.erase_noise(self.latest.version)
         if self._revisions:
             self._revisions.finish(is_interrupted=reason is None)
 
@@ -115,7 +129,12 @@ class ServedRun(Run):
             log.warning("carbon.intensity has no value for %s now, so the yearly mean prices those sessions", location)
 
     def read_spooled(self, session: str) -> Iterator[Array]:
-        """Read the change to each tensor from the temporary file that holds a session's upload."""
+        """Read the change to each tensor from the temporary file that holds a session's upload.
+
+        A masked upload is one array, of its words.
+        """
+        if self.terms and self.terms.masking:
+            return iter([np.memmap(self.folder.spool(session), WORD, "r")])
         return view(self.split.shared, self.task.compression.upload, self.folder.spool(session))
 
     def _open(self, source: Bundle) -> None:
@@ -138,9 +157,17 @@ class ServedRun(Run):
         self.had_finished = bool(row["stop_reason"])
         self.db.interrupt_running("the coordinator died")
         self.db.update_run(task=stored_form(self.task), stop_reason=None)
-        # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder.
-        if latest is None or latest.version == 0:
+        version, plan, state = latest.version if latest else 0, self.db.plan(), PrivateState(self.folder.path, self.id)
+        if plan:
+            state.refuse_older_copy(version)
+            self.folder.delete_checkpoints(after=version)
+        self.private_state = state if self.task.privacy else None
+        # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder. The same
+        # task keeps its privacy plan, though, as devices have charged their accounts for that.
+        keeps_plan = plan and not changed and self.folder.has_bundle(source)
+        if latest is None or not (version or keeps_plan or state.committed_set(version)):
             weights = starting_weights(self.task, source)
+            self.db.update_run(privacy=None)
             self.folder.set_aside_checkpoints(after=0)
             self.folder.check_model(source.manifest, source.initial_weights(), latest.sha256 if latest else None)
             self._begin(self.folder.keep_bundle(source), weights)
@@ -149,7 +176,7 @@ class ServedRun(Run):
         self.bundle, self.latest = self.folder.open_bundle(), latest
         if self.bundle.manifest_blob != source.manifest_blob:
             changed.insert(0, "the bundle")
-        if fixed := [key for key in changed if _is_fixed(key)]:
+        if fixed := [key for key in changed if _is_fixed(key, self.task)]:
             hint = ""
             if self.task.personal and "local.holdout" in fixed:  # [personal] changes its default
                 hint = f" (state local.holdout = {old_task.local.holdout:g})"
@@ -158,6 +185,10 @@ class ServedRun(Run):
                 f"undo the change{hint} to resume it, or choose a new folder for --out"
             )
         self._restore()
+        if plan and self.protection:
+            self.protection.follow(plan)
+        if plan and self.parts.mechanism:
+            state.restore_noise(self.parts.mechanism.noise, version, had_finished=self.had_finished)
         has_same_limits = (old_task.stop, old_task.carbon) == (self.task.stop, self.task.carbon)
         was_limit = row["stop_reason"] not in (target_reason(self.task.stop), CALLBACK_REASON)
         if self.had_finished and has_same_limits and was_limit:
@@ -177,6 +208,8 @@ class ServedRun(Run):
         damaged = self._load(self.latest)
         if damaged is None:
             return
+        if self.task.privacy:  # making that version again would spend its budget twice, and keepers would refuse
+            raise FedwattError(f"{damaged}: missing or damaged; under [privacy] the run cannot go back, so restore it")
         self.db.drop_version(self.latest.version)
         before = self.db.version()
         if before is None or self._load(before):  # `_load` returns a path if it fails
@@ -215,12 +248,19 @@ class ServedRun(Run):
             self.folder.prune_checkpoints(version - 1, versions_in_use)
             blob = self._write(version, "weights", pack(weights))
             state_sha256 = self._write(version, "optimizer", pack(state_arrays)).sha256 if state_arrays else ""
+            if self.private_state:
+                self.private_state.prepare_commit(version)
             return blob, state_sha256, self._write_download(weights, version, blob)
 
         # Version 0 is written before any device is served, so there is nothing to keep answering.
-        blob, state_sha256, self.download = self._offload(write_checkpoint) if version else write_checkpoint()
+        blob, state_sha256, self.download = self.offload(write_checkpoint) if version else write_checkpoint()
         self.db.set_parts_state(version, state_json)
         return blob.sha256, state_sha256
+
+    def _commit(self, updates: Sequence[Update], sha256: str, optimizer_sha256: str) -> None:
+        super()._commit(updates, sha256, optimizer_sha256)
+        if self.private_state:
+            self.private_state.finish_commit(self.latest.version)
 
     def _write(self, version: int, suffix: str, data: bytes) -> Blob:
         write_atomically(self.folder.checkpoint(version, suffix), data)

@@ -13,17 +13,21 @@ from fedwatt_coordinator.simulation.lengths import padded_length
 from fedwatt_coordinator.simulation.prefix_work import ALL_CACHED, Uncached
 from fedwatt_coordinator.task.personal import Personal, split_of
 from fedwatt_power.model import BUSY_CORES
+from fedwatt_privacy.fixed_point import WORD, word_count
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.frozen import blobs_of
 from fedwatt_wire.manifest import Array, session_files
 from fedwatt_wire.messages import Compression, Device, LocalConfig, Usage
 from fedwatt_wire.prefix import suffix_of, with_halves
+from fedwatt_wire.privacy import Terms
 
 # How one session differs from the device's mean: factors for its download, compute and upload times, and then extra
 # seconds. The simulator adds those seconds to the session's length, but they are no part of its `Usage`.
 Jitter = tuple[float, float, float, float]
 DEFAULT_MEMORY_BYTES = 500e6
+# Quantising a value, or adding one mask to it, takes as long as this many operations of a training step.
+MASK_OPERATIONS = 50
 STEADY: Jitter = (1.0, 1.0, 1.0, 0.0)  # a session that is exactly the mean
 
 
@@ -65,7 +69,8 @@ class ServerCost:
 class SessionModel:
     """The bytes and arithmetic that a bundle's sessions need, from which `usage` times a session on any hardware.
 
-    `data` are the devices' files. If they hold text, devices also download the tokenizer.
+    `data` are the devices' files. If they hold text, devices also download the tokenizer. `terms` are those of
+    the run's privacy.
     """
 
     def __init__(
@@ -75,6 +80,7 @@ class SessionModel:
         compression: Compression,
         personal: Personal | None = None,
         data: Sequence[str] = (),
+        terms: Terms | None = None,
     ) -> None:
         manifest = bundle.manifest
         # With a frozen prefix, every step runs the suffix, and the prefix runs only on rows that are not cached.
@@ -85,7 +91,12 @@ class SessionModel:
         blobs = blobs_of(manifest, [*names, *(name for path in data for name in tokenizer_files(Path(path), manifest))])
         self.bundle_bytes = bundle.manifest_blob.size_bytes + sum(blob.size_bytes for blob in blobs)
         self.download_bytes = encoded_bytes(manifest, compression.download)
-        self.upload_bytes = encoded_bytes(split_of(personal, manifest).shared, compression.upload)
+        shared = split_of(personal, manifest).shared
+        self.upload_bytes, self._masking_operations = encoded_bytes(shared, compression.upload), 0
+        self._has_full_batches = bool(terms and terms.mechanism)
+        if terms and terms.masking:
+            self.upload_bytes = word_count(shared, terms) * WORD.itemsize
+            self._masking_operations = word_count(shared, terms) * (1 + len(terms.masking.keepers)) * MASK_OPERATIONS
 
     def usage(
         self,
@@ -110,7 +121,7 @@ class SessionModel:
         """
         manifest, steps, batched, stepping_s = self._manifest, 0, 0, 0.0
         if local:
-            plan = planned(rows, local, manifest.min_batch)
+            plan = planned(max(rows, local.batch_size) if self._has_full_batches else rows, local, manifest.min_batch)
             steps, batched = plan.steps, plan.batched
             operations = step_operations(manifest, local).at(padded_length(lengths, local.batch_size))
             stepping_s = hardware.work_s(steps, operations.of(steps, batched))
@@ -122,7 +133,8 @@ class SessionModel:
             prefix_rows = uncached.training_rows(local, rows, batched) if local else 0
             stepping_s += row_s * prefix_rows
             scoring_s += row_s * uncached.held * held_rows
-        compute_s = jitter[1] * (stepping_s + scoring_s + hardware.session_overhead_s)
+        masking_s = hardware.work_s(0, self._masking_operations) if local else 0
+        compute_s = jitter[1] * (stepping_s + scoring_s + masking_s + hardware.session_overhead_s)
         download_bytes = 0 if has_weights else self.download_bytes
         if not has_bundle:
             compute_s += hardware.loading_s

@@ -41,6 +41,12 @@ def available_slots(from_s: float, available_s: float, start_unix_s: float) -> A
     return slots_from_minutes((start_unix_s + 60 * np.arange(1440) + 30 - from_s) % DAY_S < available_s)
 
 
+def most_available(world: World) -> int:
+    """Return the most devices whose available hours overlap, looking at each half hour of the day."""
+    from_s, available_s = np.array([(member.from_s, member.available_s) for member in world.members.values()]).T
+    return max(int(np.sum((at_s - from_s) % DAY_S < available_s)) for at_s in np.arange(SLOTS) * DAY_S / SLOTS)
+
+
 def plan_windows(run: SimulatedRun, world: World, start_s: float) -> dict[str, tuple[float, float]]:
     """Plan and record the day that begins at `start_s`, with I-EPOS. Return when each device's window opens and closes.
 

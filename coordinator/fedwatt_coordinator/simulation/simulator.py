@@ -28,24 +28,27 @@ import numpy as np
 
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_common.user_code import errors_explained_in
-from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, measure_norms
+from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer, measure_norms
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import HOPELESS
 from fedwatt_coordinator.engine.timeouts import timeout_detail
+from fedwatt_coordinator.privacy.statement import announce
 from fedwatt_coordinator.run.base import Run, headline
 from fedwatt_coordinator.run.delivery import has_final_model
+from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.simulation.baseline import CentralisedBaseline
 from fedwatt_coordinator.simulation.declining import count_declining, warn_of_memory
 from fedwatt_coordinator.simulation.delivery import SimulatedDeliveries
 from fedwatt_coordinator.simulation.hardware import SessionModel, busy_s, cut_short, phase_after
 from fedwatt_coordinator.simulation.inputs import stored_reason
+from fedwatt_coordinator.simulation.masking import SimulatedMasking
 from fedwatt_coordinator.simulation.patience import Patience
 from fedwatt_coordinator.simulation.personal import Personaliser
-from fedwatt_coordinator.simulation.presence import HOURS_ENDED, Presence
+from fedwatt_coordinator.simulation.presence import HOURS_ENDED, Presence, most_available
 from fedwatt_coordinator.simulation.sessions import SimulatedSession, SimulatedSessions
 from fedwatt_coordinator.simulation.simulated_run import Keeping, SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
-from fedwatt_coordinator.simulation.training import Training
+from fedwatt_coordinator.simulation.training import NO_FILE, Training
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
@@ -139,9 +142,11 @@ class Simulator:
         world.reset()
         run = self._run = stack.enter_context(closing(SimulatedRun(task, self._out, self._keeping, world.eval_data)))
         training = Training(world.bundle, task, run.parts.device_transforms, run.parts.device_statistics, world.feed)
+        self._masking = self._plan_privacy(run, run.protection) if run.protection else None
+        training.terms = run.terms
         self._patience = Patience(len(world.members), task.server.max_concurrent)
         data = task.simulation.data if task.simulation else ()
-        self._session_model = SessionModel(world.bundle, task.local, task.compression, task.personal, data)
+        self._session_model = SessionModel(world.bundle, task.local, task.compression, task.personal, data, run.terms)
         # A centralised baseline trains one model on all devices' rows, on as many as the sessions do, for comparison.
         if world.is_centralised:
             parts = [member.data for member in world.members.values()]
@@ -152,7 +157,7 @@ class Simulator:
         # Session ids start with "s". Virtual devices never fall silent, so silence has no time limit.
         self._engine = Engine(run.parts.policy, run.parts.selector, self._engine_rng, "s", silence_s=math.inf)
         # A spool stores arrays by name, in memory at first and then on disk.
-        self._deltas = Spool(run.split.shared.weights, run.folder.spool)
+        self._deltas = Spool([self._masking.upload] if self._masking else run.split.shared.weights, run.folder.spool)
         # A residual is what compression lost of a delta. The device adds it to its next delta (error feedback).
         self._residuals = Spool(run.split.shared.weights, lambda name: run.folder.spool(f"{name}.residual"))
         # A device's name may come from a column of the data, so its file is named by a number instead.
@@ -180,6 +185,19 @@ class Simulator:
         # This puts the devices' comings and goings on the agenda.
         self._presence = Presence(self, world, run)
         self.now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
+
+    def _plan_privacy(self, run: SimulatedRun, protection: Protection) -> SimulatedMasking | None:
+        """Plan the task's [privacy] for the virtual fleet. Return what masks its updates, if they are masked."""
+        devices, masking = protection.settings.devices or len(self._world.members), None
+        available = devices * most_available(self._world) // len(self._world.members)
+        if protection.settings.masking:
+            masking = SimulatedMasking(run, protection, devices, available)
+        else:
+            protection.make_plan(devices, available=available)
+        if protection.plan and self._keeping != "none":
+            announce(protection.plan, log)
+        protection.rounds.is_paused = False
+        return masking
 
     def _advance(self) -> None:
         """Let the engine act, and move the clock to the next thing that happens."""
@@ -215,9 +233,16 @@ class Simulator:
         lease, manifest = session.lease, self._run.split.shared
         if result.local:  # like a real device, it keeps them whatever becomes of its update
             self._local.put(lease.device, result.local)
+        if self._masking:
+            result = session.result = self._masking.masked(session, result)
+        assert result.offer
+        encoding, terms = self._task.compression.upload, self._run.terms
         try:
-            update = check_offer(manifest, self._task.compression.upload, lease, result.offer, self.now_s)
-            if not lease.only_scores:
+            if terms:
+                update = check_private_offer(manifest, encoding, terms, lease, result.offer, NO_FILE)
+            else:
+                update = check_offer(manifest, encoding, lease, result.offer, self.now_s)
+            if not lease.only_scores and not self._masking:
                 update = replace(update, norms=measure_norms(manifest, result.delta))
         except RejectedError as error:
             self.dispatch(events.Failed(name, "rejected", str(error)))
@@ -296,7 +321,7 @@ class Simulator:
             self._patience.delivered()
             session.member.usual = session.usage  # green schedules estimate the device's watts from this
             self._run.server_cpu_s += self._world.server.update_cpu_s
-            done = {"examples": result.progress.examples, "loss": result.progress.loss}
+            done = {} if self._task.privacy else {"examples": result.progress.examples, "loss": result.progress.loss}
             self._record(session, session.usage, session.figures, outcome="running", device_outcome="completed", **done)
 
     def _end(self, end: events.End) -> None:
@@ -337,6 +362,7 @@ class Simulator:
         if self._deliveries.budget.is_limited:
             self._deliveries.expect(lease.device, self.now_s)
         unix_s, device = run.start_unix_s + lease.started_s, session.member.hardware.device
+        usage = usage.without_counts() if self._task.privacy else usage
         run.db.add_ended_session(lease, unix_s, device, usage, ended_s=self.now_s, **ending, **figures)
 
     def _figures(self, device: Device, usage: Usage, unix_s: float) -> dict[str, Any]:
@@ -356,7 +382,7 @@ class Simulator:
         self._deltas.keep_only(())
         if self._task.compression.keeps_residual:
             self._residuals.keep_only(self._engine.residuals_in_use)
-        self.now_s += self._world.server.version_s
+        self.now_s = run.elapsed_s + self._world.server.version_s  # any keepers have moved the run's clock on
         if committed.version > before:
             self._patience.made_version()
             self._show()

@@ -1,8 +1,9 @@
 """The training of simulated devices: the agent's own client session, on this machine's CPU and in its memory."""
 
+import logging
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +27,13 @@ from fedwatt_wire.compression import decode_parts, encoded_bytes
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.manifest import EVAL_GRAPH, Array, step_kind
 from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer, Personalisation
+from fedwatt_wire.privacy import Terms
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.statistics import Statistic
+
+log = logging.getLogger(__name__)
+
+NO_FILE = Blob("0" * 64, 0)  # a blob describes a transfer by hash and size, and nothing is transferred here
 
 
 @dataclass
@@ -72,8 +78,9 @@ class Training:
         self._per_thread = threading.local()
         self.split = split_of(task.personal, bundle.manifest)
         self.personal = for_training(task.personal, self.split)
-        # A blob describes a transfer by hash and size. Nothing is transferred here, so the hash is a placeholder.
-        self.delta_blob = Blob("0" * 64, encoded_bytes(self.split.shared, task.compression.upload))
+        self.delta_blob = replace(NO_FILE, size_bytes=encoded_bytes(self.split.shared, task.compression.upload))
+        self.terms: Terms | None = None  # of the run's privacy. A delta is clipped here, but not yet masked.
+        self.has_warned = False
 
     def _path_of(self, graph: str) -> Path:
         return self.bundle.folder / self.feed.file(graph)
@@ -161,6 +168,7 @@ class _InMemorySession(ClientSession):
             transforms=tuple(training.transforms),
             statistics=training.statistics,
             personal=training.personal,
+            privacy=training.terms,
         )
         super().__init__(lease.device, assign, training.feed.manifest, training.transforms)
         self._training, self._weights, self._carried, self._own = training, weights, carried, own
@@ -177,6 +185,11 @@ class _InMemorySession(ClientSession):
 
     def read_weights(self, *, writable: bool) -> Sequence[Array]:
         return self._weights
+
+    def note_hidden_failure(self, error: Exception) -> None:
+        if not self._training.has_warned:  # once for the whole fleet
+            self._training.has_warned = True
+            super().note_hidden_failure(error)
 
     def read_residual(self) -> Sequence[Array]:
         return self._carried

@@ -18,19 +18,23 @@ from typing import Any
 
 from fedwatt_coordinator.algorithms import Update, Version
 from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.migration import add_empty_tables, migrate
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.task.settings import Task
+from fedwatt_privacy.participation import Participations
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Ending, Usage
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 
-RUN_FORMAT = 3  # the version of the tables' layout, stored as SQLite's user_version
+RUN_FORMAT = 4  # the version of the tables' layout, stored as SQLite's user_version
 DATABASE_FILE = "run.db"
 DELIVERY_MARK = "-final-"  # in the name of each session that gives a device the final model
 IS_DELIVERY = f"instr(session, '{DELIVERY_MARK}')"  # SQL that holds for those sessions, whatever their outcome
-TRAINING_SESSIONS = f"sessions WHERE NOT {IS_DELIVERY}"  # SQL for all the others
+KEEPER_MARK = "-keeper-"  # in the name of each session in which a mask keeper works on a request
+IS_KEEPER = f"instr(session, '{KEEPER_MARK}')"
+TRAINING_SESSIONS = f"sessions WHERE NOT {IS_DELIVERY} AND NOT {IS_KEEPER}"  # SQL for all the others
 DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError, json.JSONDecodeError)  # what a damaged database can raise
 
 
@@ -125,6 +129,15 @@ def stored_task(db: sqlite3.Connection) -> Task:
         raise sqlite3.DatabaseError(f"its task: {error}") from None
 
 
+def stored_plan(db: sqlite3.Connection) -> Plan | None:
+    """Return the run's privacy plan, or None if it has none yet. A run of format 3 or earlier never has."""
+    text = dict(db.execute("SELECT * FROM run").fetchone()).get("privacy")
+    try:
+        return from_json(text, Plan) if text else None
+    except SchemaError as error:
+        raise sqlite3.DatabaseError(f"its privacy plan: {error}") from None
+
+
 def checked_latest_version(folder: Path) -> int | None:
     """Check the database for damage, and return the number of its latest version, or None if it has none."""
     db, run_format = connect(folder, "rwc")  # for a new run, this creates an empty database
@@ -186,6 +199,17 @@ class Database:
     def task(self) -> Task:
         """Return the task with which the run was last served or simulated."""
         return stored_task(self._db)
+
+    def plan(self) -> Plan | None:
+        return stored_plan(self._db)
+
+    def participations(self) -> Participations:
+        """Return the versions that each device's updates have entered. They commit together with those versions."""
+        query = (
+            "SELECT device, count(*), max(version + staleness + 1) FROM sessions WHERE outcome = 'accepted' GROUP BY 1"
+        )
+        rows = self._db.execute(query).fetchall()
+        return Participations({row[0]: row[1] for row in rows}, {row[0]: row[2] for row in rows})
 
     def create_run(self, **columns: Any) -> None:
         """Insert the one row of the table `run`."""
@@ -392,7 +416,9 @@ class Database:
 
     def devices(self) -> set[str]:
         """Return the names of the devices that have had a session."""
-        return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions")}
+        return {
+            row["device"] for row in self._db.execute(f"SELECT DISTINCT device FROM sessions WHERE NOT {IS_KEEPER}")
+        }
 
     def devices_with_bundle(self) -> set[str]:
         """Return the names of the devices that have got through a session's download."""

@@ -98,6 +98,10 @@ class RunFolder:
                     shutil.copyfile(bundle.folder / name, draft)
         return Bundle.open(copy)
 
+    def has_bundle(self, bundle: Bundle) -> bool:
+        """Return whether the run's own copy is of this bundle."""
+        return holds(self.path / "bundle" / MANIFEST_FILE, bundle.manifest_blob)
+
     def open_bundle(self) -> Bundle:
         """Open the run's own copy of its bundle."""
         try:
@@ -139,6 +143,16 @@ class RunFolder:
         for path, version in self._checkpoint_versions().items():
             if version > after:
                 self._set_aside(path, f"the run goes on from version {after}")
+
+    def delete_checkpoints(self, after: int) -> None:
+        """Delete, unread, the checkpoints later than version `after`, and any that a crash left half written.
+
+        Under differential privacy they must not be kept: their versions will be made again with other noise, and two
+        noises on one sum could be averaged.
+        """
+        later = [path for path, version in self._checkpoint_versions().items() if version > after]
+        for path in *later, *self._checkpoints.glob(".*.draft"):
+            path.unlink()
 
     def check_model(self, manifest: Manifest, weights: Sequence[Array], sha256: str | None) -> None:
         """Move the model file to `set-aside/`, unless it holds the version whose hash is `sha256`.

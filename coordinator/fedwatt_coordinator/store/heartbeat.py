@@ -26,6 +26,7 @@ class Activity:
         sessions: How many sessions are open. In `lost` of them the device has gone offline; `lost_names` has a few.
         failures: How many sessions have failed since an update last came. `last_failure` describes the latest.
         reserve_g: The part of `stop.max_co2e_g` that is kept for sending out the final model.
+        hold: A sentence on what the run waits for because of [privacy], such as a keeper, or "".
     """
 
     phase: Phase
@@ -42,6 +43,7 @@ class Activity:
     failures: int = 0
     last_failure: str = ""
     reserve_g: float = 0.0
+    hold: str = ""
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ def migrate(db: sqlite3.Connection, folder: Path, run_format: int) -> None:
         _to_format_2(db, folder)
     if run_format < 3:
         _to_format_3(db)
+    db.execute("ALTER TABLE run ADD COLUMN privacy TEXT")  # which is all that format 4 added
+    db.execute("PRAGMA user_version = 4")
 
 
 def add_empty_tables(db: sqlite3.Connection, run_format: int) -> None:
@@ -55,7 +57,6 @@ def _to_format_3(db: sqlite3.Connection) -> None:
     add_intensity_columns(db)
     for table in _TABLES_OF_FORMAT_3:
         db.execute(f"CREATE TABLE {table}")
-    db.execute("PRAGMA user_version = 3")
 
 
 def _to_format_2(db: sqlite3.Connection, folder: Path) -> None:

@@ -1,4 +1,4 @@
--- Run format 3. Times are seconds on the run's clock, which stands still while no coordinator serves it.
+-- Run format 4. Times are seconds on the run's clock, which stands still while no coordinator serves it.
 BEGIN;
 
 CREATE TABLE run (
@@ -11,7 +11,8 @@ CREATE TABLE run (
     server_cpu_s REAL NOT NULL DEFAULT 0,
     server_j REAL NOT NULL DEFAULT 0,
     declining_devices INTEGER,           -- of a simulation: how many devices have too few rows for a real agent to train
-    revision INTEGER NOT NULL DEFAULT 0  -- rises whenever finished sessions or earlier versions are rewritten
+    revision INTEGER NOT NULL DEFAULT 0, -- rises whenever finished sessions or earlier versions are rewritten
+    privacy TEXT                         -- JSON: the plan for the task's [privacy] table, once that is made
 );
 
 CREATE TABLE versions (
@@ -128,5 +129,5 @@ CREATE TABLE personal_scores (           -- of each device's models on its held-
     undone TEXT                          -- why it has no fine-tuned model: diverged, worse or memory
 );
 
-PRAGMA user_version = 3;
+PRAGMA user_version = 4;
 COMMIT;

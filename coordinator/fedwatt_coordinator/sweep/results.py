@@ -1,7 +1,8 @@
-"""A sweep's table and plot, with the Pareto front of time, carbon and model quality."""
+"""A sweep's table and plot, with the Pareto front of time, carbon, model quality and any epsilon."""
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,13 +23,16 @@ def _row(point: Point, folder: Path) -> Row:
     """Return the swept settings of a finished run, with the main figures of its report."""
     summary = summarise(folder)
     metrics = summary["metrics"] | {"train_loss": summary["curve"][-1]["train_loss"]}
+    privacy = summary["privacy"]
+    keeper_sessions = privacy["keeper_cost"]["sessions"] if privacy else 0
     return {
         # The trip through JSON turns values that JSON lacks, such as TOML's dates, into text.
         "settings": json.loads(json.dumps(point.settings, default=str)),
         "run": str(folder),
         **{key: summary[key] for key in ("stop_reason", "versions", "duration_s", "energy_j")},
         "reached_target": summary["stop_reason"] == target_reason(point.task.stop),
-        "sessions": summary["sessions"]["total"] - summary["delivery"]["sessions"],
+        "sessions": summary["sessions"]["total"] - summary["delivery"]["sessions"] - keeper_sessions,
+        "epsilon": privacy["epsilon"] if privacy else None,
         "co2e_g": summary["co2e_g"]["total"],
         "delivery_co2e_g": summary["delivery"]["co2e_g"],
         "metrics": metrics,
@@ -72,7 +76,8 @@ def tabulate(runs: Sequence[tuple[Point, Path]]) -> list[Row]:
         # Quality as a cost, where lower is better. A run without a score or a version cannot be on the front.
         badness = sign * quality if quality is not None and row["versions"] else math.inf
         co2e_g = row["co2e_g"] - row["delivery_co2e_g"] if is_mixed else row["co2e_g"]
-        costs.append((row["duration_s"], float(f"{co2e_g:.12g}"), badness))  # rounding errors must not break a tie
+        rounded_g = float(f"{co2e_g:.12g}")  # rounding errors must not break a tie
+        costs.append((row["duration_s"], rounded_g, badness, row["epsilon"] or sys.float_info.max))
     return [row | {"on_front": is_on} for row, is_on in zip(rows, on_front(costs), strict=True)]
 
 
@@ -85,8 +90,24 @@ def write_table(rows: Sequence[Row], path: Path) -> None:
     write_csv(path, [*keys, rows[0]["metric"], *figures, "run"], cells)
 
 
+def _plot_against_epsilon(axes: Any, rows: Sequence[Row], key: str, label: str) -> None:
+    """Draw one figure of the runs against their epsilon. A run without differential privacy is a level line."""
+    private = [row for row in rows if row["epsilon"]]
+    axes.scatter([row["epsilon"] for row in private], [row[key] for row in private], color="tab:blue")
+    levels = [axes.axhline(row[key], color="tab:gray", linestyle="--") for row in rows if not row["epsilon"]]
+    if levels:
+        axes.legend(levels[:1], ["without differential privacy"])
+    ticks = sorted({row["epsilon"] for row in private})
+    axes.set(xlabel="epsilon", ylabel=label, xscale="log")
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xticks([], minor=True)
+
+
 def plot(rows: Sequence[Row], stop: Stop, path: Path) -> None:
-    """Draw carbon against time and quality against carbon, with the runs on the front circled."""
+    """Draw carbon against time and quality against carbon, with the runs on the front circled.
+
+    If the runs differ in epsilon, also draw quality and carbon against that.
+    """
     from matplotlib.figure import Figure
 
     from fedwatt_coordinator.report.plots import log_scale
@@ -95,8 +116,11 @@ def plot(rows: Sequence[Row], stop: Stop, path: Path) -> None:
     metric, rows = rows[0]["metric"].replace("_", " "), [row for row in rows if row["quality"] is not None]
     seconds, grams, quality = (np.array([row[key] for row in rows]) for key in ("duration_s", "co2e_g", "quality"))
     hours, front = seconds / 3600, np.array([row["on_front"] for row in rows], bool)
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    has_epsilons = len({row["epsilon"] for row in rows}) > 1
+    figure = Figure(figsize=(10, 8.4 if has_epsilons else 4.2), layout="constrained")
+    left, right, *below = figure.subplots(2 if has_epsilons else 1, 2).ravel()
+    for axes, key, label in zip(below, ("quality", "co2e_g"), (metric, "g CO2e"), strict=False):
+        _plot_against_epsilon(axes, rows, key, label)
     dots = left.scatter(hours, grams, c=quality, cmap=colours)
     figure.colorbar(dots, ax=left, label=metric)
     left.set(xlabel="hours", ylabel="g CO2e")

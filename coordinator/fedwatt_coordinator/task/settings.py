@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 
 from fedwatt_coordinator.task.metric_names import ALWAYS_REPORTED, BUILT_IN_METRICS, higher_is_better, in_lower_case
 from fedwatt_coordinator.task.personal import DEFAULT_HOLDOUT, Personal
+from fedwatt_coordinator.task.privacy import Privacy, check_private, with_private_defaults
 from fedwatt_coordinator.task.validation import validated
 from fedwatt_power import PowerError, find_country
 from fedwatt_power.model import Link, Method
@@ -322,11 +323,14 @@ class Task:
     callbacks: OwnParts = ()
     start_from: FileName | None = None  # a run, an adapter or a safetensors file with the weights of version 0
     personal: Personal | None = None
+    privacy: Privacy | None = None
 
     @staticmethod
     def _normalise(keys: dict[str, Any]) -> dict[str, Any]:
-        """Read `local.steps = "auto"` as `auto_steps`, and have devices hold out rows by default under [personal]."""
-        if keys.get("personal") is not None and isinstance(keys.get("local", {}), dict):
+        """Read `local.steps = "auto"` as `auto_steps`, and apply the defaults of [personal] and [privacy]."""
+        if keys.get("privacy") is not None:
+            keys = with_private_defaults(keys)
+        elif keys.get("personal") is not None and isinstance(keys.get("local", {}), dict):
             keys = keys | {"local": {"holdout": DEFAULT_HOLDOUT} | keys.get("local", {})}
         local = keys.get("local")
         if isinstance(local, dict) and str(local.get("steps")).lower() == "auto":
@@ -335,6 +339,10 @@ class Task:
 
     def __post_init__(self) -> None:
         self._resolve_metrics()
+        if self.privacy:
+            check_private(self, self.privacy)
+            # A residual would carry one session's data into the next, past its clipping.
+            object.__setattr__(self, "compression", replace(self.compression, error_feedback=False))
         if self.auto_steps and (self.local.epochs or self.local.steps):
             raise SchemaError('local: has both steps = "auto" and epochs; keep one')
         if self.local.warmup_versions >= self.stop.max_versions:
@@ -390,4 +398,4 @@ omit_if_default(Server, "selector", "transforms")
 omit_if_default(Carbon, "feed")
 omit_if_default(Simulation, "zones")
 omit_if_default(Stop, "deliver", "maximise")
-omit_if_default(Task, "start_from", "device_transforms", "metrics", "callbacks", "personal")
+omit_if_default(Task, "start_from", "device_transforms", "metrics", "callbacks", "personal", "privacy")

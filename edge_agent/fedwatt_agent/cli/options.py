@@ -1,6 +1,7 @@
 """The options of `fedwatt-agent run`. `doctor` takes them too, and so does an embedded agent, as keywords."""
 
 import hashlib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from fedwatt_agent.device.cores import big_cores
 from fedwatt_agent.device.description import Description, describe_device
 from fedwatt_agent.eligibility.conditions import CONDITIONS, MAX_BATTERY_C, MAX_CHIP_C, Condition, TrainingConditions
 from fedwatt_agent.planning.availability import parse_hours
+from fedwatt_agent.privacy.demands import FIRST_RELEASE_WITH_HPKE, Demands, can_mask
 from fedwatt_agent.runtimes.selection import AUTO, PROVIDERS, RUNTIMES, RuntimeSelection
 from fedwatt_agent.service import AgentSettings
 from fedwatt_agent.service.cache import DEFAULT_MAX_DISK_MB
@@ -24,6 +26,7 @@ from fedwatt_agent.training.transforms import by_name, load_transform
 from fedwatt_common.console import PATH, with_options
 from fedwatt_power.model import Link
 from fedwatt_wire import FedwattError
+from fedwatt_wire.privacy import KEEPER, MAX_DEVICES_IN_SUM
 
 _DEGREES = click.IntRange(10, 150)
 
@@ -49,6 +52,21 @@ def _parse_conditions(
     if unknown := set(words) - set(CONDITIONS):
         raise click.BadParameter(f"{min(unknown)!r} is no condition; list any of {', '.join(CONDITIONS)}, or say none")
     return tuple(condition for condition in CONDITIONS if condition in words) or None
+
+
+def _parse_keepers(_context: click.Context, _option: click.Parameter, typed: tuple[str, ...]) -> tuple[str, ...]:
+    addresses = tuple(" ".join(typed).replace(",", " ").split())
+    if wrong := [address for address in addresses if not KEEPER.holds(address)]:
+        raise click.BadParameter(f"{wrong[0]!r:.150} is not {KEEPER.meaning}")
+    if typed and not addresses:  # as from a shell variable that is unset, which must not lift the pin
+        raise click.BadParameter(f"it is empty; give {KEEPER.meaning}")
+    return addresses
+
+
+def _parse_epsilon(_context: click.Context, _option: click.Parameter, epsilon: float | None) -> float | None:
+    if epsilon is not None and not 0 < epsilon < math.inf:
+        raise click.BadParameter("it must be a number above 0, such as 8")
+    return epsilon
 
 
 # Every option of `run` except --data.
@@ -114,6 +132,25 @@ agent_options = with_options(
         help="Send no update or score that comes from fewer distinct rows.",
     ),
     click.option(
+        "--keeper",
+        "keepers",
+        multiple=True,
+        callback=_parse_keepers,
+        metavar="NAME:KEY",
+        help="Send only updates that are masked for this keeper. Repeat the option for each one.",
+    ),
+    click.option(
+        "--min-devices",
+        type=click.IntRange(2, MAX_DEVICES_IN_SUM),
+        help="Send only masked updates, for sums of at least this many devices.",
+    ),
+    click.option(
+        "--max-epsilon",
+        type=float,
+        callback=_parse_epsilon,
+        help="Train only under differential privacy, and up to this total over all runs.",
+    ),
+    click.option(
         "--transform", "transforms", multiple=True, metavar="FILE.py:NAME", help="A DeviceTransform that tasks may use."
     ),
     compute_options,
@@ -177,7 +214,18 @@ class Options(SimpleNamespace):
         as_given = {key: getattr(self, key) for key in keys}
         settings = AgentSettings(data, state, broker, topics, self.describe(), name, **as_given)
         transforms = tuple(by_name(map(load_transform, self.transforms)).values())
+        settings = replace(settings, demands=self.demands())
         return replace(settings, conditions=self.conditions(), transforms=transforms, is_embedded=is_embedded)
+
+    def demands(self) -> Demands:
+        """Return what the owner requires of a run's privacy. Raise if this device could never meet that."""
+        demands = Demands(self.keepers, self.min_devices, self.max_epsilon)
+        if demands.need_masking and not can_mask():
+            fix = "in fedwatt's folder, run: pip install '.[privacy]'"
+            raise FedwattError(
+                f"--keeper and --min-devices need cryptography {FIRST_RELEASE_WITH_HPKE} or later; {fix}"
+            )
+        return demands
 
     def state_folder(self, fleet: str, name: str | None, data: Source | None) -> Path:
         """Return --state, or else a folder of this device's own in the user's state folder.

@@ -14,7 +14,7 @@ from fedwatt_wire.schema import from_json, to_json
 
 logger = logging.getLogger(__name__)
 
-STATE_FORMAT = 2  # of the whole state folder; format 2 added the final model, in `model/`
+STATE_FORMAT = 3  # of the whole state folder; 2 added the final model in `model/`, and 3 the account in privacy.json
 MAX_LOGS = 10_000  # undelivered logs to keep; beyond that, the oldest are deleted
 
 _SCHEMA = f"""
@@ -48,7 +48,7 @@ class State:
         self._db.execute("PRAGMA synchronous = NORMAL")
         if stored_format == 0:  # a new database
             self._db.executescript(_SCHEMA)
-        elif stored_format < STATE_FORMAT:  # the tables are the same, and a folder of format 1 has no model yet
+        elif stored_format < STATE_FORMAT:  # the tables are the same, and an older folder only lacks some files
             self._write(f"PRAGMA user_version = {STATE_FORMAT}", ())
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -21,6 +21,8 @@ from fedwatt_agent.eligibility.conditions import ConditionMonitor
 from fedwatt_agent.planning.availability import AvailabilityHistory
 from fedwatt_agent.planning.planner import Planner
 from fedwatt_agent.planning.timetable import Timetable
+from fedwatt_agent.privacy.account import Account
+from fedwatt_agent.privacy.demands import OwnerDeclinedError, can_mask
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
@@ -29,7 +31,7 @@ from fedwatt_agent.service.metering import SAMPLE_EVERY_S, EnergyMeter
 from fedwatt_agent.service.settings import AgentSettings
 from fedwatt_agent.service.worker import Job, Worker
 from fedwatt_agent.training.loop import TrainingError
-from fedwatt_agent.training.row_floor import may_have_rows
+from fedwatt_agent.training.row_floor import TooLittleDataError, may_have_rows
 from fedwatt_agent.training.transforms import TransformError, by_name
 from fedwatt_common.cpu_time import ThreadClock
 from fedwatt_common.logs import event as log_event
@@ -38,7 +40,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Refusal, Release, Usage, Want
+from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Refusal, Release, Stale, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
@@ -58,6 +60,7 @@ class _CurrentSession:
     computed: Usage = field(default_factory=Usage)  # the counters of training, as last read from the job
     download_bytes: int = 0
     upload_bytes: int = 0
+    staleness: int = 0  # as the coordinator last stated it
     delta: Blob | None = None  # the hash and size of the file to upload, once training has finished
 
 
@@ -77,7 +80,9 @@ class Agent:
         stated = capabilities.supported(runtimes.usable, transforms)
         # Scoring held-out rows and predicting need ONNX Runtime, so a device without it offers neither.
         needs_onnx = "local.holdout", capabilities.FINAL_MODEL
-        self._capabilities = tuple(name for name in stated if name not in needs_onnx or runtimes.can_score())
+        lacking = [] if runtimes.can_score() else list(needs_onnx)
+        lacking += [] if can_mask() else [capabilities.MASKING]
+        self._capabilities = tuple(name for name in stated if name not in lacking)
         # This token lets the coordinator tell apart two agents with the same name. It is not kept in the state folder,
         # because cloned disks would then have the same one.
         self._instance = secrets.token_hex(8)
@@ -86,7 +91,12 @@ class Agent:
             name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
             self.name, self._cache = name, Cache(state.folder / "cache", settings.max_disk_mb)
             limits, min_rows = MemoryLimits(settings.max_memory_mb, root, settings.is_embedded), settings.min_rows
-            worker = Worker(name, settings.data, self._cache, state.folder, runtimes, min_rows, transforms, limits)
+            self._account = Account(state.folder, settings.demands.max_epsilon)
+            training, sender = (
+                (runtimes, min_rows, transforms, limits),
+                (settings.topics.fleet, settings.broker.identity),
+            )
+            worker = Worker(name, settings.data, self._cache, state.folder, *training, *sender)
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
@@ -99,6 +109,9 @@ class Agent:
         self._current: _CurrentSession | None = None
         self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
+        self._objection = (
+            ""  # why the owner's demands rule out the current run, once one of its sessions has shown that
+        )
         self._data_file = str(settings.data.resolve()) if isinstance(settings.data, Path) else ""
         # Whether this data has ever been trained on, also before a restart. If not, an error in it stops the agent.
         self._has_trained = bool(self._data_file) and state.recall("trained_on") == self._data_file
@@ -182,14 +195,28 @@ class Agent:
             case Received(message=Call() as call):
                 self._dispatch(session.HasModel(self._worker.models.tag()))  # its owner may have removed it
                 self._dispatch(call)
-            case Received(message=Assign() | Release() | Receipt() as message):
+                self._objection = ""  # this may be another run, or the same one with other terms
+            case Received(message=Stale(name, staleness)) if current and name == current.assign.session:
+                current.staleness = max(current.staleness, staleness)
+                if current.job:
+                    current.job.staleness = current.staleness
+            case Received(message=Release(name, verdict) as release):
+                if verdict != "received":
+                    with suppress(OSError):  # the account then errs on the safe side
+                        self._account.refund(name)
+                self._dispatch(release)
+            case Received(message=Assign() | Receipt() as message):
                 self._dispatch(message)
             case Received(message=Refusal(instance, detail)):
                 if instance == self._instance:
                     self._fatal = FedwattError(f"the coordinator refused {self.name}: {detail}")
                     self._is_refused = True
             case Received(message=Want() as want) if current and current.delta and want.sha256 == current.delta.sha256:
-                self._outbound.add(self.name, want, current.delta, self._worker.delta_path)
+                try:
+                    self._account.charge(current.assign)
+                    self._outbound.add(self.name, want, current.delta, self._worker.delta_path)
+                except OSError as error:  # an update that the account does not show must not leave
+                    self._fail(error)
             case Received():
                 self._planner.receive(event)
 
@@ -200,6 +227,8 @@ class Agent:
         availability = replace(availability, is_metered=self._monitor.is_metered)
         if blocker and not availability.idle:
             availability = replace(availability, idle=blocker.obstacle)
+        if self._objection:
+            availability = replace(availability, idle=self._objection)
         if availability == self._availability:
             return
         if (idle := availability.idle) != self._availability.idle:
@@ -245,7 +274,7 @@ class Agent:
             self._has_trained = True
         offer = job.result.result()
         current.delta, self._last_error = offer.delta, ""
-        self._dispatch(session.Trained(offer.delta, offer.rows, offer.score, offer.personal))
+        self._dispatch(session.Trained(offer.delta, offer.rows, offer.score, offer.personal, offer.ticket))
         current.energy.phase = "upload"
 
     def _screen(self, assign: Assign, manifest: Manifest) -> None:
@@ -253,7 +282,10 @@ class Agent:
         if assign.final:  # a device keeps the model whatever its data
             return
         terms = assign.recipe, assign.compression, assign.transforms, assign.personal
-        if lacking := capabilities.missing(self._capabilities, manifest, *terms):
+        lacking = capabilities.missing(self._capabilities, manifest, *terms)
+        if assign.privacy:
+            lacking += capabilities.missing_for_privacy(self._capabilities, is_masked=bool(assign.privacy.masking))
+        if lacking:
             raise UnusableError(as_text(f"it lacks {', '.join(lacking)}, which this task needs"))
         self._worker.screen(assign)
 
@@ -302,6 +334,8 @@ class Agent:
                 energy = EnergyMeter(self._settings.description.sensors, time.monotonic())
                 self._current, self._unload_s = _CurrentSession(assign, energy), math.inf
                 try:
+                    self._settings.demands.check(assign)
+                    self._account.check(assign)
                     data = self._settings.data
                     self._current.downloader = Downloader(assign, self._cache, self._runtimes, self._screen, data)
                 except (FedwattError, OSError) as error:
@@ -309,6 +343,7 @@ class Agent:
             case session.Train(assign) if self._current:
                 self._current.cpu_before_s, self._current.energy.phase = time.process_time(), "compute"
                 self._current.job = self._worker.submit(assign, self._link.wake)
+                self._current.job.staleness = self._current.staleness
             case session.Halt(record) if self._current:
                 if self._current.job:
                     self._current.job.is_cancelled = True
@@ -332,11 +367,19 @@ class Agent:
         elif str(error) != self._last_error:
             self._last_error = str(error)
             log.error("%s", str(error) or type(error).__name__)
-        self._dispatch(session.Faulted(_public_detail(error)))
+        if isinstance(error, OwnerDeclinedError) and error.is_lasting:
+            self._objection = as_text(error.cause)  # so that the coordinator stops asking, and shows why
+        is_private = bool(self._current and self._current.assign.privacy)
+        self._dispatch(session.Faulted(_public_detail(error, is_private=is_private)))
 
 
-def _public_detail(error: BaseException) -> str:
-    """Return what the coordinator is told about an error, which must reveal nothing about the data."""
+def _public_detail(error: BaseException, *, is_private: bool = False) -> str:
+    """Return what the coordinator is told about an error, which must reveal nothing about the data.
+
+    Under privacy terms, it is not even told whether the data is too short or does not fit.
+    """
+    if is_private and isinstance(error, DataError | TooLittleDataError):
+        return "it cannot use its data for this task; the agent's output says why"
     if isinstance(error, DataError):
         return "its data does not fit the model; the agent's output says why"
     if isinstance(error, TransformError):

@@ -6,6 +6,7 @@ from pathlib import Path
 from fedwatt_agent.data.source import Source
 from fedwatt_agent.device.description import Description
 from fedwatt_agent.eligibility.conditions import TrainingConditions
+from fedwatt_agent.privacy.demands import Demands
 from fedwatt_agent.runtimes.selection import AUTO
 from fedwatt_agent.service.cache import DEFAULT_MAX_DISK_MB
 from fedwatt_agent.training.row_floor import DEFAULT_MIN_ROWS
@@ -35,4 +36,5 @@ class AgentSettings:
     max_memory_mb: int | None = None
     min_rows: int = DEFAULT_MIN_ROWS  # the row floor: the fewest rows from which it sends an update
     transforms: tuple[DeviceTransform, ...] = ()  # those installed; a session applies only the ones its task names
+    demands: Demands = field(default_factory=Demands)  # what the owner requires of a run's privacy
     is_embedded: bool = False

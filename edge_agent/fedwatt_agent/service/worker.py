@@ -8,7 +8,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -38,14 +40,18 @@ from fedwatt_agent.training.scoring import Evaluator, warn_once
 from fedwatt_agent.training.step_memory import TooLittleMemoryError
 from fedwatt_agent.training.transforms import DeviceTransform
 from fedwatt_common.cpu_time import ThreadClock
+from fedwatt_privacy.fixed_point import Contribution
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.compression import decode, encoded_bytes, view
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.frozen import load_frozen
+from fedwatt_wire.identity import Identity
 from fedwatt_wire.manifest import EVAL_GRAPH, Array, Manifest
 from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer
+from fedwatt_wire.privacy import Ticket
 from fedwatt_wire.tensor_bytes import bytes_of
+from fedwatt_wire.topics import DEFAULT_FLEET
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +71,7 @@ class Job(ClientSession):
     """A session on the training thread, with its tensors in the agent's state folder.
 
     The agent's thread reads `progress`, `runtime`, `stepping_s`, `prefix_rows` and `cpu_s` meanwhile, and sets
-    `is_cancelled`.
+    `is_cancelled` and `staleness`.
 
     Under error feedback, what compression lost from a session's delta, the residual, is kept in the file
     `residual-SESSION.bin`, and a later session adds it to its own delta.
@@ -74,7 +80,8 @@ class Job(ClientSession):
     def __init__(self, worker: "Worker", assign: Assign) -> None:
         super().__init__(worker.device, assign, worker.cache.manifest(assign), worker.transforms)
         self._worker, self.result = worker, Future[Offer]()
-        self.runtime, self.is_cancelled = "", False
+        self.runtime, self.is_cancelled, self.staleness = "", False, 0
+        self._ticket: Ticket | None = None
         self.stepping_s = self._stepping_since_s = self.cpu_s = 0.0
         self.prefix_rows: int | None = None
         self._scored_prefix_rows = 0  # the rows that went through the prefix before the first step
@@ -127,7 +134,7 @@ class Job(ClientSession):
                     held_out = self._held_out and feed.for_scoring(self._held_out)
                     if assign.final:
                         return self._keep_final_model(training, held_out)
-                    return self.run(training, held_out, worker.min_rows)
+                    return replace(self.run(training, held_out, worker.min_rows), ticket=self._ticket)
             except PhotoChangedError as error:
                 log.info("%s", error)
                 worker.close_data()
@@ -166,7 +173,8 @@ class Job(ClientSession):
 
     def open_trainer(self) -> Trainer:
         data = self._training
-        trainer = self._worker.trainers.open(self.assign, self._feed, data.size, partial(self._longest, data))
+        rows = max(data.size, self.assign.recipe.batch_size) if self.hides_data else data.size
+        trainer = self._worker.trainers.open(self.assign, self._feed, rows, partial(self._longest, data))
         self.runtime, self._stepping_since_s = trainer.label, time.monotonic()
         if features := self._feed.features:
             self._scored_prefix_rows = features.computed_rows
@@ -204,10 +212,25 @@ class Job(ClientSession):
         # Overwrite in place: ext4 flushes a file that was emptied and filled again, which wears a phone's flash.
         delta_path.touch()
         with delta_path.open("r+b") as file:
-            for data in self.encode(changes):
+            for data in (
+                self._masked(changes) if self.assign.privacy and self.assign.privacy.masking else self.encode(changes)
+            ):
                 file.write(data)
                 digest.update(data)
             return Blob(digest.hexdigest(), file.truncate())  # cuts off any old tail, and returns the new size
+
+    def _masked(self, changes: Iterator[Array]) -> Iterator[memoryview]:
+        """Return the bytes of the masked delta, and keep its ticket for the offer."""
+        from fedwatt_privacy import tickets, upload  # these need `cryptography`, which is an extra
+
+        worker, assign, shared, done = self._worker, self.assign, self.split.shared, self.progress
+        received = self.split.shared_of(self.read_weights(writable=False)) if shared.buffers else iter(())
+        buffers = list(islice(received, len(shared.parameters), None))
+        given = Contribution(list(changes), buffers, done.examples, done.loss, self.staleness)
+        signer = tickets.Signer.parse(worker.identity.path.read_bytes()) if worker.identity else None
+        binding = tickets.Binding.of_session(worker.fleet, self.device, assign, shared)
+        self._ticket, blocks = upload.mask(shared, given, binding, signer)
+        return map(bytes_of, blocks)
 
     def report(self, progress: Progress) -> None:
         """Update the counters that the agent's thread reads. Raise `CancelledError` if the job has been cancelled."""
@@ -240,7 +263,10 @@ class Worker:
         min_rows: int,
         transforms: Mapping[str, DeviceTransform],
         limits: MemoryLimits | None = None,
+        fleet: str = DEFAULT_FLEET,
+        identity: Identity | None = None,
     ) -> None:
+        self.fleet, self.identity = fleet, identity  # with which the tickets of masked updates are made
         self.device, self.source, self.cache, self.delta_path = device, source, cache, folder / "delta.bin"
         self.runtimes, self.min_rows, self.transforms = runtimes, min_rows, transforms
         self.models, self._row_caches = ModelStore(folder), RowCaches(cache, runtimes)

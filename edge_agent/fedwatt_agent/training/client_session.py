@@ -1,9 +1,12 @@
 """What a device computes in one session. The agent and the simulator both run this code, so their results agree.
 
-    score the held-out rows -> train -> delta -> device transforms -> error feedback and encoding -> offer
+    score the held-out rows -> train -> delta -> device transforms -> clipping -> encoding -> offer
 
 From the delta onward, the stages are generators that pass on one tensor at a time, so a device never holds a second
-copy of the model. Only device transforms see all the parameters at once.
+copy of the model. Only device transforms and clipping see all the parameters at once.
+
+Clipping is for sessions with privacy terms. Such a session sends zeros where another would fail on its data, as the
+failure itself would tell the coordinator something. If the terms have masking, that takes the place of encoding.
 
 Error feedback makes up for lossy compression: what encoding lost from one delta, the *residual*, is added to the next.
 
@@ -13,7 +16,7 @@ taken out before the delta, so no later stage sees them.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -25,12 +28,14 @@ from fedwatt_agent.training import loop, row_floor
 from fedwatt_agent.training.divergence import has_diverged
 from fedwatt_agent.training.scoring import Evaluator
 from fedwatt_agent.training.statistics import score_with_statistics
-from fedwatt_agent.training.transforms import DeviceTransform, SessionInfo, apply_transform
+from fedwatt_agent.training.transforms import DeviceTransform, SessionInfo, TransformError, apply_transform
+from fedwatt_privacy.clipping import clip
 from fedwatt_wire.compression import encode, encode_with_feedback
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.local_tensors import Split
 from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer, Score
+from fedwatt_wire.privacy import Terms
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +57,13 @@ class ClientSession(ABC):
     ) -> None:
         self.device, self.assign, self.manifest, self._transforms = device, assign, manifest, transforms
         self.progress = loop.Progress()
+        self._trained_local: list[Array] = []  # the new local tensors, which are kept once the delta is stored
         self.split = Split(manifest, assign.personal.local if assign.personal else ())
+
+    @property
+    def hides_data(self) -> bool:
+        """Whether the session is under differential privacy, and so must not show by its time how much data it has."""
+        return bool(self.assign.privacy and self.assign.privacy.mechanism)
 
     @abstractmethod
     def open_evaluator(self) -> Evaluator:
@@ -110,20 +121,50 @@ class ClientSession(ABC):
         if assign.only_scores:
             return Offer(assign.session, blob_of(b""), rows=data.size, score=scored)
         trainer, rows = self.open_trainer(), row_floor.CountedRows(data, self.manifest, min_rows)
-        losses = self.train(trainer, rows, self.split.with_local(self.read_weights(writable=True), own), assign.recipe)
+        if assign.privacy:
+            changes = self._protected(lambda: self._changes(trainer, rows, own), assign.privacy)
+        else:
+            changes = self._changes(trainer, rows, own)
+        delta = self.store_delta(changes)
+        if self._trained_local:
+            self.keep_local(self._trained_local)
+        done = self.progress
+        return Offer(assign.session, delta, done.examples, done.steps, done.loss, data.size, score=scored)
+
+    def _changes(self, trainer: Trainer, rows: row_floor.CountedRows, own: Sequence[Array]) -> Iterator[Array]:
+        """Train, and return the change to each shared tensor after the device transforms."""
+        local = self.assign.recipe
+        losses = self.train(trainer, rows, self.split.with_local(self.read_weights(writable=True), own), local)
         if not rows.meets_floor:
-            raise row_floor.too_little_work(assign.recipe, min_rows)
+            raise row_floor.too_little_work(local, rows.min_rows)
         if not self.progress.steps:
             raise loop.TrainingError("every label of its rows is ignored")
         # Copy them now, as the delta may overwrite the trainer's arrays.
         trained = [np.array(array) for array in self.split.local_of(trainer.weights())] if self.split.local else []
-        changes = self.split.shared_of(loop.delta(trainer, self.read_weights(writable=False), self.saves_memory))
-        delta, done = self.store_delta(self._transform(changes)), self.progress
         if trained and has_diverged(trained, *losses):
             log.warning("%s: training diverged, so its local tensors stay as they were; lower local.lr", self.device)
-        elif trained:
-            self.keep_local(trained)
-        return Offer(assign.session, delta, done.examples, done.steps, done.loss, data.size, score=scored)
+            trained = []
+        self._trained_local = trained
+        changes = loop.delta(trainer, self.read_weights(writable=False), self.saves_memory)
+        return self._transform(self.split.shared_of(changes))
+
+    def _protected(self, train: Callable[[], Iterator[Array]], terms: Terms) -> Iterator[Array]:
+        """Return the changes from `train`, clipped as the `terms` say. With their noise, a failure gives zeros."""
+        shared = self.split.shared
+        try:
+            arrays = list(train())
+        except (loop.TrainingError, TransformError) as error:
+            if not terms.mechanism:
+                raise
+            self.note_hidden_failure(error)
+            self._trained_local, arrays = [], [np.zeros(tensor.shape, tensor.dtype) for tensor in shared.weights]
+        if terms.clip_norm:
+            clip(arrays[: len(shared.parameters)], terms.clip_norm)
+        return iter(arrays)
+
+    def note_hidden_failure(self, error: Exception) -> None:
+        """Tell the device's owner of a failure that the coordinator must not learn of."""
+        log.warning("%s: sending zeros, as under differential privacy it cannot report this: %s", self.device, error)
 
     def score(self, held_out: Examples, weights: Iterable[Array], min_rows: int) -> Score:
         budget_bytes, evaluator = self.scoring_budget_bytes(), self.open_evaluator()
@@ -136,7 +177,8 @@ class ClientSession(ABC):
     ) -> tuple[float | None, float | None]:
         """Run the training steps from `weights`, and report each. Return the first step's loss and the mean loss."""
         first_loss, progress = None, loop.Progress()
-        for progress in loop.train(trainer, self.manifest, data, weights, local, self.assign.seed, self.saves_memory):
+        terms = local, self.assign.seed, self.saves_memory
+        for progress in loop.train(trainer, self.manifest, data, weights, *terms, hides_data=self.hides_data):
             first_loss = progress.loss if first_loss is None else first_loss
             # The loss goes into the session's log however the session ends. A loss over very few rows could reveal
             # them, so withhold it until `min_rows` distinct rows have been used.

@@ -72,6 +72,11 @@ def batches(size: int, local: LocalConfig, min_batch: int, rng: np.random.Genera
     return islice((order[start : start + batch_size] for order in orders for start in starts), local.steps)
 
 
+def full_batches(size: int, local: LocalConfig, min_batch: int, rng: np.random.Generator) -> Iterator[Array]:
+    """Yield what `batches` does, but with rows repeated to fill each batch if the data has too few."""
+    return (np.resize(rows, max(local.batch_size, min_batch)) for rows in batches(size, local, min_batch, rng))
+
+
 def noise_source(trainer: Trainer) -> Callable[..., list[Any]]:
     """Return the function that draws the random inputs of this trainer's steps. Each gives the same values."""
     return draw_deferred if isinstance(trainer, MicroBatchTrainer) else draw
@@ -85,18 +90,23 @@ def train(
     local: LocalConfig,
     seed: int,
     saves_memory: bool = True,
+    *,
+    hides_data: bool = False,
 ) -> Iterator[Progress]:
     """Train from `weights`, and yield after each step so that the caller can report or stop.
 
     With `saves_memory`, the last step frees the runtime's working memory, which the next session must allocate again.
+    With `hides_data`, every batch is full and every step is taken, so that their time shows neither how many rows there
+    are nor whether training diverged.
     """
     trainer.start(weights, local)
     used = np.zeros(data.size, bool)
     examples, step, batched = 0, 0, 0
     loss_sum, finite_losses = 0.0, 0
     rng, draw_noise = np.random.default_rng(seed), noise_source(trainer)
+    row_numbers = (full_batches if hides_data else batches)(data.size, local, manifest.min_batch, rng)
     # Look one batch ahead to know which step is the last: there, `next_rows` is the empty array added at the end.
-    for rows, next_rows in pairwise(chain(batches(data.size, local, manifest.min_batch, rng), [np.empty(0)])):
+    for rows, next_rows in pairwise(chain(row_numbers, [np.empty(0)])):
         # A batch is a list of arrays: the model's inputs, the target, then random inputs such as for dropout.
         batch = data.take(rows)
         batch = batch + draw_noise(manifest.train_noise, len(rows), rng, manifest.length_of(batch))
@@ -106,12 +116,12 @@ def train(
         loss = trainer.step(batch, is_last=saves_memory and len(next_rows) == 0)
         if math.isfinite(loss):
             loss_sum, finite_losses = loss_sum + loss, finite_losses + 1
-        elif not all(np.isfinite(tensor).all() for tensor in trainer.weights()):
+        elif not hides_data and not all(np.isfinite(tensor).all() for tensor in trainer.weights()):
             # The loss alone proves nothing: a mean over no labels is NaN, while every gradient is finite.
             raise DivergedError
         if examples < data.size:
             # Count the rows that no earlier batch has had.
-            examples += len(rows) - int(np.count_nonzero(used[rows]))
+            examples += min(len(rows), data.size) - int(np.count_nonzero(used[rows[: data.size]]))
             used[rows] = True
         yield Progress(examples, step, batched, loss_sum / finite_losses if finite_losses else None)
 

@@ -41,6 +41,10 @@ class DeclinedError(TrainingError):
         )
 
 
+class TooLittleDataError(DeclinedError):
+    """The device's data is below the row floor, whatever the task asks for."""
+
+
 def distinct_rows(rows: int, local: LocalConfig, min_batch: int) -> int:
     """Return how many distinct rows go into an update from a device with `rows` training rows.
 
@@ -123,7 +127,7 @@ def check_source(source: Source, min_rows: int) -> None:
 
 
 def _too_little_data(min_rows: int) -> DeclinedError:
-    return DeclinedError("its labelled data has", min_rows, "give it more data")
+    return TooLittleDataError("its labelled data has", min_rows, "give it more data")
 
 
 def too_little_work(local: LocalConfig, min_rows: int) -> DeclinedError:

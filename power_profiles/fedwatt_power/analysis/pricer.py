@@ -47,7 +47,7 @@ _DEFAULT_SETTINGS = {
 }
 # The outcomes, in fedwatt's logs and those of other systems, of a session whose energy was not wasted.
 USEFUL_OUTCOMES = frozenset(
-    {"accepted", "aggregated", "complete", "completed", "delivered", "done", "finished", "ok", "scored"}
+    {"accepted", "aggregated", "complete", "completed", "delivered", "done", "finished", "ok", "scored", "unmasked"}
     | {"succeeded", "success", "successful", "true"}
 )
 

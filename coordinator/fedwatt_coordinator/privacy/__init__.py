@@ -1,0 +1,6 @@
+"""The coordinator's side of [privacy]. `fedwatt_privacy` has the theory of operation.
+
+`planning` derives a run's `Plan` from its task and the size of its fleet, and `statement` puts that into words. The
+plan is then carried out by built-in parts of the algorithm (`PrivateRounds` and `ClipAndNoise`) and, under masking, by
+`run/unmasking.py` and the keepers. `noise` draws the noise, and `noise_store` keeps its buffers across restarts.
+"""

@@ -1,0 +1,112 @@
+"""Puts a run's privacy plan into figures and words, for the log, the report and the dashboard."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedwatt_coordinator.privacy.plan import Plan
+from fedwatt_privacy.accounting import epsilon_for, mu_of
+from fedwatt_wire.privacy import keeper_name
+
+MAX_NOISE_RATIO = 0.25  # a fleet counts as large enough up to this `Plan.noise_ratio`
+_NOISE_FIGURES = ("noise_multiplier", "max_participations", "min_separation", "theta", "omega")
+
+Figures = Mapping[str, Any]
+
+
+def figures_of(plan: Plan) -> dict[str, Any]:
+    """Return the report's `privacy`. Without differential privacy, the figures of the noise are None."""
+    mechanism, masking, clip_norm = plan.terms.mechanism, plan.terms.masking, plan.terms.clip_norm
+    figures: dict[str, Any] = {
+        "epsilon": plan.epsilon,
+        "delta": plan.delta,
+        "clip_norm": clip_norm,
+        **dict.fromkeys((*_NOISE_FIGURES, "max_versions", "epsilon_if_swapped", "noise_std", "is_large_enough")),
+        **{key: getattr(plan, key) for key in ("devices", "goal", "min_devices", "noise_ratio", "server_lr")},
+        "masking": masking is not None,
+        "keepers": list(map(keeper_name, masking.keepers)) if masking else [],
+    }
+    if mechanism and clip_norm and plan.delta:
+        sources = len(masking.keepers) if masking else 1
+        figures |= {key: getattr(mechanism, key) for key in _NOISE_FIGURES} | {
+            "theta": list(mechanism.theta),
+            "omega": list(mechanism.omega),
+            "max_versions": mechanism.versions,
+            # Other data can reverse an update, which moves a sum twice as far as leaving it out.
+            "epsilon_if_swapped": epsilon_for(2 * mu_of(mechanism), plan.delta),
+            "noise_std": mechanism.noise_multiplier * math.sqrt(sources) * clip_norm / plan.goal,
+            "is_large_enough": (plan.noise_ratio or 0) <= MAX_NOISE_RATIO,
+        }
+    return figures | {"guarantee": _guarantee(figures)}
+
+
+def _guarantee(figures: Figures) -> str:
+    """Return the guarantee in one sentence."""
+    keepers = f"unless all the keepers ({', '.join(figures['keepers'])}) side with it"
+    if figures["epsilon"] is None:
+        return (
+            f"A coordinator that follows the protocol learns only sums of at least {figures['min_devices']:,} devices' "
+            f"updates, {keepers}; there is no differential privacy."
+        )
+    against = (
+        f"also against the coordinator, {keepers}"
+        if figures["masking"]
+        else "against all but the coordinator and broker"
+    )
+    return (
+        f"This run's versions are differentially private for each device at epsilon {figures['epsilon']:g} and delta "
+        f"{figures['delta']:g} (epsilon {figures['epsilon_if_swapped']:.3g} if its data is swapped instead of left "
+        f"out), {against}."
+    )
+
+
+def limits(figures: Figures) -> str:
+    """Say what noise and limits give the guarantee."""
+    kind = "correlated" if figures["theta"] else "independent"
+    return (
+        f"Updates are clipped to a norm of {figures['clip_norm']:g}, and each sum of {figures['goal']:,} gets {kind} "
+        f"noise of {figures['noise_multiplier']:.3g} times that{' from each keeper' if figures['masking'] else ''}. "
+        f"Each of the {figures['devices']:,} devices joins at most {figures['max_participations']:,} of the "
+        f"{figures['max_versions']:,} versions, at least {figures['min_separation']:,} apart."
+    )
+
+
+def verdict(figures: Figures) -> str:
+    """Say whether the fleet is large enough for the noise, and if not, what would be."""
+    ratio = figures["noise_ratio"]
+    noise = f"the noise in the weights comes to {ratio:.2g} times the furthest that the updates can move them"
+    if figures["is_large_enough"]:
+        return f"The fleet is large enough: {noise}."
+    # The ratio falls in proportion as the fleet and the goal grow together.
+    devices, goal = (_rounded_up(figures[key] * ratio / MAX_NOISE_RATIO) for key in ("devices", "goal"))
+    return (
+        f"The fleet is too small to learn well: {noise}. It would take about {devices:,} devices with an "
+        f"aggregation_goal of {goal:,}; or raise privacy.epsilon, or train fewer parameters."
+    )
+
+
+def details(figures: Figures) -> Iterator[str]:
+    """Yield the sentences that go with the guarantee in a report."""
+    if figures["epsilon"] is not None:
+        yield limits(figures)
+        yield verdict(figures)
+        yield (
+            "The guarantee does not hide who took part and when, and does not cover other runs, table summaries, "
+            "planning or tuning on the same data."
+        )
+
+
+def announce(plan: Plan, log: logging.Logger) -> None:
+    """Say what a plan means, before the run's first session."""
+    figures = figures_of(plan)
+    log.info("%s", figures["guarantee"])
+    if plan.epsilon is not None:
+        log.info("%s", limits(figures))
+        log.log(logging.INFO if figures["is_large_enough"] else logging.WARNING, "%s", verdict(figures))
+
+
+def _rounded_up(count: float) -> int:
+    """Round up to two significant digits."""
+    unit = 10 ** max(len(str(math.ceil(count))) - 2, 0)
+    return int(math.ceil(count / unit) * unit)

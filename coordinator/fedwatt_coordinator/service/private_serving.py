@@ -1,0 +1,85 @@
+"""The steps that [privacy] adds to serving a run: counting the fleet, planning, and waiting for keepers."""
+
+from collections.abc import Callable
+
+from fedwatt_coordinator.engine.events import Committed
+from fedwatt_coordinator.privacy.planning import devices_to_start
+from fedwatt_coordinator.privacy.statement import announce
+from fedwatt_coordinator.run.protection import Protection
+from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
+from fedwatt_coordinator.service.progress import QUIET_S, log
+from fedwatt_coordinator.service.served_run import ServedRun
+
+GATHER_S = 10.0  # the fleet counts as complete once no new device has checked in for this long
+
+
+class PrivateServing:
+    """Prepares a run with [privacy] for its first session, and says what it waits for.
+
+    Attributes:
+        keepers: The link to the run's keepers, of which there are none without masking.
+        hold: A sentence on why the run stands still, or "" if privacy is not the cause.
+    """
+
+    def __init__(
+        self, run: ServedRun, protection: Protection, instance: str, now_s: Callable[[], float], wait_until: WaitUntil
+    ) -> None:
+        self._run, self._protection, self._now_s, self._wait_until = run, protection, now_s, wait_until
+        self.keepers, self.hold = RemoteKeepers(run, protection, instance, now_s, wait_until), ""
+        self._capable: set[str] = set()
+        self._grew_s = self._active_s = now_s()
+
+    def count(self, device: str) -> None:
+        """Note a device that could do the task, whether or not it may train now."""
+        if self._protection.plan is None and device not in self._capable:
+            self._capable.add(device)
+            self._grew_s = self._now_s()
+
+    def start(self) -> Committed | None:
+        """Prepare the run. If that completes a version which a crash had cut short, return the engine's event."""
+        run, protection, state, committed = self._run, self._protection, self._run.private_state, None
+        assert state
+        if (plan := protection.plan) is None:
+            plan = protection.make_plan(protection.settings.devices or self._count_fleet(), protection.settings.keepers)
+            if run.parts.mechanism:
+                state.restore_noise(run.parts.mechanism.noise, run.latest.version)
+        announce(plan, log)
+        if plan.terms.masking:
+            unmasker = protection.use_keepers(self.keepers.ask, state.set_path)
+            if masked := state.committed_set(run.latest.version):
+                committed = run.make_version(protection.unmasked_step(masked), ())
+            else:  # find a keeper that is missing or will refuse, before any device spends energy
+                unmasker.check(run.latest.version + 1)
+        protection.rounds.is_paused = False
+        return committed
+
+    def watch(self, *, is_idle: bool) -> None:
+        """Bring `hold` up to date, and log it when it changes. The run `is_idle` if ready devices have no work."""
+        now_s, plan, hold = self._now_s(), self._protection.plan, ""
+        self._active_s = self._active_s if is_idle else now_s
+        if silent := self.keepers.silent:
+            hold = f"Waiting for the keeper {silent[0]}; the run goes on once its `fedwatt keeper` answers."
+        elif plan is None:
+            hold = (
+                f"Counting the devices for [privacy], until at least {devices_to_start(self._run.task):,} have checked "
+                f"in and no more come for {GATHER_S:g} s; privacy.devices would state their number."
+            )
+        elif now_s - self._active_s > QUIET_S:
+            hold = (
+                f"Version {self._run.latest.version + 1} waits for more of the {plan.devices:,} devices that it was "
+                f"planned for. It wants {plan.goal:,} updates and needs {plan.min_devices:,}, and each ready device "
+                "has given one, is backed off, or is held back by the limits on participation."
+            )
+        if hold and hold != self.hold:
+            log.info("%s", hold)
+        self.hold = hold
+
+    def _count_fleet(self) -> int:
+        """Wait for the devices to check in, and return their number.
+
+        Enrolled devices that stay away are left out. Too low a count only costs noise, whereas with too high a count
+        the limits would leave rounds that nobody may fill.
+        """
+        needed = devices_to_start(self._run.task)
+        self._wait_until(lambda: len(self._capable) >= needed and self._now_s() - self._grew_s >= GATHER_S)
+        return len(self._capable)

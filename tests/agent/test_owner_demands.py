@@ -1,0 +1,100 @@
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from fedwatt_agent import session
+from fedwatt_agent.privacy.account import Account
+from fedwatt_agent.privacy.demands import Demands, OwnerDeclinedError
+from fedwatt_privacy.accounting import epsilon_for, mu_for
+from fedwatt_wire import FedwattError
+from fedwatt_wire.messages import Log, Offer, PersonalScores, Release, Score, Usage
+from fedwatt_wire.privacy import Masking, Mechanism, Terms
+from tests.support.samples import BLOB, DEVICE, assign
+
+KEEPERS = tuple(f"k{digit}:{digit * 64}" for digit in "abc")
+MU = mu_for(2, 1e-5)
+NOISY = Terms(1, Mechanism(2**0.5 / MU, 20, 2, 5))  # epsilon 2
+
+
+def work(terms, version=0, run="run"):
+    return replace(assign(f"{run}-{version}", run), privacy=terms, version=version)
+
+
+def masked(keepers=KEEPERS, min_devices=5):
+    return Terms(masking=Masking(keepers, min_devices, 9, 1))
+
+
+@pytest.mark.parametrize(
+    ("demands", "terms", "words"),
+    [
+        (Demands(max_epsilon=8), None, "differential privacy"),
+        (Demands(max_epsilon=8), masked(), "differential privacy"),
+        (Demands(KEEPERS[:1]), NOISY, "privacy.masking"),
+        (Demands(min_devices=3), None, "privacy.masking"),
+        (Demands(KEEPERS[:2]), masked((KEEPERS[0], f"kb:{'0' * 64}")), KEEPERS[1]),
+        (Demands(min_devices=6), masked(), "at least 6"),
+    ],
+)
+def test_work_that_lacks_what_the_owner_pinned_is_declined(demands, terms, words):
+    for each in work(terms), replace(work(terms), only_scores=True):
+        with pytest.raises(OwnerDeclinedError, match=words):
+            demands.check(each)
+    demands.check(replace(work(terms), final="tag"))  # keeping the final model uses no data
+
+
+def test_more_keepers_and_larger_sums_than_were_pinned_are_fine():
+    assert Demands((KEEPERS[1].upper(),), 4).check(work(masked())) is None
+
+
+def take(folder, max_epsilon, assignment):
+    """Check and charge one update, in an agent that has just started."""
+    account = Account(folder, max_epsilon)
+    account.check(assignment)
+    account.charge(assignment)
+    account.charge(assignment)  # as each request for chunks does
+    return account
+
+
+def test_runs_add_up_by_the_squares_of_mu_until_the_total_is_reached(tmp_path):
+    assert take(tmp_path, 3, work(NOISY)).epsilon == pytest.approx(2)
+    assert take(tmp_path, 3, work(NOISY, 5)).epsilon == pytest.approx(2)
+    assert take(tmp_path, 3, work(NOISY, run="second")).epsilon == pytest.approx(epsilon_for(2**0.5 * MU, 1e-5))
+    for another in work(NOISY, run="third"), work(replace(NOISY, clip_norm=2)):
+        with pytest.raises(OwnerDeclinedError, match=r"would bring its epsilon to 3\.7") as declined:
+            take(tmp_path, 3, another)
+        assert declined.value.is_lasting
+
+
+@pytest.mark.parametrize(("versions", "is_lasting"), [([3, 7], False), ([9, 2], False), ([0, 5, 10], True)])
+def test_an_update_beyond_the_runs_own_limits_costs_the_run_again(tmp_path, versions, is_lasting):
+    for version in versions[:-1]:
+        take(tmp_path, 2, work(NOISY, version))
+    with pytest.raises(OwnerDeclinedError, match="limits on participation") as declined:
+        take(tmp_path, 2, work(NOISY, versions[-1]))
+    assert declined.value.is_lasting == is_lasting
+    assert take(tmp_path, None, work(NOISY, versions[-1])).epsilon == pytest.approx(epsilon_for(2 * MU, 1e-5))
+
+
+def test_an_update_that_was_discarded_or_lost_does_not_count(tmp_path):
+    take(tmp_path, 2, work(NOISY, 0)).refund("run-0")
+    take(tmp_path, 2, work(NOISY, 1))
+    take(tmp_path, 2, replace(work(NOISY, 1), session="after-a-crash"))
+    assert take(tmp_path, 2, work(NOISY, 6)).epsilon == pytest.approx(2)
+
+
+def test_a_damaged_account_is_not_taken_for_an_empty_one(tmp_path):
+    (tmp_path / "privacy.json").write_text("{")
+    with pytest.raises(FedwattError, match="restore it"):
+        Account(tmp_path)
+
+
+def test_under_privacy_terms_no_figure_from_the_data_is_sent_or_stored():
+    logic, usage = session.SessionLogic(DEVICE, [], Random(0)), Usage(cpu_s=2, examples=9, steps=3, batched=9, loss=0.5)
+    trained = session.Trained(BLOB, 77, Score(9, 4, 0.3), PersonalScores(undone="worse"))
+    happenings = work(NOISY), session.Downloaded(), session.Metered(usage), trained, Release("run-0", "received")
+    actions = [action for event in happenings for action in logic.handle(event, 0)]
+    sent = [action.message for action in actions if isinstance(action, session.Send)]
+    assert sent == [Offer("run-0", BLOB), Log("run", "run-0", DEVICE, Usage(cpu_s=2), "completed")]
+    assert {action.log.usage.loss for action in actions if isinstance(action, session.Record)} == {None}
+    assert [action.log.usage.loss for action in actions if isinstance(action, session.Halt)] == [0.5]  # for its owner
