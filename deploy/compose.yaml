@@ -20,6 +20,7 @@ x-fedwatt: &fedwatt
   network_mode: service:network
   environment:
     FEDWATT_PORT: ${FEDWATT_PORT:-8883}
+    XDG_STATE_HOME: /work/state # for the secret noise buffers of a task with [privacy]
   volumes:
     - ${FEDWATT_DIR:?name the folder that holds task.toml}:/work
 

@@ -1,11 +1,11 @@
 """The messages between the coordinator and a mask keeper, which uses a device's topics.
 
     coordinator                     keeper
-    Ask                 ->          downloads the request, and works on it
-                        <-          Answer
+    Query               ->          downloads the request, and works on it
+                        <-          Response
     downloads the reply
 
-The coordinator repeats `Ask` until it has the whole reply. Requests and replies are files, as they outgrow a message.
+The coordinator repeats `Query` until it has the whole reply. Requests and replies are files, as they outgrow a message.
 """
 
 from dataclasses import dataclass, field
@@ -62,14 +62,14 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Ask:
+class Query:
     """The coordinator has a `Request` for a keeper to download."""
 
     request: Blob
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     """A keeper has a `reply` to download for the request with this hash, or else says why not in `refusal`.
 
     The other fields price its work, as those of a device's usage record do.
@@ -83,4 +83,4 @@ class Answer:
     refusal: Text = ""
 
 
-KeeperMessage = Ask | Answer
+KeeperMessage = Query | Response

@@ -249,3 +249,19 @@ def test_the_server_gets_sound_units_that_are_not_enabled(board):
     assert leftovers(board) == {"fedwatt", "user"} and board.path("/var/lib/fedwatt/tasks").is_dir()
     succeeded(board.run(DEPLOY / "server/uninstall.sh", "--purge"))
     assert not leftovers(board)
+
+
+def test_a_keeper_gets_a_sound_unit_and_keeps_its_state_until_it_is_purged(board):
+    install, uninstall = DEPLOY / "keeper/install.sh", DEPLOY / "keeper/uninstall.sh"
+    assert "usage" in board.run(install).stderr
+    assert "Its address" in succeeded(board.run(install, "--code", "fedwatt1-first", "second"))
+    assert board.pip_calls() == ["install .[coordinator]"]
+    board.verify("fedwatt-keeper.service")
+    assert board.path("/etc/systemd/system/multi-user.target.wants/fedwatt-keeper.service").is_symlink()
+    state = board.path("/var/lib/fedwatt-keeper/state")
+    assert stat.S_IMODE(state.stat().st_mode) == 0o700
+
+    succeeded(board.run(uninstall))
+    assert leftovers(board) == {"fedwatt-keeper", "user"} and state.is_dir()
+    succeeded(board.run(uninstall, "--purge"))
+    assert not leftovers(board)

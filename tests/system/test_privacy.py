@@ -227,6 +227,20 @@ def test_owners_decline_what_breaks_their_pins_and_older_agents_get_no_work(flee
     assert {row["outcome"] for row in fleet.sessions("a")} == {"accepted"}
     assert not fleet.sessions("old")
 
+    doctor = command(
+        "fedwatt-agent",
+        "doctor",
+        "--state",
+        "state-a",
+        "--max-epsilon",
+        2.5,
+        "--broker",
+        fleet.url,
+        "--id",
+        "x",
+        cwd=fleet.folder,
+    )
+    assert "epsilon 2 of 2.5 is spent" in doctor.stdout
     frugal.kill()
     frugal.wait()
     fleet.agent("a", "--max-epsilon", 2.5)

@@ -1,15 +1,19 @@
 import contextlib
 import json
+from dataclasses import replace
+from typing import get_args
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwatt_wire import envelope, planning
+from fedwatt_wire import envelope, keepers, planning
 from fedwatt_wire import messages as m
+from fedwatt_wire.privacy import Masking, Mechanism, Terms, Ticket
 from fedwatt_wire.schema import SchemaError
 from tests.support.samples import BLOB, DEVICE, assign
 
+TERMS = Terms(0.5, Mechanism(7, 300, 12, 20, (0.9,), (0.5,)), Masking((f"k:{BLOB.sha256}",), 3, 100, 2**20))
 SAMPLES = [
     m.Call("run"),
     m.Hello(DEVICE, "run", "s-1"),
@@ -18,6 +22,11 @@ SAMPLES = [
     m.Offer("s-1", BLOB, 10, 2, 0.5),
     m.Release("s-1", "rejected", "wrong size"),
     m.Log("run", "s-1", DEVICE, m.Usage(compute_s=1.5, steps=3), "completed"),
+    replace(assign(), privacy=TERMS),
+    m.Stale("s-1", 2),
+    m.Offer("s-1", BLOB, ticket=Ticket(("QUJD",), "QQ==", "Qg==")),
+    keepers.Query(BLOB),
+    keepers.Response(BLOB.sha256, BLOB, DEVICE, 0.5, 0.25),
     m.Receipt("s-1"),
     m.Want(BLOB.sha256, (0, 5)),
     m.Claim("abc", True),
@@ -35,6 +44,10 @@ JSON = st.recursive(
 @pytest.mark.parametrize("message", [*SAMPLES, m.Chunk(BLOB.sha256, 3, bytes(m.CHUNK_BYTES))], ids=type)
 def test_a_message_survives_the_round_trip(message):
     assert envelope.decode(*envelope.encode(message)) == message
+
+
+def test_each_message_has_a_kind_of_its_own():
+    assert len(envelope.KINDS) == len(get_args(envelope.Message))
 
 
 @given(st.sampled_from(SAMPLES), st.data())

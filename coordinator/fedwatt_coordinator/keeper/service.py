@@ -11,7 +11,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.files import blob_of, lock_folder
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Answer, Ask, Request
+from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Response, Query, Request
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.messages import Blob, Chunk, Device, Want
 from fedwatt_wire.schema import SchemaError, as_text, from_json
@@ -31,7 +31,7 @@ class KeeperService:
         self._link = Link(broker, topics, f"{topics.fleet}.{keeper.name}", keeper.name)
         self._request_path, self._reply_path = folder.path / "request.json", folder.path / "reply.bin"
         self._inbound: Inbound | None = None
-        self._answer: Answer | None = None  # to the last request
+        self._answer: Response | None = None  # to the last request
         self._outbound = Outbound()
 
     def stop(self) -> None:
@@ -67,11 +67,11 @@ class KeeperService:
         match event:
             case Connected():
                 log.info("the keeper %s is connected to %s", self._keeper.address, self._broker)
-            case Received(message=Ask(request)) if answer and answer.request == request.sha256:
+            case Received(message=Query(request)) if answer and answer.request == request.sha256:
                 self._link.send(name, answer)
-            case Received(message=Ask(request)) if self._inbound and self._inbound.blob == request:
+            case Received(message=Query(request)) if self._inbound and self._inbound.blob == request:
                 self._inbound.hurry()
-            case Received(message=Ask(request)) if request.size_bytes <= MAX_REQUEST_BYTES:
+            case Received(message=Query(request)) if request.size_bytes <= MAX_REQUEST_BYTES:
                 self._inbound, self._answer = Inbound(request, self._request_path), None
                 self._outbound.forget(name)
             case Received(message=Chunk() as chunk) if self._inbound:
@@ -92,7 +92,7 @@ class KeeperService:
         while self._outbound and self._link.has_room():
             self._link.send(name, self._outbound.pop()[1])
 
-    def _work(self, blob: Blob) -> Answer:
+    def _work(self, blob: Blob) -> Response:
         """Work on the downloaded request, write the reply's file, and return the message that announces it."""
         start_s, start_cpu_s, reply, refusal = time.monotonic(), time.process_time(), b"", ""
         try:
@@ -108,4 +108,4 @@ class KeeperService:
             log.error("%s", str(error) or "the request needs more memory than is free")
         self._reply_path.write_bytes(reply)
         times_s = time.monotonic() - start_s, time.process_time() - start_cpu_s
-        return Answer(blob.sha256, blob_of(reply), self._device, *times_s, refusal)
+        return Response(blob.sha256, blob_of(reply), self._device, *times_s, refusal)

@@ -15,7 +15,7 @@ from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.files import blob_of
-from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Answer, Ask, Request
+from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Response, Query, Request
 from fedwatt_wire.messages import Chunk, Want
 from fedwatt_wire.privacy import keeper_name
 from fedwatt_wire.schema import to_json
@@ -30,7 +30,7 @@ class _Call:
     """One request to one keeper. `reply` is the download of what its `answer` announced."""
 
     seen: ObservedUsage
-    answer: Answer | None = None
+    answer: Response | None = None
     reply: Inbound | None = None
     is_done: bool = False
 
@@ -81,7 +81,7 @@ class RemoteKeepers:
         match message:
             case Want() if message.sha256 == self._blob.sha256:
                 self._outbound.add(name, message, self._blob, self._path)
-            case Answer() if message.request == self._blob.sha256:
+            case Response() if message.request == self._blob.sha256:
                 self._on_answer(name, call, message)
             case Chunk() if call.reply:
                 call.seen.saw_upload(len(message.data), now_s)
@@ -97,7 +97,7 @@ class RemoteKeepers:
         now_s, waiting = self._now_s(), {name: call for name, call in self._calls.items() if not call.is_done}
         if waiting and now_s >= self._repeat_s:
             self._repeat_s = now_s + ASK_EVERY_S
-            yield from ((name, Ask(self._blob)) for name in waiting)
+            yield from ((name, Query(self._blob)) for name in waiting)
         for name, call in waiting.items():
             if call.reply and (want := call.reply.want(now_s)):
                 yield name, want
@@ -106,7 +106,7 @@ class RemoteKeepers:
             self._calls[name].seen.saw_download(len(chunk.data), now_s)
             yield name, chunk
 
-    def _on_answer(self, name: str, call: _Call, answer: Answer) -> None:
+    def _on_answer(self, name: str, call: _Call, answer: Response) -> None:
         if not answer.refusal and answer.reply.size_bytes not in self._reply_bytes:
             answer = replace(answer, refusal="its reply has the wrong size")
         if call.reply and call.reply.blob == answer.reply:
@@ -116,7 +116,7 @@ class RemoteKeepers:
             call.seen.moved_s = self._now_s()  # its work is no part of the transfer
         call.answer = answer
 
-    def _record(self, name: str, call: _Call, answer: Answer) -> None:
+    def _record(self, name: str, call: _Call, answer: Response) -> None:
         """Enter a keeper's work in the ledger, with the transfers as they were seen here."""
         transfers = call.seen.transfers()
         usage = replace(transfers, compute_s=answer.compute_s, cpu_s=answer.cpu_s)

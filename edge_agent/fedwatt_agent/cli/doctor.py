@@ -21,6 +21,8 @@ from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.eligibility import termux
 from fedwatt_agent.eligibility.conditions import ConditionMonitor
 from fedwatt_agent.planning.availability import parse_hours
+from fedwatt_agent.privacy.account import Account
+from fedwatt_agent.privacy.demands import can_mask
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.preflight import require_safe_import
 from fedwatt_agent.runtimes.selection import RuntimeSelection
@@ -115,6 +117,16 @@ def _disk(options: Options, data: Path | None) -> Iterator[Check]:
     if free_bytes < MIN_FREE_BYTES:
         raise FedwattError(f"{nearest}: only {free_bytes / 1e6:.0f} MB are free; free some, or choose another --state")
     yield Check("disk", "ok", f"{free_bytes / 1e6:,.0f} MB free in {nearest}; a model may take {options.max_disk_mb:,}")
+
+
+def _privacy(options: Options, data: Path | None) -> Iterator[Check]:
+    """Show the epsilon that the device has spent, and whether it can mask its updates."""
+    demands, (_, topics, name) = options.demands(), options.access.device_route(options.identity, options.name)
+    account = Account(options.state_folder(topics.fleet, name, data))
+    limit = "" if demands.max_epsilon is None else f" of {demands.max_epsilon:g}"
+    spent = f"epsilon {account.epsilon:.3g}{limit} is spent; runs with differential privacy so far: {len(account.runs)}"
+    masking = "it can mask its updates" if can_mask() else "to mask its updates, it needs fedwatt[privacy]"
+    yield Check("privacy", "ok", f"{spent}; {masking}")
 
 
 def _memory(options: Options) -> Iterator[Check]:
@@ -277,6 +289,7 @@ def examine(options: Options, data: Path | None) -> Iterator[Check]:
         "transforms": _transforms(options),
         "disk": _disk(options, data),
         "memory": _memory(options),
+        "privacy": _privacy(options, data),
         "power": _power(options),
         "rails": _rails(options),
         "conditions": _conditions(options),

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Installs or upgrades a mask keeper as a systemd service, and prints its address.
+source "$(dirname "$0")/layout.sh"
+
+usage="usage: $0 --code CODE
+CODE is from 'fedwatt enroll NAME --code'. With no arguments, it upgrades an installed keeper."
+identity=$home/state/identity.fedwatt code=""
+if [[ ${1-} == --code && ${2-} ]]; then
+    code=${*:2} # a code that was wrapped arrives as several words
+elif (($#)); then
+    die "$usage"
+fi
+need_root
+[[ $code || -f $identity ]] || die "$usage"
+check_systemd
+prepare_python
+install_fedwatt '[coordinator]'
+
+make_user "$home/state"
+install -d -m 750 -g "$user" "$home"
+install -d -m 700 -o "$user" -g "$user" "$home/state"
+cd "$home"
+if [[ $code ]]; then
+    runuser -u "$user" -- "$venv/bin/fedwatt-agent" enroll --out "$identity" --replace <<<"$code" >&2 ||
+        die "the keeper was not enrolled; mend the above and run this again"
+fi
+# This makes the key, if there is none yet.
+address=$(runuser -u "$user" -- "$venv/bin/fedwatt" keeper --state "$home/state" --identity "$identity" --show)
+install_unit "$deploy/keeper/$unit"
+if command -v systemctl >/dev/null; then systemctl --quiet enable "$unit"; fi
+if has_systemd; then
+    systemctl restart "$unit"
+    say "The keeper is running, and starts at boot. Its log: journalctl -u $unit"
+else
+    say "systemd is not running, so the keeper is installed but not started."
+fi
+say "Its address, for privacy.keepers and for owners to pin:"
+echo "$address"
