@@ -65,6 +65,7 @@ def observe(folder: Path) -> Observation:
         "local work": (local.batch_size, local.steps, None if local.steps else local.epochs or 1),
         "local optimiser": local.optimizer,
         "compression": task.compression,
+        "masking": bool(task.privacy and task.privacy.masking),
         "delivery": summary["delivery"]["sessions"] > 0,
         # Blank out the file names, so that runs on the same kind of simulated fleet count as alike.
         "fleet": replace(task.simulation, data=("any",), fit=(), centralised=False) if task.simulation else None,

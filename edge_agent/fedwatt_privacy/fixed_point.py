@@ -6,14 +6,15 @@ would reveal the low bits of single updates.
 With differential privacy, that is all. Every update has the same weight, and values are rounded towards zero so that
 the norm cannot grow.
 
-Without it, updates are weighted, so the words go on with a few *wide* values: the weight, the examples, the loss and
-the buffers, such as BatchNorm's statistics. Those have no useful bound, so each takes several words.
+Without it, updates are weighted, so the words go on with a few *wide* values: the weight, the examples, the loss, the
+update's size and the buffers, such as BatchNorm's statistics. Those have no useful bound, so each takes several words.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ WORD = np.dtype("<u4")  # as words travel
 _DIGITS, _DIGIT_BITS, _WIDE_UNIT = 5, 14, 2.0**-24
 _DIGIT_VALUES = 2.0 ** (_DIGIT_BITS * np.arange(_DIGITS))
 _MAX_WIDE = 2.0 ** (_DIGIT_BITS * _DIGITS)
-_TOTALS = 4  # the wide values before the buffers: the weight, the examples, those with a loss, and their summed loss
+_MAX_FACTOR = 2.0**40  # by which a change is multiplied, so that this fits a wide value
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Contribution:
     """What one device adds to a sum.
 
     `changes` has an array for each parameter and buffer, and `received_buffers` the buffers that it trained from.
-    `staleness` is the number of versions that it knows to have been made meanwhile.
+    `staleness` is the number of versions that it knows to have been made meanwhile. Without noise, a `scale` replaces
+    that of the terms.
     """
 
     changes: Sequence[Array]
@@ -42,19 +44,40 @@ class Contribution:
     examples: int = 0
     loss: float | None = None
     staleness: int = 0
+    scale: float | None = None
+
+
+class _Totals(NamedTuple):
+    """The wide values before the buffers. `factor` is what turned the changes into integers, and so their weight.
+
+    `size` is the `weight` times the largest change. `with_loss` is the `examples` if there is a loss, or else 0.
+    """
+
+    devices: float
+    factor: float
+    weight: float
+    size: float
+    examples: float
+    with_loss: float
+    loss_sum: float
+
+
+_TOTALS = len(_Totals._fields)
 
 
 @dataclass(frozen=True)
 class Mean:
     """What a sum gives the coordinator: the mean `delta` by parameter name, and the new `buffers`.
 
-    `examples` is the total behind it and `loss` their mean. With differential privacy, neither is known.
+    `examples` is the total behind it and `loss` their mean. `size` is the mean of each update's weight times its
+    largest change. With differential privacy, none of these is known.
     """
 
     delta: dict[str, Array]
     buffers: list[Array]
     examples: float = 0.0
     loss: float | None = None
+    size: float = 0.0
 
 
 def word_count(manifest: Manifest, terms: Terms) -> int:
@@ -74,13 +97,14 @@ def to_words(manifest: Manifest, terms: Terms, given: Contribution) -> Iterator[
         return
     # An update that would not fit its share of the sum's range counts for less. Its values are never cut.
     largest = max(float(max(block.max(), -block.min())) for block in blocks_of(parameters))
-    room = (MAX_SUM // masking.max_devices - 1) * (1 - 1e-6) / masking.scale
-    weight = min(given.examples if masking.by_examples else 1, room / largest if largest else math.inf)
-    factor = damping * weight * masking.scale
-    yield from (np.rint(block * factor).astype(np.int32) for block in blocks_of(parameters))
+    room = (MAX_SUM // masking.max_devices - 1) * (1 - 1e-6)
+    weight = given.examples if masking.by_examples else 1
+    factor = min(weight * (given.scale or masking.scale), room / largest if largest else math.inf, _MAX_FACTOR)
+    yield from (np.rint(block * (damping * factor)).astype(np.int32) for block in blocks_of(parameters))
 
     with_loss = 0 if given.loss is None else given.examples
-    wide = [np.array([weight, given.examples, with_loss, with_loss * (given.loss or 0)], float)]
+    totals = _Totals(1, factor, weight, weight * largest, given.examples, with_loss, with_loss * (given.loss or 0))
+    wide = [np.array(totals, float)]
     for tensor, change, received in zip(manifest.buffers, buffers, given.received_buffers, strict=True):
         # Stale changes to a statistic would pile up, so it is sent as its final value. A counter is sent as its change.
         value = np.add(received, change, dtype=float) if "float" in tensor.dtype else change
@@ -102,17 +126,16 @@ def to_mean(manifest: Manifest, terms: Terms, total: Array, latest_buffers: Sequ
         unit = terms.clip_norm / (terms.masking.scale * terms.masking.max_devices)
         return Mean(_by_name(manifest.parameters, total.astype(np.float32) * np.float32(unit)), [])
     wide = total[count:].reshape(-1, _DIGITS) @ _DIGIT_VALUES * _WIDE_UNIT
-    weight, examples, with_loss, loss_sum = wide[:_TOTALS].tolist()
-    if weight <= 0:
+    totals = _Totals(*wide[:_TOTALS].tolist())
+    if min(totals.devices, totals.factor, totals.weight) <= 0:
         return None
-    means, buffers = _by_name(manifest.buffers, wide[_TOTALS:] / weight), []
+    means, buffers = _by_name(manifest.buffers, wide[_TOTALS:] / totals.weight), []
     for tensor, latest in zip(manifest.buffers, latest_buffers, strict=True):
         mean = means[tensor.name] if "float" in tensor.dtype else latest + np.rint(means[tensor.name])
         buffers.append(np.asarray(np.maximum(mean, 0) if tensor.name.endswith("running_var") else mean, tensor.dtype))
-    delta = total[:count].astype(np.float32) * np.float32(1 / (terms.masking.scale * weight))
-    return Mean(
-        _by_name(manifest.parameters, delta), buffers, examples, loss_sum / with_loss if with_loss > 0 else None
-    )
+    delta = _by_name(manifest.parameters, total[:count].astype(np.float32) * np.float32(1 / totals.factor))
+    loss = totals.loss_sum / totals.with_loss if totals.with_loss > 0 else None
+    return Mean(delta, buffers, totals.examples, loss, totals.size / totals.devices)
 
 
 def _to_digits(values: Array) -> Array:

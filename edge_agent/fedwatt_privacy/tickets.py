@@ -19,6 +19,7 @@ from cryptography.x509.oid import NameOID
 from fedwatt_privacy.fixed_point import word_count
 from fedwatt_privacy.masks import SEED_BYTES
 from fedwatt_wire import FedwattError
+from fedwatt_wire.keepers import Request
 from fedwatt_wire.manifest import Manifest
 from fedwatt_wire.messages import Assign
 from fedwatt_wire.privacy import Terms, Ticket, keeper_key
@@ -51,8 +52,26 @@ class Binding:
     def of_session(cls, fleet: str, device: str, assign: Assign, shared: Manifest) -> "Binding":
         """Return the binding of a device's session. `shared` describes the tensors that it sends."""
         assert assign.privacy
-        run = fleet, assign.run, assign.manifest.sha256, assign.privacy, word_count(shared, assign.privacy)
-        return cls(*run, device, assign.session, assign.version, assign.weights.sha256)
+        return cls(
+            fleet=fleet,
+            run=assign.run,
+            manifest=assign.manifest.sha256,
+            terms=assign.privacy,
+            words=word_count(shared, assign.privacy),
+            device=device,
+            session=assign.session,
+            version=assign.version,
+            weights=assign.weights.sha256,
+        )
+
+    @classmethod
+    def of_request(
+        cls, fleet: str, request: Request, device: str, session: str, version: int, weights: str
+    ) -> "Binding":
+        """Return the binding that a session's ticket must have to count in a request."""
+        return cls(
+            fleet, request.run, request.manifest, request.terms, request.words, device, session, version, weights
+        )
 
     def digest(self) -> bytes:
         return _LABEL + hashlib.sha256(to_json(self).encode()).digest()

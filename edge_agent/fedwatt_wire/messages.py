@@ -20,7 +20,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
-from fedwatt_wire.privacy import Terms, Ticket
+from fedwatt_wire.privacy import Scale, Terms, Ticket
 from fedwatt_wire.schema import (
     Amount,
     ConflictError,
@@ -44,6 +44,7 @@ HELLO_EVERY_S = 20.0
 SNAPSHOT_EVERY_S = 3.0  # how often a device stores its running session's usage record, and repeats its offer
 MAX_TRANSFER_GAP_S = 20.0  # the time of one chunk at 50 kbit/s; a longer gap means that the transfer paused
 RADIO_TAIL_S = 0.5  # how long a radio stays powered after its last packet
+DECLINED = "declined: "  # starts the `idle` of a device whose owner rules out the current run
 MAX_CAPABILITIES, MAX_CAPABILITY_CHARS = 128, 80
 
 NAME = matching(
@@ -370,6 +371,8 @@ class Assign:
     With `final`, the session is a delivery: the run has ended, and the device keeps these weights under that tag.
 
     With `privacy`, the device protects its update as those terms say, and sends no other figure from its data.
+    `participations` is the number of versions that its updates have entered so far. `scale` replaces that of masking
+    without noise.
     """
 
     run: Name
@@ -389,6 +392,8 @@ class Assign:
     final: Name | None = None
     personal: Personalisation | None = None  # set if the task has a [personal] table
     privacy: Terms | None = None
+    participations: Count | None = None
+    scale: Scale | None = None
 
     @property
     def uses_data(self) -> bool:
@@ -396,7 +401,7 @@ class Assign:
         return not self.final or bool(self.personal and self.personal.uses_data)
 
 
-omit_if_default(Assign, "statistics", "final", "transforms", "personal", "privacy")
+omit_if_default(Assign, "statistics", "final", "transforms", "personal", "privacy", "participations", "scale")
 
 
 @dataclass(frozen=True)
@@ -426,11 +431,12 @@ omit_if_default(Offer, "personal", "ticket")
 class Stale:
     """The coordinator has made `staleness` versions since a masked session began.
 
-    A device weights its own update before it masks it, and so must be told.
+    A device weights its own update before it masks it, and so must be told. `scale` is as in `Assign`.
     """
 
     session: Name
     staleness: Count
+    scale: Scale | None = None
 
 
 @dataclass(frozen=True)

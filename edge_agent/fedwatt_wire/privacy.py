@@ -11,7 +11,7 @@ from typing import Annotated
 from fedwatt_wire.schema import Rule, SchemaError, between, matching
 
 MAX_VERSIONS = 100_000  # of a run with differential privacy
-MAX_NOISE_MULTIPLIER = 10**7  # keeps a keeper's scaled noise within 64-bit integers
+MAX_NOISE_MULTIPLIER = 10**7
 MAX_KEEPERS, MAX_BUFFERS = 8, 8
 MAX_DEVICES_IN_SUM = 10_000
 MAX_SUM = 2**29  # no honest sum of masked values exceeds this in magnitude, and three in four random words do
@@ -21,6 +21,7 @@ KEEPER = matching(
 )
 KeeperAddress = Annotated[str, KEEPER]
 ClipNorm = Annotated[float, between(1e-9, 10**9)]
+Scale = Annotated[float, Rule(f"above 0 and at most {MAX_SUM:,}", lambda scale: 0 < scale <= MAX_SUM)]
 Versions = Annotated[int, between(1, MAX_VERSIONS)]
 DevicesInSum = Annotated[int, between(2, MAX_DEVICES_IN_SUM)]
 Base64 = Annotated[str, matching("[A-Za-z0-9+/=]{0,4096}", "at most 4,096 characters of Base64")]
@@ -72,7 +73,8 @@ class Masking:
     """How updates are masked. The `keepers` unmask only a sum of `min_devices` to `max_devices` of them.
 
     With a `Mechanism`, `scale` is the integer that the clipping norm becomes. Without, it is the integer that a change
-    of 1 at a weight of 1 becomes, and an update's weight is its examples if `by_examples`, or else 1.
+    of 1 at a weight of 1 becomes, unless a session has its own. An update's weight is then its examples if
+    `by_examples`, or else 1.
     """
 
     keepers: Annotated[tuple[KeeperAddress, ...], DISTINCT_KEEPERS]
@@ -97,6 +99,9 @@ class Terms:
     def __post_init__(self) -> None:
         if self.mechanism and self.clip_norm is None:
             raise SchemaError("has a mechanism but no clip_norm")
+        # Far larger noise would have too few random bits to cover the lowest bits of the sum.
+        if self.mechanism and self.masking and self.mechanism.noise_multiplier * self.masking.scale > MAX_SUM:
+            raise SchemaError("has more noise than fits a masked sum")
 
 
 @dataclass(frozen=True)

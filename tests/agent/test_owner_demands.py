@@ -8,7 +8,7 @@ from fedwatt_agent.privacy.account import Account
 from fedwatt_agent.privacy.demands import Demands, OwnerDeclinedError
 from fedwatt_privacy.accounting import epsilon_for, mu_for
 from fedwatt_wire import FedwattError
-from fedwatt_wire.messages import Log, Offer, PersonalScores, Release, Score, Usage
+from fedwatt_wire.messages import LocalConfig, Log, Offer, Personalisation, PersonalScores, Release, Score, Usage
 from fedwatt_wire.privacy import Masking, Mechanism, Terms
 from tests.support.samples import BLOB, DEVICE, assign
 
@@ -17,8 +17,8 @@ MU = mu_for(2, 1e-5)
 NOISY = Terms(1, Mechanism(2**0.5 / MU, 20, 2, 5))  # epsilon 2
 
 
-def work(terms, version=0, run="run"):
-    return replace(assign(f"{run}-{version}", run), privacy=terms, version=version)
+def work(terms, version=0, run="run", **more):
+    return replace(assign(f"{run}-{version}", run), privacy=terms, version=version, recipe=LocalConfig(steps=5), **more)
 
 
 def masked(keepers=KEEPERS, min_devices=5):
@@ -47,12 +47,22 @@ def test_more_keepers_and_larger_sums_than_were_pinned_are_fine():
     assert Demands((KEEPERS[1].upper(),), 4).check(work(masked())) is None
 
 
+def test_training_that_would_show_the_number_of_rows_is_declined_without_any_pin():
+    by_epochs = Personalisation(fine_tuning=LocalConfig(), uses_data=True)
+    recipes = LocalConfig(epochs=1), LocalConfig(steps=5, holdout=0.6)
+    for each in (
+        *(replace(work(NOISY), recipe=recipe) for recipe in recipes),
+        work(NOISY, final="a", personal=by_epochs),
+    ):
+        with pytest.raises(OwnerDeclinedError, match="how many rows"):
+            Demands().check(each)
+
+
 def take(folder, max_epsilon, assignment):
     """Check and charge one update, in an agent that has just started."""
     account = Account(folder, max_epsilon)
     account.check(assignment)
     account.charge(assignment)
-    account.charge(assignment)  # as each request for chunks does
     return account
 
 
@@ -66,7 +76,9 @@ def test_runs_add_up_by_the_squares_of_mu_until_the_total_is_reached(tmp_path):
         assert declined.value.is_lasting
 
 
-@pytest.mark.parametrize(("versions", "is_lasting"), [([3, 7], False), ([9, 2], False), ([0, 5, 10], True)])
+@pytest.mark.parametrize(
+    ("versions", "is_lasting"), [([3, 7], False), ([9, 2], False), ([4, 4], False), ([0, 5, 10], True)]
+)
 def test_an_update_beyond_the_runs_own_limits_costs_the_run_again(tmp_path, versions, is_lasting):
     for version in versions[:-1]:
         take(tmp_path, 2, work(NOISY, version))
@@ -76,11 +88,12 @@ def test_an_update_beyond_the_runs_own_limits_costs_the_run_again(tmp_path, vers
     assert take(tmp_path, None, work(NOISY, versions[-1])).epsilon == pytest.approx(epsilon_for(2 * MU, 1e-5))
 
 
-def test_an_update_that_was_discarded_or_lost_does_not_count(tmp_path):
-    take(tmp_path, 2, work(NOISY, 0)).refund("run-0")
-    take(tmp_path, 2, work(NOISY, 1))
-    take(tmp_path, 2, replace(work(NOISY, 1), session="after-a-crash"))
-    assert take(tmp_path, 2, work(NOISY, 6)).epsilon == pytest.approx(2)
+def test_an_update_that_never_entered_a_version_is_taken_back(tmp_path):
+    for version, participations in (0, 0), (1, 0), (1, 0), (6, 1), (9, 1):
+        assert take(tmp_path, 2, work(NOISY, version, participations=participations)).epsilon == pytest.approx(2)
+    for version, participations in (15, 2), (7, 1):  # a third update, and a run that has gone back
+        with pytest.raises(OwnerDeclinedError, match="limits on participation"):
+            take(tmp_path, 2, work(NOISY, version, participations=participations))
 
 
 def test_a_damaged_account_is_not_taken_for_an_empty_one(tmp_path):

@@ -105,6 +105,13 @@ def test_keepers_enforce_the_limits_of_differential_privacy(tmp_path):
     refuses(run, "does not open", replace(run.request(6, entries(run, "ade", 5)), terms=louder))
 
 
+def test_sending_other_tensors_does_not_give_a_run_fresh_limits(tmp_path):
+    whole, part = (MaskedRun(tmp_path, model((size,)), Mechanism(1, 6, 1, 1), clip_norm=1) for size in (10, 9))
+    whole.ask(whole.request(1, entries(whole, "abc")))
+    refuses(part, "already released", part.request(1, entries(part, "abc")))
+    refuses(part, "which is the limit", part.request(2, entries(part, "abc", 1)))
+
+
 @pytest.fixture
 def noisy(tmp_path):
     return MaskedRun(tmp_path, model((40_000,)), Mechanism(3, 4, 4, 1, (0.9,), (0.6,)), clip_norm=1)

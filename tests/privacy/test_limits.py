@@ -29,7 +29,7 @@ class Harness:
 
     def restart(self):
         if self.run:
-            self.run.db.commit()
+            self.rng.choice([self.run.db.commit, self.run.db.rollback])()
             self.run.close()
         self.run, self.batch = ServedRun(self.task, self.folder), None
         if self.run.protection.plan is None:
@@ -81,7 +81,7 @@ class Harness:
         return self.rng.sample(list(self.engine.leases.values()), min(len(self.engine.leases), 1))
 
 
-@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     mode=st.sampled_from(["sync", "async"]),
     goal=st.integers(1, 3),

@@ -8,6 +8,7 @@ from fedwatt_privacy.fixed_point import Contribution, to_mean, to_words
 from fedwatt_privacy.masks import Stream
 from fedwatt_wire.manifest import Tensor
 from fedwatt_wire.privacy import MAX_SUM, Masking, Mechanism, Terms
+from fedwatt_wire.schema import SchemaError
 from tests.support.masking import MaskedRun, model
 
 KEEPERS = (f"k:{'ab' * 32}",)
@@ -71,6 +72,18 @@ def test_neither_clipping_nor_rounding_leaves_an_update_above_the_norm(seed, exp
     terms = Terms(clip_norm, Mechanism(1, 1, 1, 1), Masking(KEEPERS, 2, 2, scale))
     words = np.concatenate([*to_words(model((size,), ()), terms, Contribution(changes))])
     assert np.linalg.norm(words.astype(float)) <= scale
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_cannot_switch_clipping_off(value):
+    changes = [np.float32([value, 3]), np.float32([3, 3])]
+    clip(changes, 0.01)
+    assert not np.any(changes)
+
+
+def test_noise_too_large_to_cover_the_low_bits_of_a_sum_is_refused():
+    with pytest.raises(SchemaError, match="more noise than fits"):
+        Terms(1, Mechanism(1e7, 1, 1, 1), Masking(KEEPERS, 2, 2, MAX_SUM))
 
 
 def test_one_upload_that_does_not_match_its_ticket_shows_in_the_sum(tmp_path):

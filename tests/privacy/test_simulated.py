@@ -7,7 +7,8 @@ import pytest
 
 from fedwatt_coordinator.report.text import print_report
 from fedwatt_coordinator.sweep import load_grid, sweep
-from fedwatt_coordinator.task import Task
+from fedwatt_coordinator.task import Task, load_task
+from fedwatt_coordinator.tuning.tuner import Options, tune
 from fedwatt_privacy.accounting import epsilon_for, mu_of
 from fedwatt_wire import FedwattError
 from fedwatt_wire.privacy import Mechanism
@@ -104,6 +105,40 @@ def test_masking_alone_trains_as_without_it_and_prices_the_keepers(tmp_path, awk
     assert masked["privacy"]["keeper_cost"]["energy_j"] == pytest.approx(sum(row["energy_j"] for row in keepers))
     assert (len(keepers), masked["wasted"]["sessions"]) == (2 * 2 * 3, 0)
     assert masked["energy_j"] > plain["energy_j"] + masked["privacy"]["keeper_cost"]["energy_j"]
+
+
+@pytest.mark.parametrize("lr", [1e-4, 0.3])
+def test_masking_alone_stays_precise_whatever_the_size_of_the_updates(lab, mlp_bundle, lr):
+    keys = {"local": {"lr": lr}, "simulation": {"devices": 10, "examples_per_device": 20}}
+    steps = []
+    for privacy in {}, {"privacy": {"masking": True}}:
+        lab.simulate(**keys, **privacy, stop={"max_versions": 1})
+        first = moved(lab.run, mlp_bundle)
+        lab.simulate(**keys, **privacy, stop={"max_versions": 3})
+        steps.append(moved(lab.run, mlp_bundle) - first)
+    assert np.linalg.norm(steps[1] - steps[0]) < 0.005 * np.linalg.norm(steps[0])
+
+
+def test_a_green_schedule_does_not_leave_a_private_run_waiting(lab):
+    hours = [f"2026-01-0{1 + hour // 24}T{hour % 24:02}:00Z,{100 + 10 * (hour % 24)}" for hour in range(96)]
+    (lab.folder / "grid.csv").write_text("\n".join(["time,g_per_kwh", *hours]))
+    keys = {"schedule": {}, "carbon": {"intensity": "grid.csv"}, "simulation": {"devices": 30}}
+    for mode in "sync", "async":
+        report = lab.simulate(privacy={"epsilon": 2}, server={"mode": mode}, stop={"max_versions": 20}, **keys)
+        assert report["stop_reason"] == "max_versions = 20"
+
+
+def test_a_separation_that_the_fleet_cannot_keep_up_is_refused(lab):
+    with pytest.raises(FedwattError, match="lower it to 6 or less"):
+        lab.simulate(privacy={"epsilon": 2, "min_separation": 7}, simulation={"devices": 30}, stop={"max_versions": 20})
+
+
+def test_the_tuner_keeps_to_what_privacy_fixes(lab):
+    keys = {"stop": {"target": 0.5, "max_versions": 6}, "simulation": {"devices": 8}}
+    task = lab.task(privacy={"epsilon": 1e4, "masking": True}, **keys)
+    tune(task, lab.folder / "tuned.toml", Options(objective="carbon", max_pilots=3, threads=1))
+    tuned = load_task(lab.folder / "tuned.toml")
+    assert (tuned.stop.max_versions, tuned.compression.upload, tuned.server.concurrency) == (6, "none", None)
 
 
 def test_buffers_are_refused_unless_they_stay_on_the_devices(tmp_path, awkward_bundle):

@@ -190,7 +190,7 @@ def test_a_resumed_run_neither_spends_its_budget_twice_nor_keeps_noise_that_was_
     for name in with_data(fleet, "abcd"):
         fleet.agent(name)
     server = NOISE_ONLY["server"] | {"aggregation_goal": 1, "concurrency": 2}
-    keys = {"local": NOISE_ONLY["local"], "server": server, "privacy": {"epsilon": 2}}
+    keys = {"local": NOISE_ONLY["local"], "server": server, "privacy": {"epsilon": 2, "devices": 4}}
     fleet.task(**keys, stop={"max_versions": 8})
     coordinator = dying_coordinator(fleet, "fedwatt_coordinator.service.served_run:ServedRun._keep", 4)
     coordinator.says("Each of the 4 devices joins at most 3 of the 8 versions, at least 2 apart")
@@ -213,7 +213,7 @@ def test_a_resumed_run_neither_spends_its_budget_twice_nor_keeps_noise_that_was_
     assert (fleet.report()["stop_reason"], len(versions(fleet))) == ("the privacy budget is spent", 9)
     serve = "fedwatt", "serve", "task.toml", "--broker", fleet.url, "--out"
     assert_one_message(command(*serve, "copy", cwd=fleet.folder), "older copy")
-    fleet.task(**keys | {"privacy": {"epsilon": 9}})
+    fleet.task(**keys | {"privacy": {"epsilon": 9, "devices": 4}})
     assert_one_message(command(*serve, "run", cwd=fleet.folder), "privacy.epsilon changed")
 
 
@@ -254,3 +254,19 @@ def test_owners_decline_what_breaks_their_pins_and_older_agents_get_no_work(flee
     coordinator.ends()
     for name in expected:
         assert [(row["outcome"], row["download_bytes"]) for row in fleet.sessions(name)] == [("failed", 0)]
+
+
+def test_a_run_ends_once_the_devices_that_it_could_still_use_are_gone_and_can_go_on_later(fleet):
+    agents = [fleet.agent(name) for name in with_data(fleet, "abc")]
+    server = {"aggregation_goal": 1, "concurrency": 1, "session_timeout_s": 2}
+    fleet.task(server=server, privacy={"epsilon": 2}, stop={"max_versions": 6})
+    dying_coordinator(fleet, "fedwatt_coordinator.run.protection:Protection.make_plan", 1).ends(9)
+    for agent in agents[1:]:
+        agent.kill()
+    (coordinator := fleet.serve()).ends()
+    assert "Version 2 waits for more of the 3 devices" in coordinator.output
+    assert "too few of the devices that are online" in fleet.report()["stop_reason"]
+    assert fleet.report()["delivery"]["devices"] == 1
+    fleet.agent("b")
+    fleet.serve().ends()
+    assert fleet.report()["stop_reason"] == "max_versions = 6"

@@ -19,6 +19,7 @@ SMALLEST_DEVICE = {"threads": 1, "power": POWER}
 SAMPLES = {
     "hello": m.Hello(DEVICE, "run", "s-1"),
     "assign": assign(),
+    "stale": m.Stale("s-1", 2),
     "offer": m.Offer("s-1", BLOB, 10, 2, 0.5, score=m.Score(3, 2, 0.5)),
     "log": m.Log("run", "s-1", DEVICE, m.Usage(), "completed"),
     "place": planning.Place("p", 3, "a", ("b",), 2, 40, 0, False, 10, 600),

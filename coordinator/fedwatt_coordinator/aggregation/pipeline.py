@@ -24,10 +24,9 @@ from fedwatt_coordinator.algorithms.afresh import Watch, results_of
 from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
 from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.algorithms.records import Tensors
-from fedwatt_privacy.fixed_point import to_mean
+from fedwatt_privacy.fixed_point import Mean
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array, Tensor
-from fedwatt_wire.privacy import Terms
 
 ReadChanges = Callable[[str], Iterable[Array]]  # gives a session's change to each parameter and buffer, in order
 
@@ -69,13 +68,13 @@ class Pipeline:
         self._is_done = True
         return Step(weights, updates, self._rejected)
 
-    def run_unmasked(self, total: Array, terms: Terms) -> Step:
-        """Make the version from the unmasked `total` of the updates' words. Only the server optimiser is left to run.
+    def run_unmasked(self, mean: Mean | None) -> Step:
+        """Make the version from the updates' unmasked `mean`. Only the server optimiser is left to run.
 
-        A corrupt total leaves the weights as they are. It still makes a version, as the keepers have counted it.
+        None stands for a corrupt sum, which leaves the weights as they are. It still makes a version, as the keepers
+        have counted it.
         """
         latest, updates = self._model.shared[len(self._manifest.parameters) :], self._updates
-        mean = to_mean(self._manifest, terms, total, latest)
         if mean is None:
             note = "its version's sum was corrupt and left out, by the fault of some device or keeper"
             return Step(self._model.weights, [replace(update, intervention=note) for update in updates], [])

@@ -10,7 +10,7 @@ from fedwatt_coordinator.report.grids import place_name
 from fedwatt_coordinator.service.roster import OFFLINE, READY, REVOKED
 from fedwatt_wire.manifest import Array
 
-TRAINING, LOST, SIMULATED = "training", "lost in mid-session", "simulated"
+TRAINING, LOST, SIMULATED, KEEPER = "training", "lost in mid-session", "simulated", "keeper"
 LABEL_COLUMNS = ("state", "model", "place", "runtime")
 
 
@@ -59,7 +59,7 @@ def devices_of(ledger: Ledger, labels: Numbering, *, is_served: bool, ended_unix
     }
     columns |= _descriptions(ledger, labels, device)
 
-    ready, training, lost, *away = labels.of([READY, TRAINING, LOST, OFFLINE, REVOKED, SIMULATED])
+    ready, training, lost, *away = labels.of([READY, TRAINING, LOST, OFFLINE, REVOKED, SIMULATED, KEEPER])
     state, is_away = columns["state"], np.isin(columns["state"], away)
     if is_served:
         is_in_session = total(ledger.flag("is_open")) > 0
@@ -87,10 +87,12 @@ def _descriptions(ledger: Ledger, labels: Numbering, device: Array) -> dict[str,
         return np.array(labels.of([*texts, if_none]))[indices]  # so the index -1 gives `if_none`
 
     kinds, presences = ledger.kinds, ledger.presences
+    keepers = device[np.array([kind.outcome == "unmasked" for kind in kinds], bool).take(ledger.sessions["kind"])]
+    stated_state = pick([each.state for each in presences], ledger.presence, SIMULATED)
     stated_model = pick([each.model for each in presences], ledger.presence)
     stated_place = pick([place_name(each.country, None) for each in presences], ledger.presence)
     return {
-        "state": pick([each.state for each in presences], ledger.presence, SIMULATED),
+        "state": np.where(np.isin(np.arange(len(latest)), keepers), labels.of([KEEPER])[0], stated_state),
         "model": np.where(latest < 0, stated_model, pick([kind.model or "" for kind in kinds], latest)),
         "place": np.where(latest < 0, stated_place, pick([place_name(k.country, k.zone) for k in kinds], latest)),
         "runtime": pick([kind.runtime or "" for kind in kinds], trained),

@@ -5,7 +5,7 @@ commits the others. Nothing is sent before that, so the same request always gets
 """
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
@@ -59,8 +59,9 @@ class KeeperFolder:
 
     def reply(self, keeper: Keeper, request: Request) -> bytes:
         """Return the keeper's reply to a request, after storing what that commits it to. May raise `RefusedError`."""
-        # Tickets are bound to these fields too, so a coordinator gains nothing by changing one to get a new subfolder.
-        folder = self._runs / _sha256([keeper.fleet, replace(request, step="check", version=0, entries=())])
+        # A device's account tells runs apart by the same fields. So to get fresh limits here, a coordinator has to make
+        # devices pay for another run.
+        folder = self._runs / _sha256([keeper.fleet, request.run, request.manifest, request.terms])
         stored = self._read(folder / RELEASES_FILE)
         if request.step == "check":
             return to_json(keeper.check(request, stored.releases)).encode()

@@ -72,7 +72,7 @@ class Keeper:
             if request.version != releases.version + 1:  # the buffers would bring participations closer than they are
                 noise.buffers[:] = 0
             # The updates' sum is a whole number, so rounding the noise is only post-processing.
-            total -= np.rint(np.fmod(noise.draw() * masking.scale, 2**32)).astype(np.int64).astype(np.uint32)
+            total -= np.rint(noise.draw() * masking.scale).astype(np.int64).astype(np.uint32)
         releases.participations.add((entry.device for entry in request.entries), request.version)
         releases.version = request.version
         return total
@@ -122,8 +122,7 @@ class Keeper:
             raise TicketError("its ticket was used before, or is out of order")
         if obstacle := past.obstacle(entry.device, request.version, request.terms.mechanism):
             raise TicketError(obstacle)
-        run = self.fleet, request.run, request.manifest, request.terms, request.words
-        binding = Binding(*run, entry.device, entry.session, entry.version, entry.weights)
+        binding = Binding.of_request(self.fleet, request, entry.device, entry.session, entry.version, entry.weights)
         names = {("device", entry.device)}
         if self.authority:
             names.add(("certificate", signer_of(entry.ticket, binding, self.authority)))

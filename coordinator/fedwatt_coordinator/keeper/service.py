@@ -11,7 +11,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.files import blob_of, lock_folder
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Response, Query, Request
+from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Query, Request, Response
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.messages import Blob, Chunk, Device, Want
 from fedwatt_wire.schema import SchemaError, as_text, from_json
@@ -67,7 +67,7 @@ class KeeperService:
         match event:
             case Connected():
                 log.info("the keeper %s is connected to %s", self._keeper.address, self._broker)
-            case Received(message=Query(request)) if answer and answer.request == request.sha256:
+            case Received(message=Query(request)) if answer and answer.request == request.sha256 and not answer.refusal:
                 self._link.send(name, answer)
             case Received(message=Query(request)) if self._inbound and self._inbound.blob == request:
                 self._inbound.hurry()

@@ -11,6 +11,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from fedwatt_agent.planning.timetable import session_watts
+from fedwatt_coordinator.privacy.planning import wanted_goal
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.task.settings import Schedule, Task
@@ -38,7 +39,7 @@ def day_goals(
     default_cap = max(server.max_concurrent, math.ceil(fleet_size * schedule.window_hours / DEFAULT_SPREAD_HOURS))
     cap = schedule.max_devices or default_cap
     # `cap` is the most devices that should train in one slot, and `quorum` the fewest that can make a round.
-    quorum = schedule.min_devices or min(server.round_size, fleet_size, cap)
+    quorum = schedule.min_devices or min(wanted_goal(task) if task.privacy else server.round_size, fleet_size, cap)
     intensities, lacking = {}, []
     for location in dict.fromkeys(map(Location.of, devices)):
         values = [prices.value_at(location, start_unix_s + SLOT_S * (slot + 0.5)) for slot in range(SLOTS)]

@@ -4,6 +4,7 @@ import math
 
 from fedwatt_coordinator.algorithms.builtin.fedavgm import FedAvgM
 from fedwatt_coordinator.privacy.plan import Plan
+from fedwatt_coordinator.privacy.scaling import first_scale
 from fedwatt_coordinator.task.privacy import Privacy
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_privacy.accounting import DEFAULT_DELTA, coefficients, mu_for, sensitivity
@@ -17,9 +18,6 @@ DEFAULT_CLIP_NORM = 0.01
 # The L2 distance that training is assumed to move the weights, from which the server's rate follows.
 DISTANCE = 10.0
 _NOISE_DEVIATIONS = 10  # a sum has room for this many deviations of its noise
-# Without noise, a sum has room for every device to change a value by `_USUAL_RANGE` at its full weight, if that still
-# leaves `_MIN_SCALE` integers to a change of 1.
-_USUAL_RANGE, _MIN_SCALE = 8, 2**12
 
 
 def check_model(privacy: Privacy, shared: Manifest) -> None:
@@ -43,6 +41,13 @@ def devices_to_start(task: Task) -> int:
     return max(task.server.aggregation_goal or 0, least)
 
 
+def wanted_goal(task: Task) -> int:
+    """Return the number of updates in a full version, if the fleet has that many devices."""
+    server = task.server
+    usual = server.max_concurrent if server.mode == "sync" else server.buffer_size
+    return server.aggregation_goal or max(usual, devices_to_start(task))
+
+
 def make_plan(task: Task, shared: Manifest, devices: int, keepers: tuple[str, ...] = (), available: int = 0) -> Plan:
     """Plan a task for a fleet of this many `devices`, of which at most `available` can train at once, if that is known.
 
@@ -55,10 +60,17 @@ def make_plan(task: Task, shared: Manifest, devices: int, keepers: tuple[str, ..
     goal, min_devices = _round_sizes(task, privacy, devices)
     if privacy.epsilon is None:
         by_examples = (task.server.weighting or ("examples" if task.server.mode == "sync" else "equal")) == "examples"
-        masking = Masking(keepers, min_devices, goal, _weighted_scale(task, goal, by_examples=by_examples), by_examples)
+        masking = Masking(keepers, min_devices, goal, first_scale(task, goal, by_examples=by_examples), by_examples)
         return Plan(Terms(privacy.clip_norm, None, masking), devices, goal, min_devices)
 
     delta = privacy.delta or min(DEFAULT_DELTA, 0.1 / devices)  # well below the chance of picking one given device
+    if task.schedule:  # only the devices whose windows are open can train
+        available = task.schedule.max_devices or task.server.max_concurrent
+    if (privacy.min_separation or 1) * min_devices > devices and task.stop.max_versions * min_devices > devices:
+        raise FedwattError(
+            f"privacy.min_separation = {privacy.min_separation} would soon leave fewer than {min_devices} of the "
+            f"{devices} devices for a version; lower it to {devices // min_devices} or less"
+        )
     limits = _limits(privacy, task.stop.max_versions, goal, devices, min(available or devices, devices))
     mechanism = _mechanism(privacy, *limits, mu_for(privacy.epsilon, delta))
     fresh = mechanism.noise_multiplier * math.sqrt(len(keepers) or 1)  # each keeper adds the full noise
@@ -72,20 +84,27 @@ def make_plan(task: Task, shared: Manifest, devices: int, keepers: tuple[str, ..
     noise_steps = fresh * error / goal * math.sqrt(sum(tensor.size for tensor in shared.parameters))
     # As for normalised SGD, a step is the distance over the length of a random walk, here of both steps and noise.
     step = DISTANCE / math.hypot(math.sqrt(mechanism.versions), noise_steps)
-    guarantee = privacy.epsilon, delta, noise_steps / mechanism.versions, _server_lr(task, step / clip_norm)
-    return Plan(Terms(clip_norm, mechanism, maybe_masking), devices, goal, min_devices, *guarantee)
+    return Plan(
+        terms=Terms(clip_norm, mechanism, maybe_masking),
+        devices=devices,
+        goal=goal,
+        min_devices=min_devices,
+        epsilon=privacy.epsilon,
+        delta=delta,
+        noise_ratio=noise_steps / mechanism.versions,
+        server_lr=_server_lr(task, step / clip_norm),
+    )
 
 
 def _round_sizes(task: Task, privacy: Privacy, devices: int) -> tuple[int, int]:
     """Return the number of updates in a full version, and the fewest that make one."""
-    server, needed = task.server, devices_to_start(task)
+    needed = devices_to_start(task)
     if devices < needed:
         raise FedwattError(
             f"[privacy] needs at least {needed} devices here, and the fleet has {devices}; add devices, or lower "
             "server.aggregation_goal or privacy.min_devices"
         )
-    usual = server.max_concurrent if server.mode == "sync" else server.buffer_size
-    goal = server.aggregation_goal or min(max(usual, needed), devices)
+    goal = min(wanted_goal(task), devices)
     min_devices = privacy.min_devices or max(math.ceil(goal / 2), DEFAULT_MIN_DEVICES if privacy.masking else 1)
     if min_devices > goal:
         raise FedwattError(
@@ -132,9 +151,3 @@ def _server_lr(task: Task, rate: float) -> float | None:
     if server.optimizer == "sgd":
         return rate
     return rate * (1 - (FedAvgM().momentum if server.momentum is None else server.momentum))
-
-
-def _weighted_scale(task: Task, goal: int, *, by_examples: bool) -> int:
-    """Return the integer that a change of 1 at a weight of 1 becomes, for masking without noise."""
-    max_weight = (task.local.steps or math.inf) * task.local.batch_size if by_examples else 1
-    return max(int(MAX_SUM / (goal * max_weight * _USUAL_RANGE)), _MIN_SCALE)

@@ -108,7 +108,7 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
     """Return the condition of a coordinator that is connected, and is to train."""
     phase_s, server = time.time() - now.since_unix_s, task.server
     lost, restart = _lost_devices(now), "Restart its agent" if now.lost == 1 else "Restart their agents"
-    if now.hold and now.online and not now.failures:
+    if now.hold and now.online:
         return Condition("waiting", "Waiting for privacy", now.hold)
     if now.phase == "aggregating" and phase_s > BRIEF_S:
         cause = f"The coordinator has been aggregating, scoring or running callbacks for {whole_duration(phase_s)}."
@@ -135,9 +135,8 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
             f"{counted(now.ready, 'device')} can train, and server.aggregation_goal is {needed}, so each "
             f"round waits {server.session_timeout_s:g} s for its deadline. {lost}"
         )
-        return Condition(
-            "waiting", "Too few devices", cause.strip(), "Start more agents, or lower that goal and resume."
-        )
+        remedy = "Start more agents." if task.privacy else "Start more agents, or lower that goal and resume."
+        return Condition("waiting", "Too few devices", cause.strip(), remedy)
     if now.phase == "idle" and phase_s > BRIEF_S:
         cause = (
             f"{counted(now.ready, 'device')} could train, but none has been selected for {whole_duration(phase_s)}. "

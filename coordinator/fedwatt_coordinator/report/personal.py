@@ -48,6 +48,7 @@ def compare(db: sqlite3.Connection, task: Task, version: int) -> Comparison | No
         "local": list(task.personal.local),
         "fine_tuned": task.personal.fine_tunes,
         "holdout": task.local.holdout,
+        "is_private": task.privacy is not None,
         "devices": len(scored),
         "unscored": len(rows) - len(scored),
         "diverged": len([row for row in rows if row["undone"] == "diverged"]),
@@ -119,16 +120,19 @@ def notes(comparison: Comparison | None, *, is_finished: bool) -> Iterator[str]:
     if comparison is None:
         return
     if comparison["local"]:
+        curve = "" if comparison["is_private"] else "The learning curve scores each device's own model. "
         yield (
-            "The learning curve scores each device's own model. The run's model file has the local tensors at their "
-            "initial values, and so has the model behind any 'global' figure."
+            f"{curve}The run's model file has the local tensors at their initial values, and so has the model behind "
+            "any 'global' figure."
         )
     if is_finished and not comparison["devices"] and not comparison["unscored"]:
         yield (
             "No device has made its personal model, which it does if it may train when it is sent the final model, and "
             "any stop.max_co2e_g has room."
         )
-    if unscored := comparison["unscored"]:
+    if comparison["is_private"]:
+        yield "Under [privacy], devices keep their personal models' scores to themselves."
+    elif unscored := comparison["unscored"]:
         yield (
             f"Devices that sent no personal scores: {unscored:,}. With local.holdout = {comparison['holdout']:g}, they "
             f"score or train on fewer rows than their row floor ({DEFAULT_MIN_ROWS} by default)."

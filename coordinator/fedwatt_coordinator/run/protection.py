@@ -11,9 +11,10 @@ from fedwatt_coordinator.algorithms.builtin.private_rounds import PrivateRounds
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_coordinator.privacy.planning import check_model, make_plan
+from fedwatt_coordinator.privacy.scaling import next_scale
 from fedwatt_coordinator.run.unmasking import AskKeepers, MaskedSet, Unmasker
 from fedwatt_coordinator.task.privacy import Privacy
-from fedwatt_privacy.fixed_point import word_count
+from fedwatt_privacy.fixed_point import to_mean, word_count
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.keepers import Request
 from fedwatt_wire.messages import Device, Usage
@@ -30,6 +31,7 @@ class Protection:
         rounds: The run's round policy, which enforces the limits on participation.
         plan: None until the size of the fleet is known, or a stored plan is followed.
         unmasker: None until the run has keepers to ask.
+        scale: For masking without noise, the scale that the last sum called for. Until then, that of the plan applies.
     """
 
     def __init__(self, run: "Run", settings: Privacy) -> None:
@@ -38,6 +40,7 @@ class Protection:
         self._run, self.settings, self.rounds = run, settings, run.parts.policy
         self.plan: Plan | None = None
         self.unmasker: Unmasker | None = None
+        self.scale: float | None = None
 
     def make_plan(self, devices: int, keepers: tuple[str, ...] = (), available: int = 0) -> Plan:
         """Plan for a fleet of this size, as `planning.make_plan` does, and store and follow that plan."""
@@ -88,8 +91,12 @@ class Protection:
         """Return the step that a committed set makes."""
         assert self.unmasker
         run, total = self._run, self.unmasker.unmask(masked)
+        shared, terms = run.split.shared, masked.request.terms
+        mean = to_mean(shared, terms, total, run.model.shared[len(shared.parameters) :])
+        if mean and terms.masking and not terms.mechanism:
+            self.scale = next_scale(terms.masking, self.scale or terms.masking.scale, mean.size)
         pipeline = Pipeline(run.parts, run.model, masked.updates, read=lambda _: ())
-        step: Step = run.offload(lambda: pipeline.run_unmasked(total, masked.request.terms))
+        step: Step = run.offload(lambda: pipeline.run_unmasked(mean))
         return step
 
     def add_keeper_session(self, lease: Lease, unix_s: float, device: Device, usage: Usage, refusal: str = "") -> None:

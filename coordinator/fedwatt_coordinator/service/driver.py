@@ -15,6 +15,7 @@ from dataclasses import replace
 from itertools import chain
 
 from fedwatt_common import cpu_time
+from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
 from fedwatt_coordinator.engine.timeouts import timeout_detail
@@ -201,8 +202,7 @@ class Driver:
             return
         self._tick()
         if self._private:
-            self._private.watch(is_idle=self._phase == "idle" and len(self._engine.pool) > 0)
-            self._heart.hold = self._private.hold
+            self._watch_privacy(self._private)
         if self._link.is_online and not self._heart.hold:
             self._progress.waiting(self._engine, len(self._roster.online), self.now_s())
         if self.now_s() >= self._next_save_s:
@@ -269,10 +269,20 @@ class Driver:
             run.folder.free_spool(session)
         self._progress.version(run, run.db.unlogged(sessions))
         self.dispatch(committed)
-        if run.terms and run.terms.masking:
+        if run.protection and run.protection.settings.masking:
             for lease in self._engine.leases.values():
-                self._queue(lease.device, messages.Stale(lease.session, run.latest.version - lease.version))
+                staleness = run.latest.version - lease.version
+                self._queue(lease.device, messages.Stale(lease.session, staleness, run.protection.scale))
         self._tick()
+
+    def _watch_privacy(self, private: PrivateServing) -> None:
+        """Show what a run with [privacy] waits for, and end it if that is in vain."""
+        pool = self._engine.pool
+        has_work = self._phase != "idle" or self._slow_actions or next(pool.backed_off, None)
+        private.watch(is_idle=len(pool) > 0 and not has_work)
+        self._heart.hold = private.hold
+        if private.has_waited_in_vain(self._roster.states):
+            self.dispatch(events.Interrupted(OUT_OF_DEVICES))
 
     def _give_up(self) -> None:
         """End the run in the midst of slow work: as finished if its time ran out, and otherwise to be resumed."""
@@ -469,6 +479,8 @@ class Driver:
             statistics=run.parts.device_statistics,
             personal=self._personal,
             privacy=run.terms,
+            participations=run.protection.rounds.participations_of(lease.device) if run.protection else None,
+            scale=run.protection.scale if run.protection else None,
         )
         # The device may download these files, by hash. A blob describes a file, and `run.manifest_download` and
         # `run.download` are the (blob, path) of the manifest and of the latest weights.

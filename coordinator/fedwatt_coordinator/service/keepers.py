@@ -15,7 +15,7 @@ from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.files import blob_of
-from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Response, Query, Request
+from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Query, Request, Response
 from fedwatt_wire.messages import Chunk, Want
 from fedwatt_wire.privacy import keeper_name
 from fedwatt_wire.schema import to_json

@@ -36,10 +36,13 @@ class PersonalWork:
 
     def note_usage(self, device: str, usage: Usage) -> None:
         """Base a device's estimate on the `usage` of a session in which it trained."""
-        if not (usage.batched and usage.compute_s):
+        if not ((usage.batched or usage.stepping_s) and usage.compute_s):
             return
         scoring_s, stepping_s = self._scorings * max(usage.compute_s - usage.stepping_s, 0.0), 0.0
-        if self._fine_tuning:
+        if self._fine_tuning and not usage.batched:  # under [privacy] that is withheld, so go by the task's steps
+            steps = self._fine_tuning.steps, self._run.task.local_config_for(device).steps
+            stepping_s = usage.stepping_s * (steps[0] / steps[1] if steps[0] and steps[1] else 1)
+        elif self._fine_tuning:
             rows, min_batch = max(self._rows.get(device, 0), usage.examples, 1), self._run.bundle.manifest.min_batch
             stepping_s = usage.stepping_s * planned(rows, self._fine_tuning, min_batch).batched / usage.batched
         newcomer = self._scaled(usage, scoring_s + stepping_s)

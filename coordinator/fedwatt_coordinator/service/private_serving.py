@@ -1,16 +1,19 @@
 """The steps that [privacy] adds to serving a run: counting the fleet, planning, and waiting for keepers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fedwatt_coordinator.engine.events import Committed
-from fedwatt_coordinator.privacy.planning import devices_to_start
+from fedwatt_coordinator.privacy.planning import devices_to_start, wanted_goal
 from fedwatt_coordinator.privacy.statement import announce
 from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
 from fedwatt_coordinator.service.progress import QUIET_S, log
+from fedwatt_coordinator.service.roster import READY
 from fedwatt_coordinator.service.served_run import ServedRun
+from fedwatt_wire.messages import DECLINED
 
-GATHER_S = 10.0  # the fleet counts as complete once no new device has checked in for this long
+# The fleet counts as complete once no new device has checked in for this long, or longer if it is short of the goal.
+GATHER_S, SHORT_GATHER_S = 10.0, 30.0
 
 
 class PrivateServing:
@@ -54,25 +57,42 @@ class PrivateServing:
         return committed
 
     def watch(self, *, is_idle: bool) -> None:
-        """Bring `hold` up to date, and log it when it changes. The run `is_idle` if ready devices have no work."""
+        """Bring `hold` up to date, and log it when it changes. The run `is_idle` if ready devices get no work."""
         now_s, plan, hold = self._now_s(), self._protection.plan, ""
-        self._active_s = self._active_s if is_idle else now_s
+        self._active_s = self._active_s if is_idle and not self._protection.rounds.is_paused else now_s
         if silent := self.keepers.silent:
             hold = f"Waiting for the keeper {silent[0]}; the run goes on once its `fedwatt keeper` answers."
         elif plan is None:
             hold = (
                 f"Counting the devices for [privacy], until at least {devices_to_start(self._run.task):,} have checked "
-                f"in and no more come for {GATHER_S:g} s; privacy.devices would state their number."
+                f"in and no more come for {self._gather_s:g} s; privacy.devices would state their number."
             )
         elif now_s - self._active_s > QUIET_S:
             hold = (
                 f"Version {self._run.latest.version + 1} waits for more of the {plan.devices:,} devices that it was "
                 f"planned for. It wants {plan.goal:,} updates and needs {plan.min_devices:,}, and each ready device "
-                "has given one, is backed off, or is held back by the limits on participation."
+                "has given one, or is held back by the limits on participation. To end the run here "
+                "instead, stop it, and serve it again with its latest version as stop.max_versions."
             )
         if hold and hold != self.hold:
             log.info("%s", hold)
         self.hold = hold
+
+    def has_waited_in_vain(self, states: Iterable[str]) -> bool:
+        """Return whether to end a run whose missing devices seem gone for good. `states` are those of the online ones.
+
+        It waits as long again as it had run, and at least `session_timeout_s`. It never gives up while an online device
+        is only idle, or on a fleet whose size the task states.
+        """
+        # `QUIET_S` lets a round with enough updates close first, which it does after `session_timeout_s`.
+        patience_s = max(self._run.task.server.session_timeout_s + QUIET_S, self._active_s)
+        if self._protection.settings.devices or self._now_s() - self._active_s < patience_s:
+            return False
+        return all(state == READY or state.startswith((f"idle: {DECLINED}", "lacks ")) for state in states)
+
+    @property
+    def _gather_s(self) -> float:
+        return GATHER_S if len(self._capable) >= wanted_goal(self._run.task) else SHORT_GATHER_S
 
     def _count_fleet(self) -> int:
         """Wait for the devices to check in, and return their number.
@@ -81,5 +101,5 @@ class PrivateServing:
         the limits would leave rounds that nobody may fill.
         """
         needed = devices_to_start(self._run.task)
-        self._wait_until(lambda: len(self._capable) >= needed and self._now_s() - self._grew_s >= GATHER_S)
+        self._wait_until(lambda: len(self._capable) >= needed and self._now_s() - self._grew_s >= self._gather_s)
         return len(self._capable)

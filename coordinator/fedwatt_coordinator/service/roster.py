@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import takewhile
 
 from fedwatt_coordinator.engine.pool import SILENCE_S
@@ -52,6 +53,11 @@ class Roster:
             del self._last[name]
             self._db.set_device(name, device, state, time.time() - silent_s)
             self._db.end_presence(self._spells.pop(name), time.time() - silent_s)
+
+    @property
+    def states(self) -> Iterator[str]:
+        """The state of each online device."""
+        return (state for state, _ in self._last.values())
 
     def silent(self, now_s: float) -> dict[str, float]:
         """Return the devices that have not checked in for `SILENCE_S`, each with the seconds since it did."""

@@ -14,6 +14,7 @@ import numpy as np
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_coordinator.aggregation.model import GlobalModel
 from fedwatt_coordinator.algorithms import Update, Version
+from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
 from fedwatt_coordinator.algorithms.state import load_state, save_state
 from fedwatt_coordinator.engine.stopping import CALLBACK_REASON, target_reason
 from fedwatt_coordinator.feeds.choice import service_named
@@ -190,7 +191,7 @@ class ServedRun(Run):
         if plan and self.parts.mechanism:
             state.restore_noise(self.parts.mechanism.noise, version, had_finished=self.had_finished)
         has_same_limits = (old_task.stop, old_task.carbon) == (self.task.stop, self.task.carbon)
-        was_limit = row["stop_reason"] not in (target_reason(self.task.stop), CALLBACK_REASON)
+        was_limit = row["stop_reason"] not in (target_reason(self.task.stop), CALLBACK_REASON, OUT_OF_DEVICES)
         if self.had_finished and has_same_limits and was_limit:
             self.spent_limit = row["stop_reason"]  # even if late usage records have brought the CO2e under budget
         self.folder.set_aside_checkpoints(after=self.latest.version)

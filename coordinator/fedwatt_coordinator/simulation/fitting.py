@@ -199,6 +199,11 @@ def _read_run(folder: Path, lengths_of: LengthsOf) -> tuple[list[Session], Serve
     """Return a run's timed sessions, its server's cost, and the share of its sessions that dropped out."""
     with reading(folder) as db:
         task = stored_task(db)
+        if task.privacy:
+            raise FedwattError(
+                f"{folder}: under [privacy], devices do not say how much work they did, so it cannot be fitted to; use "
+                "a run without that, or the output of `fedwatt-agent bench --json`"
+            )
         manifest = Bundle.open(folder / "bundle").manifest
         operations = step_operations(suffix_of(manifest) if manifest.prefix else manifest, task.local)
         rows = _timed_rows(db)

@@ -60,9 +60,10 @@ class SimulatedMasking:
         assert result.offer
         base, shared, lease, done = self._unmasker.base, self._run.split.shared, session.lease, result.progress
         received = list(self._run.split.shared_of(session.weights))[len(shared.parameters) :]
-        given = Contribution(result.delta, received, done.examples, done.loss, self._run.latest.version - lease.version)
-        run = DEFAULT_FLEET, base.run, base.manifest, base.terms, base.words
-        ticket, blocks = mask(shared, given, Binding(*run, lease.device, lease.session, lease.version, NO_FILE.sha256))
+        staleness = self._run.latest.version - lease.version
+        given = Contribution(result.delta, received, done.examples, done.loss, staleness, self._protection.scale)
+        binding = Binding.of_request(DEFAULT_FLEET, base, lease.device, lease.session, lease.version, NO_FILE.sha256)
+        ticket, blocks = mask(shared, given, binding)
         offer = replace(result.offer, delta=replace(NO_FILE, size_bytes=self.upload.size_bytes), ticket=ticket)
         return replace(result, offer=offer, delta=[np.concatenate(list(blocks)).view(np.int32)])
 

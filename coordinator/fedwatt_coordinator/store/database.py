@@ -427,7 +427,7 @@ class Database:
 
     def last_training_sessions(self) -> dict[str, str]:
         """Return the name of each device's last session in which, by its own log, it trained to the end."""
-        completed = f"{TRAINING_SESSIONS} AND device_outcome = 'completed' AND batched"
+        completed = f"{TRAINING_SESSIONS} AND device_outcome = 'completed' AND (batched OR stepping_s)"
         rows = self._db.execute(f"SELECT device, session FROM {completed} ORDER BY started_s")
         return {row["device"]: row["session"] for row in rows}
 

@@ -52,7 +52,8 @@ class TaskFile:
         # Unlike `task`, this has its paths just as the user wrote them.
         self._as_typed = Task(**{key: value for key, value in keys.items() if key != "sweep"})
         self.stated = {*keys, *(dotted for dotted, _ in flatten(keys))}
-        if task.local.lr_schedule != "constant":  # the limit shapes the schedule, so the tuner must leave it as it is
+        # The limit shapes a schedule of the rate, and the noise of differential privacy, so the tuner must leave it.
+        if task.local.lr_schedule != "constant" or (task.privacy and task.privacy.epsilon):
             self.stated.add("stop.max_versions")
 
     def _rebased(self, name: str, folder: Path) -> str:

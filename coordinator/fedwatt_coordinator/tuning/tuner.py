@@ -91,7 +91,9 @@ def _with_tuned(setting: Setting, values: dict[str, Any], tuned_keys: Collection
 
 def _search_space(task: Task, world: World, options: Options) -> SearchSpace:
     """Return the space to search, which starts at the allowed setting nearest to the task's own."""
-    tuned_keys = [key for key in TUNED_KEYS[options.objective] if key not in options.keep]
+    # Masked updates cannot be compressed, and the number of devices in a sum is a matter of privacy.
+    fixed = ("compression", "concurrency", "mode") if task.privacy and task.privacy.masking else ()
+    tuned_keys = [key for key in TUNED_KEYS[options.objective] if key not in (*options.keep, *fixed)]
     sizes = _batch_sizes(task, world)
     if "lr" in tuned_keys and not task.local.lr:
         raise FedwattError("local.lr is 0, so nothing is learnt; set a rate to start from")

@@ -1,10 +1,13 @@
 """The account of the privacy that a device has spent, over all runs with differential privacy.
 
-The agent works out each run's mu for itself, from the noise and the limits in its terms. A run is charged in full when
-the device first uploads to it, and the squares of the runs' mu add up.
+The agent works out each run's mu for itself, from the noise and the limits in its terms. There are three rules:
 
-An update that the run's limits do not allow is charged as if the device had joined that run once more. This also covers
-a run that is resumed from an older backup. Such charges share the run's noise, so their mu add up without squaring.
+1. A run is charged in full when the device first uploads to it, and the squares of the runs' mu add up.
+2. An update that the run's limits do not allow is charged as if the device had joined that run once more, as is right
+   for a run that is resumed from an older backup. Such charges share the run's noise, so their mu add up unsquared.
+3. An update that never entered a version is taken back, once the run's next assignment shows that.
+
+The last rule takes the coordinator's word. Pinned keepers enforce the limits whatever it says.
 """
 
 import math
@@ -24,31 +27,52 @@ _ROUNDING = 1e-9  # so that a run of exactly the owner's epsilon fits on any pro
 
 
 @dataclass(frozen=True)
-class Charge:
-    """What one run has cost: `times` its `mu`. The latest time has had `updates`, the last trained from `version`."""
+class Tally:
+    """How many `times` a run is charged. The latest time has had `updates`, the last trained from `version`."""
 
-    mu: float
     times: Count = 1
     updates: Count = 0
     version: Count = 0
 
-    def with_update(self, version: int, mechanism: Mechanism) -> "Charge":
-        """Return the charge after one more update, which was trained from `version`."""
-        if self.updates and version == self.version:  # the coordinator lost the last one, and this takes its place
-            return self
+    def with_update(self, version: int, mechanism: Mechanism) -> "Tally":
         is_allowed = self.updates < mechanism.max_participations and version >= self.version + mechanism.min_separation
         if is_allowed or not self.updates:
-            return replace(self, updates=self.updates + 1, version=version)
-        return replace(self, times=self.times + 1, updates=1, version=version)
+            return Tally(self.times, self.updates + 1, version)
+        return Tally(self.times + 1, 1, version)
+
+
+@dataclass(frozen=True)
+class Charge:
+    """One run's entry. `before` is the `tally` without the last update, whose assignment stated `participations`."""
+
+    mu: float
+    tally: Tally = Tally()
+    before: Tally = Tally()
+    participations: Count | None = None
+
+    def with_update(self, assign: Assign, mechanism: Mechanism) -> "Charge":
+        is_unchanged = assign.participations is not None and assign.participations == self.participations
+        before = self.before if is_unchanged and assign.version >= self.tally.version else self.tally
+        tally = before.with_update(assign.version, mechanism)
+        return replace(self, tally=tally, before=before, participations=assign.participations)
 
 
 @dataclass(frozen=True)
 class _Stored:
-    runs: dict[str, Charge] = field(default_factory=dict)  # by the run's name and the hash of its terms
+    runs: dict[str, Charge] = field(default_factory=dict)  # by the run's name and the hash of its model and terms
 
 
 def _epsilon(runs: dict[str, Charge]) -> float:
-    return epsilon_for(math.hypot(*(charge.times * charge.mu for charge in runs.values())), DEFAULT_DELTA)
+    return epsilon_for(math.hypot(*(charge.tally.times * charge.mu for charge in runs.values())), DEFAULT_DELTA)
+
+
+def _key(assign: Assign) -> str:
+    return f"{assign.run} {blob_of(to_json([assign.manifest.sha256, assign.privacy]).encode()).sha256}"
+
+
+def _mechanism(assign: Assign) -> Mechanism | None:
+    """Return the mechanism of a session that costs privacy, which is one that uploads an update under it."""
+    return assign.privacy.mechanism if assign.privacy and not (assign.only_scores or assign.final) else None
 
 
 class Account:
@@ -60,7 +84,6 @@ class Account:
             self.runs = from_json(self._path.read_bytes(), _Stored).runs if self._path.exists() else {}
         except SchemaError as error:
             raise FedwattError(f"{self._path}: {error}; restore it, or remove it to start a new account") from None
-        self._charged: tuple[str, dict[str, Charge]] | None = None  # the last session, and the runs without its update
 
     @property
     def epsilon(self) -> float:
@@ -69,39 +92,24 @@ class Account:
 
     def check(self, assign: Assign) -> None:
         """Raise `OwnerDeclinedError` if this session's update would take the account past the owner's limit."""
-        if self._max_epsilon is None or not (entry := self._entry(assign)):
+        if self._max_epsilon is None or (mechanism := _mechanism(assign)) is None:
             return
-        key, charge, mechanism = entry
-        epsilon = _epsilon(self.runs | {key: charge.with_update(assign.version, mechanism)})
-        if epsilon <= self._max_epsilon * (1 + _ROUNDING):
+        runs = self._with_update(assign, mechanism)
+        if (epsilon := _epsilon(runs)) <= self._max_epsilon * (1 + _ROUNDING):
             return
-        limit = f"its owner's total of {self._max_epsilon:g}"
-        if not charge.updates:
+        limit, charge = f"its owner's total of {self._max_epsilon:g}", runs[_key(assign)]
+        if charge.tally.times == charge.before.times:
             raise OwnerDeclinedError(f"this run would bring its epsilon to {epsilon:.3g}, above {limit}")
         cause = f"this update would break the run's limits on participation, and so {limit}"
-        raise OwnerDeclinedError(cause, is_lasting=charge.updates >= mechanism.max_participations)
+        raise OwnerDeclinedError(cause, is_lasting=charge.before.updates >= mechanism.max_participations)
 
     def charge(self, assign: Assign) -> None:
-        """Enter a session's update on disk, unless that is done. Call it before any of the update is sent."""
-        if (entry := self._entry(assign)) and not (self._charged and self._charged[0] == assign.session):
-            key, charge, mechanism = entry
-            without = self.runs | {key: charge}
-            self._store(self.runs | {key: charge.with_update(assign.version, mechanism)})
-            self._charged = assign.session, without
+        """Enter a session's update on disk. Call it once, before any of the update is sent."""
+        if mechanism := _mechanism(assign):
+            runs = self._with_update(assign, mechanism)
+            write_atomically(self._path, to_json(_Stored(runs), indent=1).encode(), 0o600)
+            self.runs = runs
 
-    def refund(self, session: str) -> None:
-        """Take back an update that the coordinator has discarded. The charge for its run stays."""
-        if self._charged and self._charged[0] == session:
-            self._store(self._charged[1])
-            self._charged = None
-
-    def _entry(self, assign: Assign) -> tuple[str, Charge, Mechanism] | None:
-        """Return the key, the charge so far and the mechanism of a session's run, if the session costs privacy."""
-        if not (assign.privacy and (mechanism := assign.privacy.mechanism)) or assign.only_scores:
-            return None
-        key = f"{assign.run} {blob_of(to_json([assign.manifest, assign.privacy]).encode()).sha256}"
-        return key, self.runs.get(key) or Charge(mu_of(mechanism)), mechanism
-
-    def _store(self, runs: dict[str, Charge]) -> None:
-        write_atomically(self._path, to_json(_Stored(runs), indent=1).encode(), 0o600)
-        self.runs = runs
+    def _with_update(self, assign: Assign, mechanism: Mechanism) -> dict[str, Charge]:
+        charge = self.runs.get(key := _key(assign)) or Charge(mu_of(mechanism))
+        return self.runs | {key: charge.with_update(assign, mechanism)}

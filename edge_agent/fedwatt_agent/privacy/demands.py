@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from fedwatt_agent.training.loop import TrainingError
-from fedwatt_wire.messages import Assign
+from fedwatt_wire.messages import DECLINED, Assign
 from fedwatt_wire.privacy import keeper_key
 
 FIRST_RELEASE_WITH_HPKE = 47
@@ -14,8 +14,8 @@ class OwnerDeclinedError(TrainingError):
     """A session would break what the owner has pinned. If that `is_lasting`, so would every other of its run."""
 
     def __init__(self, cause: str, *, is_lasting: bool = True) -> None:
-        super().__init__(f"declined: {cause}")
-        self.cause, self.is_lasting = cause, is_lasting
+        super().__init__(DECLINED + cause)
+        self.is_lasting = is_lasting
 
 
 def can_mask() -> bool:
@@ -39,11 +39,17 @@ class Demands:
         return bool(self.keepers or self.min_devices)
 
     def check(self, assign: Assign) -> None:
-        """Raise `OwnerDeclinedError` if the session's terms lack what is pinned. `Account` checks the epsilon."""
+        """Raise `OwnerDeclinedError` if the session's terms lack what is pinned, or its training undoes them.
+
+        `Account` checks the epsilon.
+        """
         if not assign.uses_data:
             return
         terms = assign.privacy
-        masking = terms.masking if terms else None
+        masking, fine_tuning = terms.masking if terms else None, assign.personal and assign.personal.fine_tuning
+        has_steps = assign.recipe.steps and not (fine_tuning and not fine_tuning.steps)
+        if terms and (assign.recipe.holdout or (terms.mechanism and not has_steps)):
+            raise OwnerDeclinedError("holding rows out, or training by epochs, would show how many rows it has")
         if self.max_epsilon is not None and not (terms and terms.mechanism):
             raise OwnerDeclinedError("its owner requires differential privacy, which privacy.epsilon gives")
         if self.need_masking and masking is None:

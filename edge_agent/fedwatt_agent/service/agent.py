@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
@@ -60,7 +60,8 @@ class _CurrentSession:
     computed: Usage = field(default_factory=Usage)  # the counters of training, as last read from the job
     download_bytes: int = 0
     upload_bytes: int = 0
-    staleness: int = 0  # as the coordinator last stated it
+    stale: Stale | None = None  # the coordinator's latest word on how to weight a masked update
+    is_charged: bool = False  # whether the update is in the privacy account
     delta: Blob | None = None  # the hash and size of the file to upload, once training has finished
 
 
@@ -92,11 +93,8 @@ class Agent:
             self.name, self._cache = name, Cache(state.folder / "cache", settings.max_disk_mb)
             limits, min_rows = MemoryLimits(settings.max_memory_mb, root, settings.is_embedded), settings.min_rows
             self._account = Account(state.folder, settings.demands.max_epsilon)
-            training, sender = (
-                (runtimes, min_rows, transforms, limits),
-                (settings.topics.fleet, settings.broker.identity),
-            )
-            worker = Worker(name, settings.data, self._cache, state.folder, *training, *sender)
+            worker = Worker(name, settings.data, self._cache, state.folder, runtimes, min_rows, transforms, limits)
+            worker.fleet, worker.identity = settings.topics.fleet, settings.broker.identity
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
@@ -109,9 +107,7 @@ class Agent:
         self._current: _CurrentSession | None = None
         self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
-        self._objection = (
-            ""  # why the owner's demands rule out the current run, once one of its sessions has shown that
-        )
+        self._objection = ""  # why the owner rules out the current run, once a session has shown that
         self._data_file = str(settings.data.resolve()) if isinstance(settings.data, Path) else ""
         # Whether this data has ever been trained on, also before a restart. If not, an error in it stops the agent.
         self._has_trained = bool(self._data_file) and state.recall("trained_on") == self._data_file
@@ -153,6 +149,8 @@ class Agent:
                 return
             for note in settings.description.notes:  # only now, so that a failed start prints just its error
                 log.info("%s", note)
+            if (settings.demands.min_devices or settings.demands.max_epsilon) and not settings.demands.keepers:
+                log.warning("without --keeper, --min-devices and --max-epsilon hold only if the coordinator is honest")
             if not self._has_enough_rows:
                 warning = "%s has fewer rows than --min-rows (%d), so it declines to train until it has more"
                 log.warning(warning, settings.data, settings.min_rows)
@@ -196,16 +194,11 @@ class Agent:
                 self._dispatch(session.HasModel(self._worker.models.tag()))  # its owner may have removed it
                 self._dispatch(call)
                 self._objection = ""  # this may be another run, or the same one with other terms
-            case Received(message=Stale(name, staleness)) if current and name == current.assign.session:
-                current.staleness = max(current.staleness, staleness)
+            case Received(message=Stale() as stale) if current and stale.session == current.assign.session:
+                current.stale = stale
                 if current.job:
-                    current.job.staleness = current.staleness
-            case Received(message=Release(name, verdict) as release):
-                if verdict != "received":
-                    with suppress(OSError):  # the account then errs on the safe side
-                        self._account.refund(name)
-                self._dispatch(release)
-            case Received(message=Assign() | Receipt() as message):
+                    current.job.stale = stale
+            case Received(message=Assign() | Release() | Receipt() as message):
                 self._dispatch(message)
             case Received(message=Refusal(instance, detail)):
                 if instance == self._instance:
@@ -213,10 +206,13 @@ class Agent:
                     self._is_refused = True
             case Received(message=Want() as want) if current and current.delta and want.sha256 == current.delta.sha256:
                 try:
-                    self._account.charge(current.assign)
-                    self._outbound.add(self.name, want, current.delta, self._worker.delta_path)
+                    if not current.is_charged:
+                        self._account.charge(current.assign)
                 except OSError as error:  # an update that the account does not show must not leave
                     self._fail(error)
+                else:
+                    current.is_charged = True
+                    self._outbound.add(self.name, want, current.delta, self._worker.delta_path)
             case Received():
                 self._planner.receive(event)
 
@@ -343,7 +339,7 @@ class Agent:
             case session.Train(assign) if self._current:
                 self._current.cpu_before_s, self._current.energy.phase = time.process_time(), "compute"
                 self._current.job = self._worker.submit(assign, self._link.wake)
-                self._current.job.staleness = self._current.staleness
+                self._current.job.stale = self._current.stale
             case session.Halt(record) if self._current:
                 if self._current.job:
                     self._current.job.is_cancelled = True
@@ -368,7 +364,7 @@ class Agent:
             self._last_error = str(error)
             log.error("%s", str(error) or type(error).__name__)
         if isinstance(error, OwnerDeclinedError) and error.is_lasting:
-            self._objection = as_text(error.cause)  # so that the coordinator stops asking, and shows why
+            self._objection = as_text(str(error))  # so that the coordinator stops asking, and shows why
         is_private = bool(self._current and self._current.assign.privacy)
         self._dispatch(session.Faulted(_public_detail(error, is_private=is_private)))
 

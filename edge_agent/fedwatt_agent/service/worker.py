@@ -48,7 +48,7 @@ from fedwatt_wire.files import blob_of
 from fedwatt_wire.frozen import load_frozen
 from fedwatt_wire.identity import Identity
 from fedwatt_wire.manifest import EVAL_GRAPH, Array, Manifest
-from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer
+from fedwatt_wire.messages import Assign, Blob, LocalConfig, Offer, Stale
 from fedwatt_wire.privacy import Ticket
 from fedwatt_wire.tensor_bytes import bytes_of
 from fedwatt_wire.topics import DEFAULT_FLEET
@@ -71,7 +71,7 @@ class Job(ClientSession):
     """A session on the training thread, with its tensors in the agent's state folder.
 
     The agent's thread reads `progress`, `runtime`, `stepping_s`, `prefix_rows` and `cpu_s` meanwhile, and sets
-    `is_cancelled` and `staleness`.
+    `is_cancelled` and `stale`.
 
     Under error feedback, what compression lost from a session's delta, the residual, is kept in the file
     `residual-SESSION.bin`, and a later session adds it to its own delta.
@@ -80,7 +80,8 @@ class Job(ClientSession):
     def __init__(self, worker: "Worker", assign: Assign) -> None:
         super().__init__(worker.device, assign, worker.cache.manifest(assign), worker.transforms)
         self._worker, self.result = worker, Future[Offer]()
-        self.runtime, self.is_cancelled, self.staleness = "", False, 0
+        self.runtime, self.is_cancelled = "", False
+        self.stale: Stale | None = None
         self._ticket: Ticket | None = None
         self.stepping_s = self._stepping_since_s = self.cpu_s = 0.0
         self.prefix_rows: int | None = None
@@ -226,7 +227,8 @@ class Job(ClientSession):
         worker, assign, shared, done = self._worker, self.assign, self.split.shared, self.progress
         received = self.split.shared_of(self.read_weights(writable=False)) if shared.buffers else iter(())
         buffers = list(islice(received, len(shared.parameters), None))
-        given = Contribution(list(changes), buffers, done.examples, done.loss, self.staleness)
+        stale = self.stale or Stale(assign.session, 0, assign.scale)
+        given = Contribution(list(changes), buffers, done.examples, done.loss, stale.staleness, stale.scale)
         signer = tickets.Signer.parse(worker.identity.path.read_bytes()) if worker.identity else None
         binding = tickets.Binding.of_session(worker.fleet, self.device, assign, shared)
         self._ticket, blocks = upload.mask(shared, given, binding, signer)
@@ -263,10 +265,9 @@ class Worker:
         min_rows: int,
         transforms: Mapping[str, DeviceTransform],
         limits: MemoryLimits | None = None,
-        fleet: str = DEFAULT_FLEET,
-        identity: Identity | None = None,
     ) -> None:
-        self.fleet, self.identity = fleet, identity  # with which the tickets of masked updates are made
+        self.fleet = DEFAULT_FLEET  # the tickets of masked updates are bound to this, and signed by any `identity`
+        self.identity: Identity | None = None
         self.device, self.source, self.cache, self.delta_path = device, source, cache, folder / "delta.bin"
         self.runtimes, self.min_rows, self.transforms = runtimes, min_rows, transforms
         self.models, self._row_caches = ModelStore(folder), RowCaches(cache, runtimes)

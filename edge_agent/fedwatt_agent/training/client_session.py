@@ -22,8 +22,10 @@ from itertools import chain
 
 import numpy as np
 
-from fedwatt_agent.data import Examples
+from fedwatt_agent.data import DataError, Examples
+from fedwatt_agent.data.images import PhotoChangedError
 from fedwatt_agent.runtimes import Trainer
+from fedwatt_agent.runtimes.errors import GraphError
 from fedwatt_agent.training import loop, row_floor
 from fedwatt_agent.training.divergence import has_diverged
 from fedwatt_agent.training.scoring import Evaluator
@@ -153,8 +155,8 @@ class ClientSession(ABC):
         shared = self.split.shared
         try:
             arrays = list(train())
-        except (loop.TrainingError, TransformError) as error:
-            if not terms.mechanism:
+        except (loop.TrainingError, TransformError, GraphError, DataError) as error:
+            if not terms.mechanism or isinstance(error, PhotoChangedError):  # after that, the session starts again
                 raise
             self.note_hidden_failure(error)
             self._trained_local, arrays = [], [np.zeros(tensor.shape, tensor.dtype) for tensor in shared.weights]

@@ -96,8 +96,8 @@ def train(
     """Train from `weights`, and yield after each step so that the caller can report or stop.
 
     With `saves_memory`, the last step frees the runtime's working memory, which the next session must allocate again.
-    With `hides_data`, every batch is full and every step is taken, so that their time shows neither how many rows there
-    are nor whether training diverged.
+    With `hides_data`, every batch is full and training goes on if it diverges, so that its time shows neither that nor
+    how many rows there are.
     """
     trainer.start(weights, local)
     used = np.zeros(data.size, bool)

@@ -9,6 +9,7 @@ from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_privacy.participation import Participations
 
 BUDGET_SPENT = "the privacy budget is spent"
+OUT_OF_DEVICES = "the limits on participation leave too few of the devices that are online"
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,8 @@ class PrivateRounds(RoundPolicy):
         self._participations.add(devices, self.context.version)
         self.follow(self._plan, self._participations)
 
-    @property
-    def held_back(self) -> Container[str]:
-        """The devices that the limits keep out of the next version."""
-        return self._held_back
+    def participations_of(self, device: str) -> int:
+        return self._participations.counts.get(device, 0)
 
     @property
     def is_spent(self) -> bool:
@@ -66,10 +65,11 @@ class PrivateRounds(RoundPolicy):
     def vacancies(self, round: Round, working: int, now_s: float) -> int:
         if self._plan is None or self.is_paused:
             return 0
-        concurrency = self.context.task.server.max_concurrent
+        server = self.context.task.server
         if self.buffer_size:
-            return concurrency - working
-        return max(concurrency - len(round.started), self._plan.goal - len(round.updates) - working)
+            return server.max_concurrent - working
+        over_selected = server.max_concurrent - len(round.started) if server.aggregation_goal else 0
+        return max(over_selected, self._plan.goal - len(round.updates) - working)
 
     def is_full(self, round: Round) -> bool:
         return self._plan is not None and len(round.updates) >= min(self._plan.goal, self._allowed(self._plan))

@@ -12,6 +12,7 @@ const STATE_LOOKS = new Map([
   ["training", "pill good"],
   ["ready", ""],
   ["simulated", ""],
+  ["keeper", ""],
   ["lost in mid-session", "pill problem"],
 ]);
 
