@@ -58,6 +58,11 @@ def key_in(answer):
         "fedwatt1-a: {}".format,
         'fedwatt-agent enroll "{}"'.format,
         lambda text: "\n  ".join(textwrap.wrap(text, 7)),
+        lambda text: "\n> ".join(textwrap.wrap(text, 60)),
+        lambda text: " \\\n".join(textwrap.wrap(text, 60)),
+        lambda text: "\u201c{}\u201d.".format(text.replace("-", "\u2013")),
+        lambda text: json.dumps({"codes": {"a": text}, "expires_unix_s": 1800000000}),
+        "a: {}\nEach code admits whoever uses it first. Then run `fedwatt-agent enroll CODE`.".format,
     ],
 )
 def test_a_code_may_be_pasted_in_many_ways(code, paste):
@@ -74,12 +79,17 @@ def test_an_edited_code_is_refused_or_means_the_same(code, start, length, insert
         assert text[20:40] not in str(error)
 
 
-def test_two_codes_a_newer_code_and_a_path_for_a_name_are_refused(code):
+def test_a_bad_code_is_refused_with_the_cause(code):
     text = code.text()
     causes = {
         f"a: {text}\nb: {text}": "more than one",
         text.replace("1-", "2-", 1): "upgrade",
         replace(code, name="../a").text(): "letters, digits",
+        text[9:]: "starts with fedwatt1-",
+        text[:9]: "characters are missing",
+        text[:-1]: "characters are missing",
+        f"{text[:50]}0{text[51:]}": "wrong or missing character",
+        f"{text[:50]}{text[51:]} and so on": "wrong or missing character",
     }
     for pasted, cause in causes.items():
         with pytest.raises(FedwattError, match=cause):

@@ -3,11 +3,13 @@
 import base64
 import json
 import os
+import pty
 import select
 import socket
 import ssl
 import stat
 import sys
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -209,6 +211,18 @@ def test_of_several_devices_that_use_one_code_at_once_one_is_enrolled(site):
     assert len(errors) == 3 and all("used already" in error for error in errors)
     [path] = site.path.glob("*/a.fedwatt")
     assert site.connect(Identity.load(path).tls).is_in
+
+
+def test_a_wrapped_code_may_be_pasted_at_the_prompt(site):
+    def paste(text):
+        keyboard, terminal = pty.openpty()
+        with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+            keys.write(text.encode())
+            return command("fedwatt-agent", "enroll", "--json", stdin=stdin, cwd=site.path)
+
+    lines = ["a:", *textwrap.wrap(site.code("a").text(), 72)]
+    assert "characters are missing" in paste("\n".join(lines[:-1]) + "\n\n").stderr
+    assert json.loads(paste("\n".join(lines) + "\n").stdout)["name"] == "a"
 
 
 def test_a_code_is_not_shown_to_another_fleets_broker(site):

@@ -2,11 +2,39 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from fedwatt_common.console import PATH, json_option, print_json, require_extra
 from fedwatt_wire.identity import SUFFIX, date_of
+
+if TYPE_CHECKING:
+    from fedwatt_wire.enrollment.code import Code
+
+
+def _read_code(words: tuple[str, ...]) -> "Code":
+    """Return the code in the arguments, or else on standard input. One that was wrapped is several words or lines."""
+    from fedwatt_wire.enrollment.code import MAX_TEXT_CHARS, Code, IncompleteCodeError
+
+    if words not in ((), ("-",)):
+        return Code.parse(" ".join(words))
+    if not sys.stdin.isatty():
+        return Code.parse(sys.stdin.buffer.read(MAX_TEXT_CHARS).decode(errors="replace"))
+    pasted = _ask("Code")
+    while True:
+        try:
+            return Code.parse(pasted)
+        except IncompleteCodeError:
+            if not (line := _ask("The rest of it, if any")).strip():
+                raise
+            pasted += line
+
+
+def _ask(question: str) -> str:
+    """Return a line from the terminal. Unlike `click.prompt`, this writes nothing to standard output."""
+    click.echo(f"{question}: ", nl=False, err=True)
+    return sys.stdin.buffer.readline().decode(errors="replace")
 
 
 @click.command()
@@ -22,15 +50,8 @@ def enroll(words: tuple[str, ...], out: Path | None, replaces: bool, broker: str
     """
     require_extra("privacy", ["cryptography"])
     from fedwatt_wire.enrollment import enrolling
-    from fedwatt_wire.enrollment.code import MAX_TEXT_CHARS, Code
 
-    if words not in ((), ("-",)):
-        pasted = " ".join(words)  # a code that was wrapped arrives as several words
-    elif sys.stdin.isatty():
-        pasted = click.prompt("Code", err=True)
-    else:
-        pasted = sys.stdin.buffer.read(MAX_TEXT_CHARS).decode(errors="replace")
-    code = Code.parse(pasted)
+    code = _read_code(words)
     path = out or Path(f"{code.name}{SUFFIX}")
     if path.is_dir():
         path /= f"{code.name}{SUFFIX}"

@@ -6,6 +6,7 @@ device builds the certificates again. docs/protocol.md gives the layout.
 
 import base64
 import hashlib
+import math
 import re
 import secrets
 import ssl
@@ -38,9 +39,16 @@ MAX_TEXT_CHARS = 10_000
 
 # The secret, the expiry, the authority's public key, and the two halves of its signature. Then come four lines of text.
 _FIXED = struct.Struct(f">{SECRET_BYTES}sI33s32s32s")
-_CHECKSUM = struct.Struct(">I")
+_LENGTH, _CHECKSUM = struct.Struct(">H"), struct.Struct(">I")  # before and after those, to tell a whole code
+_PREFIX = re.compile(r"fedwatt([0-9]{1,3})[-\u2010-\u2015]")  # a word processor may turn the hyphen into a dash
+_MIN_LETTERS = 100  # fewer than any code has, and more than a device's name, which may look like a prefix
+_COPY_IT = "copy all of it from `fedwatt enroll NAME --code`"
 _VALID_FROM, _VALID_UNTIL = (datetime(year, 1, 1, tzinfo=timezone.utc) for year in (2000, 2200))
 _SEQUENCE, _BIT_STRING, _ECDSA_WITH_SHA256 = 0x30, 0x03, bytes.fromhex("300a06082a8648ce3d040302")  # in DER
+
+
+class IncompleteCodeError(FedwattError):
+    """The text is too short to be a code, so more of it may follow."""
 
 
 def compressed(key: ec.EllipticCurvePublicKey) -> bytes:
@@ -61,6 +69,36 @@ def _der(tag: int, content: bytes) -> bytes:
         return bytes([tag, len(content)]) + content
     length = len(content).to_bytes(2, "big").lstrip(b"\0")
     return bytes([tag, 0x80 + len(length)]) + length + content
+
+
+def _letters_in(pasted: str) -> str:
+    """Return the letters and digits that follow the prefix of the one code in a text."""
+    _, *pieces = _PREFIX.split(re.sub(r"\s", "", pasted[:MAX_TEXT_CHARS]).lower())
+    candidates = [re.sub("[^a-z0-9]", "", piece) for piece in pieces[1::2]]
+    if not candidates:
+        raise IncompleteCodeError(f"that is not an enrolment code, which starts with fedwatt{CODE_FORMAT}-; {_COPY_IT}")
+    if len([each for each in candidates if len(each) >= _MIN_LETTERS]) > 1:
+        raise FedwattError("that is more than one code; give only this device's")
+    version, letters = max(zip(pieces[::2], candidates, strict=True), key=lambda found: len(found[1]))
+    if int(version) > CODE_FORMAT:
+        raise FedwattError(f"the code's format is newer than {CODE_FORMAT}; upgrade fedwatt")
+    return letters
+
+
+def _from_base32(letters: str) -> bytes:
+    return base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
+
+
+def _fields_in(letters: str) -> bytes:
+    """Return what lies between a code's length and its checksum. Raise ValueError if a letter is wrong."""
+    [size_bytes] = _LENGTH.unpack_from(_from_base32(letters[:8].ljust(8, "a")))
+    needed = max(math.ceil(size_bytes * 8 / 5), _MIN_LETTERS)
+    if len(letters) < needed:
+        raise IncompleteCodeError(f"that is not a whole enrolment code, as some characters are missing; {_COPY_IT}")
+    data = _from_base32(letters[:needed])
+    if data[-_CHECKSUM.size :] != _CHECKSUM.pack(zlib.crc32(data[: -_CHECKSUM.size])):
+        raise ValueError("wrong checksum")
+    return data[_LENGTH.size : -_CHECKSUM.size]
 
 
 @dataclass(frozen=True)
@@ -94,32 +132,15 @@ class Code:
 
     @classmethod
     def parse(cls, pasted: str) -> "Code":
-        """Read a code. Letter case, white space, quotes and any words before it do not matter."""
-        # Base32 has no 1 and no hyphen, so the prefix cannot occur inside a code.
-        text = re.sub(r"[\s'\"`\u200b\ufeff]", "", pasted[:MAX_TEXT_CHARS]).lower()
-        found = re.findall(r"fedwatt(\d{1,3})-([a-z2-7]{100}.*?)(?=fedwatt\d{1,3}-|$)", text)
-        if len(found) > 1:
-            raise FedwattError("that is more than one code; give only this device's")
-        damaged = FedwattError(
-            "that is not a whole enrolment code; copy all of it from `fedwatt enroll NAME --code`: "
-            f"it starts with fedwatt{CODE_FORMAT}- and has about 300 characters"
-        )
-        if not found:
-            raise damaged
-        [(version, letters)] = found
-        if int(version) > CODE_FORMAT:
-            raise FedwattError(f"the code's format is newer than {CODE_FORMAT}; upgrade fedwatt")
+        """Read a code. Letter case, white space, punctuation and the words around it do not matter."""
         try:
-            data = base64.b32decode(letters + "=" * (-len(letters) % 8), casefold=True)
-            body, checksum = data[: -_CHECKSUM.size], data[-_CHECKSUM.size :]
-            if checksum != _CHECKSUM.pack(zlib.crc32(body)):
-                raise damaged
+            body = _fields_in(_letters_in(pasted))
             secret, expires_unix_s, authority_key, r, s = _FIXED.unpack_from(body)
             name, fleet, broker, authority_name = body[_FIXED.size :].decode("ascii").split("\n")
             ec.EllipticCurvePublicKey.from_encoded_point(CURVE, authority_key)
             x509_name(authority_name)
         except (ValueError, struct.error):
-            raise damaged from None
+            raise FedwattError(f"the enrolment code has a wrong or missing character; {_COPY_IT}") from None
         check_name("the code's device name", name)  # it becomes the name of a file
         signature = int.from_bytes(r, "big"), int.from_bytes(s, "big")
         return cls(name, fleet, broker, expires_unix_s, authority_name, authority_key, secret, signature)
@@ -129,7 +150,8 @@ class Code:
         r, s = (half.to_bytes(32, "big") for half in self.signature)
         lines = "\n".join([self.name, self.fleet, self.broker, self.authority_name])
         body = _FIXED.pack(self.secret, self.expires_unix_s, self.authority_key, r, s) + lines.encode("ascii")
-        letters = base64.b32encode(body + _CHECKSUM.pack(zlib.crc32(body))).decode()
+        data = _LENGTH.pack(_LENGTH.size + len(body) + _CHECKSUM.size) + body
+        letters = base64.b32encode(data + _CHECKSUM.pack(zlib.crc32(data))).decode()
         return f"fedwatt{CODE_FORMAT}-{letters.rstrip('=').lower()}"
 
     @property
