@@ -406,11 +406,12 @@ def test_a_renewal_does_not_overwrite_another_identity(site):
 @on_both_listeners
 def test_a_revoked_device_loses_its_connections_and_every_certificate(site):
     with lasting(3600):
-        earlier = site.enroll("a")
+        code = site.code("a")
+        earlier = enrolling.enroll(code, site.path / "a.fedwatt")
     latest, other = Identity.load(earlier.path), site.enroll("b")
     assert Renewer(latest).renew()
     [by_file] = site.folder.enroll(["c"], site.path).values()
-    revoked_tls = [latest.tls, earlier.tls, renewal_tls(latest), Identity.load(by_file).tls]
+    revoked_tls = [latest.tls, earlier.tls, renewal_tls(latest), code.route().tls, Identity.load(by_file).tls]
     live = [site.connect(tls) for tls in revoked_tls[1:]]
     b, coordinator = site.connect(other.tls), site.connect(site.folder.coordinator().tls)
     assert all(client.is_in for client in live)
@@ -445,11 +446,26 @@ def test_a_broker_that_does_not_reload_is_restarted_to_revoke(site, monkeypatch)
     a = site.enroll("a")
     live = site.connect(a.tls)
     monkeypatch.setattr(supervisor.signal, "SIGHUP", supervisor.signal.SIGCONT)
-    monkeypatch.setattr("fedwatt_coordinator.fleet.eviction.RELOAD_WITHIN_S", 0.3)
     site.folder.revoke(["a"])
     assert await_broker(site.folder)
     until(lambda: live.is_out)
     assert not site.connect(a.tls).is_in
+
+
+def test_a_change_counts_as_applied_only_once_the_broker_has_reloaded(site):
+    """Mosquitto forgets a SIGHUP that comes while it reloads, which would leave a new device without access rules."""
+    [broker] = [child for child in psutil.Process().children() if child.name() == "mosquitto"]
+    broker.suspend()
+    try:
+        site.folder.enroll(["a"], site.path)
+        with ThreadPoolExecutor(1) as pool:
+            applied = pool.submit(await_broker, site.folder)
+            time.sleep(10 * supervisor.POLL_S)
+            assert not applied.done()
+            broker.resume()
+            assert applied.result() and broker.is_running()
+    finally:
+        broker.resume()
 
 
 def test_reloads_leave_a_websocket_listener_working(tmp_path, monkeypatch, caplog):
@@ -467,7 +483,7 @@ def test_reloads_leave_a_websocket_listener_working(tmp_path, monkeypatch, caplo
             client.paho.disconnect()
             time.sleep(0.3)  # the settings are freed once the broker has closed its last connection
         assert site.connect(tls).is_in
-    assert "starting it again" not in caplog.text
+    assert "Mosquitto ended" not in caplog.text
 
 
 def test_bad_options_get_one_message(tmp_path):

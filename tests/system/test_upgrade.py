@@ -254,18 +254,21 @@ def test_a_fleet_keeps_its_identities_and_revocations_and_enrols_more(old, proje
         old.operate("revoke", "lost", cwd=tmp_path)
         assert_includes(fleet.operate("status"), old.operate("status", cwd=tmp_path))
         fleet.operate("enroll", "c")
-        for seed, name in enumerate(["a", "b", "c", "lost"]):
+        code = fleet.operate("enroll", "d", "--code")["codes"]["d"]
+        for seed, name in enumerate(["a", "b", "c", "d", "lost"]):
             write_table(tmp_path / f"{name}.csv", 100, seed)
-        fleet.task(local=LOCAL, server={"concurrency": 4, "aggregation_goal": 3}, stop={"max_versions": 2})
+        fleet.task(local=LOCAL, server={"concurrency": 5, "aggregation_goal": 4}, stop={"max_versions": 2})
         coordinator = fleet.serve()
-        for name in "lost", "a":
+        coordinator.says("Mosquitto serves")
+        fleet.start("fedwatt-agent", "enroll", code).ends()
+        for name in "lost", "a", "d":
             fleet.agent(name, "--data", f"{name}.csv")
         for name in "b", "c":
             old.agent(fleet, name, "--data", f"{name}.csv")
         coordinator.ends()
         report = fleet.report()
-        assert report["sessions"]["by_outcome"] == {"accepted": 6, "delivered": 1}, "the old agents keep no model"
-        assert [row["device"] for row in report["devices"]] == ["a", "b", "c"]
+        assert report["sessions"]["by_outcome"] == {"accepted": 8, "delivered": 2}, "the old agents keep no model"
+        assert [row["device"] for row in report["devices"]] == ["a", "b", "c", "d"]
 
 
 @pytest.mark.parametrize("holdout", [0, 0.2])

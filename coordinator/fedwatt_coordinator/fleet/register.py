@@ -65,8 +65,8 @@ class Member:
 
     @property
     def users(self) -> tuple[str, ...]:
-        """The names in all of this member's certificates."""
-        return (self.user, self.renewal_user) if self.code else (self.user,)
+        """The names in all of this member's certificates, the code's included."""
+        return (self.user, self.renewal_user, self.code) if self.code else (self.user,)
 
 
 omit_if_default(Member, "code", "certificate", "expires_unix_s")

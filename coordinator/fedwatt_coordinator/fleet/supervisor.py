@@ -19,10 +19,10 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
-from fedwatt_coordinator.fleet.eviction import evict
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.mosquitto import CONFIG_FILE, CUSTOM_FOLDER
 from fedwatt_coordinator.fleet.register import Register
+from fedwatt_coordinator.fleet.reloading import await_reload, evict
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_at, is_locked, lock_folder
 from fedwatt_wire.rate_limited_log import RateLimitedLog
@@ -121,14 +121,8 @@ def _revoked_users(register: Register) -> set[str]:
     return {user for member in register.members if member.is_revoked for user in member.users}
 
 
-def _needs_restart(old: Register, new: Register) -> bool:
-    """Return whether Mosquitto cannot apply a change of the register by a reload.
-
-    A reload opens no ports, and does not change which certificates a WebSocket listener accepts.
-    """
-    if (old.hosts, old.port, old.wss_port) != (new.hosts, new.port, new.wss_port):
-        return True
-    return bool(new.wss_port) and _revoked_users(old) != _revoked_users(new)
+def _addresses(register: Register) -> object:
+    return register.hosts, register.port, register.wss_port
 
 
 class Supervisor:
@@ -195,12 +189,15 @@ class Supervisor:
             return
         sha256, old = blob_at(self._folder.register_file).sha256, self._register
         new = self._folder.configure_broker()
-        if old and _needs_restart(old, new):
+        if old and _addresses(old) != _addresses(new):  # a reload opens no ports
             self._stop_process()
         if self._process and old:
+            authority = self._folder.authority()
             self._process.send_signal(signal.SIGHUP)  # makes Mosquitto reload its files
-            if not evict(self._folder.authority(), new, _revoked_users(new) - _revoked_users(old)):
-                log.warning("Mosquitto has not cut the revoked devices off after a reload; starting it again")
+            await_reload(authority, new)
+            # In Mosquitto 2.0, a reload does not change which certificates a WebSocket listener accepts.
+            if not evict(authority, new, _revoked_users(new) - _revoked_users(old)):
+                log.info("restarting Mosquitto, as a reload has not cut the revoked devices off on every listener")
                 self._stop_process()
         if not self._process:
             try:

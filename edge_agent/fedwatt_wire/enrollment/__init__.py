@@ -11,7 +11,7 @@ asking the *registrar*, which runs beside the broker and signs for the authority
   (`enrolling.py`). The registrar ties the code to that key, so only the same request succeeds a second time.
 - The answer holds two certificates for the device's key. One lasts a year, and is for the fleet's work. The *renewal
   certificate* lasts as long as the fleet, and is only for asking for the next yearly one (`renewal.py`). So a device
-  whose certificate has expired can still prove that it has its key. Revoking a device revokes both.
+  whose certificate has expired can still prove that it has its key. Revoking a device revokes both, and its code.
 
 Only `code.py` and `enrolling.py` need the `cryptography` package.
 """

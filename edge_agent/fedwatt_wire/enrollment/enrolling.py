@@ -39,7 +39,7 @@ def enroll(code: Code, path: Path, url: str | None = None, *, replaces: bool = F
         raise
     except CertificateRefusedError:
         raise FedwattError(
-            f"the broker {broker} refused the code, which has expired; "
+            f"the broker {broker} refused the code, which has expired or was revoked; "
             f"get a new one from `fedwatt enroll {code.name} --code`"
         ) from None
     except BrokerUnreachableError as error:
