@@ -5,6 +5,7 @@ CODE is from 'fedwatt enroll NAME --code'. Instead of it, give --identity NAME.f
 With no arguments, it upgrades an installed agent and keeps its options."
 # An identity from a code is in the state folder, as that is where the agent may write its renewed certificate.
 copied_identity=$home/identity.fedwatt enrolled_identity=$home/state/identity.fedwatt
+used_code=$home/used-code.sha256
 
 # Sets `code`, `identity`, `data`, `profile` and `options`.
 parse_arguments() {
@@ -27,6 +28,7 @@ parse_arguments() {
                 ;;
             --identity | --data | --power-profile)
                 if [[ $1 == *=* ]]; then file=${1#*=}; else shift && file=${1-}; fi
+                [[ ! $file =~ fedwatt[0-9]+-[a-z2-7]{60} ]] || die "$name: that is a code; give it to --code"
                 [[ -f $file && -r $file ]] || die "$name: cannot read the file '$file'"
                 printf -v "${name##*-}" %s "$(realpath --no-symlinks -- "$file")"
                 ;;
@@ -50,9 +52,12 @@ check_options() {
 }
 
 # use_code [PREFIX COMMAND]... makes the key and the identity. If that fails, an earlier installation is left as it was.
+# A code works only once, so a second run with the same one keeps the identity that it made.
 use_code() {
     [[ $code ]] || return 0
-    local address=() word previous=""
+    local address=() word previous="" hash
+    hash=$(sha256sum <<<"${code//[[:space:]]/}")
+    [[ ! -f $enrolled_identity || ! -f $used_code || $(<"$used_code") != "$hash" ]] || return 0
     for word in "${options[@]}"; do # the agent's --broker replaces the address in the code too
         if [[ $previous == --broker ]]; then address=(--broker "$word"); fi
         if [[ $word == --broker=* ]]; then address=("$word"); fi
@@ -61,6 +66,7 @@ use_code() {
     (cd "$home" && "$@" "$venv/bin/fedwatt-agent" enroll --out "$enrolled_identity" --replace "${address[@]}" <<<"$code") ||
         die "the device was not enrolled; mend the above and run this again. Leave out --code to keep an installed identity."
     rm -f "$copied_identity"
+    echo "$hash" >"$used_code"
 }
 
 # copy_private FROM TO [OPTION OF install]... never shows half a file, and FROM may be TO.

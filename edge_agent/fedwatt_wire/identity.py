@@ -23,6 +23,7 @@ IDENTITY_FORMAT = 2
 SUFFIX = ".fedwatt"
 MAX_HEADER_BYTES = MAX_PEM_BYTES = 2**16
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----\s*", re.DOTALL)
+_CODE = re.compile(r"fedwatt\d+-[a-z2-7]{60}", re.IGNORECASE)  # the start of an enrolment code
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Identity:
     @classmethod
     def load(cls, path: Path) -> "Identity":
         """Read an identity file. If other users can read the file, also make it private."""
+        if _CODE.search(path.name):  # the error of a missing file would put the code into the log
+            raise FedwattError("that is a code, not an identity file; make the file with `fedwatt-agent enroll CODE`")
         with path.open("rb") as file:
             line, certificate = file.readline(MAX_HEADER_BYTES), _CERTIFICATE.search(file.read(MAX_PEM_BYTES))
         damaged = FedwattError(

@@ -93,7 +93,7 @@ def test_a_code_is_used_as_the_services_user_and_a_refused_one_changes_nothing(b
     succeeded(board.run(INSTALL, "--code", "wrapped", "code", "--data", "a.npz", "--", "--broker", "wss://there"))
     made = "fedwatt-agent: wrapped code --replace --broker wss://there\n"
     assert board.path(enrolled).read_text() == made and not copied.exists()
-    for again in [], ["--data", "a.npz"]:
+    for again in [], ["--data", "a.npz"], ["--code", "wrappedcode", "--data", "a.npz"]:
         succeeded(board.run(INSTALL, *again))
         assert board.service(UNIT)[1][2:4] == ["--identity", enrolled] and board.path(enrolled).read_text() == made
 
@@ -119,6 +119,7 @@ def test_doctor_runs_while_the_service_is_stopped(board):
         (["--identity", "a.npz", "--data", "a.fedwatt"], "not an identity"),
         (["--data", "a.npz"], "usage"),
         (["--data", "a.npz", "--code"], "--code needs"),
+        (["--identity", f"fedwatt1-{'a' * 300}", "--data", "a.npz"], "give it to --code"),
         (["--code=x", *FILES], "either --code or --identity"),
         ([*FILES, "--country", "FR"], "go after --"),
         ([*FILES, "--", "--state", "/srv"], "leave out --state"),

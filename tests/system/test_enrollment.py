@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import signal
 import socket
 import ssl
 import stat
@@ -24,7 +25,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 import fedwatt
-from fedwatt_coordinator.fleet import admission, supervisor
+from fedwatt_coordinator.fleet import admission, reloading, supervisor
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.registrar import MAX_REQUESTS_PER_S, Registrar
 from fedwatt_coordinator.fleet.supervisor import Supervisor, await_broker, find_mosquitto
@@ -69,6 +70,10 @@ class Site:
 
     def enroll(self, name):
         return enrolling.enroll(self.code(name), self.path / f"{name}.fedwatt")
+
+    def broker_process(self):
+        [broker] = [child for child in psutil.Process().children() if child.name() == "mosquitto"]
+        return broker
 
     def connect(self, tls):
         self.clients.append(Client(self.url, tls))
@@ -194,13 +199,13 @@ def test_codes_that_are_used_expired_withdrawn_or_altered_are_refused(site, monk
     assert "withdrawn" in refusal(withdrawn)
     until(lambda: time.time() > expired.expires_unix_s)
     assert "this code expired on" in refusal(expired)
-    assert not list((site.path / "again").iterdir())
 
     assert "refused the code" in refusal(replace(expired, expires_unix_s=expired.expires_unix_s + 3600))
     assert "refused the code" in refusal(replace(site.code("c"), secret=bytes(16)))
     monkeypatch.setattr(codes, "GRACE_S", -60)
     assert "has expired" in refusal(site.code("d", valid_hours=1e-9))
     assert list(site.folder.register().enrolled) == ["a"]
+    assert not list((site.path / "again").iterdir())
 
 
 def test_of_several_devices_that_use_one_code_at_once_one_is_enrolled(site):
@@ -216,13 +221,13 @@ def test_of_several_devices_that_use_one_code_at_once_one_is_enrolled(site):
 def test_a_wrapped_code_may_be_pasted_at_the_prompt(site):
     def paste(text):
         keyboard, terminal = pty.openpty()
-        with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+        with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal, "rb") as stdin:
             keys.write(text.encode())
-            return command("fedwatt-agent", "enroll", "--json", stdin=stdin, cwd=site.path)
+            return command("fedwatt-agent", "enroll", "--out", "keys/", "--json", stdin=stdin, cwd=site.path)
 
     lines = ["a:", *textwrap.wrap(site.code("a").text(), 72)]
     assert "characters are missing" in paste("\n".join(lines[:-1]) + "\n\n").stderr
-    assert json.loads(paste("\n".join(lines) + "\n").stdout)["name"] == "a"
+    assert json.loads(paste("\n".join(lines) + "\n").stdout)["identity"] == "keys/a.fedwatt"
 
 
 def test_a_code_is_not_shown_to_another_fleets_broker(site):
@@ -415,7 +420,7 @@ def test_a_revoked_device_loses_its_connections_and_every_certificate(site):
     live = [site.connect(tls) for tls in revoked_tls[1:]]
     b, coordinator = site.connect(other.tls), site.connect(site.folder.coordinator().tls)
     assert all(client.is_in for client in live)
-    [broker] = [child for child in psutil.Process().children() if child.name() == "mosquitto"]
+    broker = site.broker_process()
 
     site.folder.revoke(["a", "c"])
     assert await_broker(site.folder)
@@ -442,19 +447,23 @@ def test_a_refusal_is_reported_even_if_the_broker_hangs_up_before_the_first_writ
         until(lambda: not connection.send(b"\x10"))
 
 
-def test_a_broker_that_does_not_reload_is_restarted_to_revoke(site, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "name", "value"), [(signal, "SIGHUP", signal.SIGCONT), (reloading, "EVICT_WITHIN_S", 0)]
+)
+def test_a_broker_is_restarted_to_revoke_if_a_reload_fails_or_takes_too_long(site, monkeypatch, module, name, value):
     a = site.enroll("a")
     live = site.connect(a.tls)
-    monkeypatch.setattr(supervisor.signal, "SIGHUP", supervisor.signal.SIGCONT)
+    broker = site.broker_process()
+    monkeypatch.setattr(module, name, value)
     site.folder.revoke(["a"])
-    assert await_broker(site.folder)
+    assert await_broker(site.folder) and not broker.is_running()
     until(lambda: live.is_out)
     assert not site.connect(a.tls).is_in
 
 
 def test_a_change_counts_as_applied_only_once_the_broker_has_reloaded(site):
     """Mosquitto forgets a SIGHUP that comes while it reloads, which would leave a new device without access rules."""
-    [broker] = [child for child in psutil.Process().children() if child.name() == "mosquitto"]
+    broker = site.broker_process()
     broker.suspend()
     try:
         site.folder.enroll(["a"], site.path)
@@ -493,3 +502,6 @@ def test_bad_options_get_one_message(tmp_path):
     line = command("fedwatt", "enroll", "a", "--code", cwd=tmp_path).stdout
     assert_one_message(command("fedwatt-agent", "enroll", line[:-9], cwd=tmp_path), "not a whole enrolment code")
     assert_one_message(command("fedwatt-agent", "enroll", line, "--out", "/proc/a", cwd=tmp_path), "--out")
+    mistaken = command("fedwatt-agent", "run", "--identity", line, "--data", "a.npz", cwd=tmp_path)
+    assert_one_message(mistaken, "fedwatt-agent enroll CODE")
+    assert line[20:60] not in mistaken.stderr

@@ -4,6 +4,7 @@ Both work by connecting to it. MQTT has a broker drop a client when another conn
 certificate's common name. So the server connects once under each revoked name.
 """
 
+import time
 from collections.abc import Collection
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fedwatt_wire.topics import REGISTRAR, Topics
 
 SUPERVISOR_USER = "_supervisor"
 HANDSHAKE_WITHIN_S = 15  # the MQTT library takes this limit from the keepalive
+EVICT_WITHIN_S = 10.0  # `fedwatt revoke` is waiting, and for hundreds of devices a restart is quicker
 # The authority excludes the subjects that start with a revoked common name. With this in front, one gets past.
 _EVICTOR = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, "eviction")
 
@@ -36,15 +38,17 @@ def await_reload(authority: Authority, register: Register) -> None:
 
 
 def evict(authority: Authority, register: Register, users: Collection[str]) -> bool:
-    """Disconnect these revoked common names, if every listener refuses them. Return whether that worked."""
+    """Disconnect these revoked common names, if every listener refuses them. Return whether that worked in time."""
     if not users:
         return True
+    deadline_s = time.monotonic() + EVICT_WITHIN_S
     try:
         # One file excludes them all, so one name shows whether a listener has read it.
         for over_websockets in {False, bool(register.wss_port)}:
             if _is_admitted(authority, register, x509_name(min(users)), over_websockets):
                 return False
-        return all(_is_admitted(authority, register, x509.Name([_EVICTOR, *x509_name(user)])) for user in users)
+        subjects = (x509.Name([_EVICTOR, *x509_name(user)]) for user in users)
+        return all(time.monotonic() < deadline_s and _is_admitted(authority, register, each) for each in subjects)
     except FedwattError:
         return False
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedwatt_common.console import PATH, json_option, print_json, require_extra
+from fedwatt_common.console import json_option, print_json, require_extra
 from fedwatt_wire.identity import SUFFIX, date_of
 
 if TYPE_CHECKING:
@@ -39,11 +39,11 @@ def _ask(question: str) -> str:
 
 @click.command()
 @click.argument("words", metavar="[CODE]", nargs=-1)
-@click.option("--out", type=PATH, help=f"The identity file to write. [default: NAME{SUFFIX}, by the name in the code]")
+@click.option("--out", type=click.Path(), help=f"The identity file to write, or its folder. [default: NAME{SUFFIX}]")
 @click.option("--replace", "replaces", is_flag=True, help="Overwrite that file, whatever it holds.")
 @click.option("--broker", metavar="URL", help="Where the fleet's broker is. [default: the address in the code]")
 @json_option
-def enroll(words: tuple[str, ...], out: Path | None, replaces: bool, broker: str | None, as_json: bool) -> None:
+def enroll(words: tuple[str, ...], out: str | None, replaces: bool, broker: str | None, as_json: bool) -> None:
     """Make this device's key, and join a fleet with the CODE from `fedwatt enroll NAME --code`.
 
     Without CODE it reads standard input, where other users cannot see it. The key never leaves this device.
@@ -52,8 +52,8 @@ def enroll(words: tuple[str, ...], out: Path | None, replaces: bool, broker: str
     from fedwatt_wire.enrollment import enrolling
 
     code = _read_code(words)
-    path = out or Path(f"{code.name}{SUFFIX}")
-    if path.is_dir():
+    path = Path(out or ".")
+    if path.is_dir() or (out and out.endswith("/")):
         path /= f"{code.name}{SUFFIX}"
     header = enrolling.enroll(code, path, broker, replaces=replaces).header
     assert header.renewal

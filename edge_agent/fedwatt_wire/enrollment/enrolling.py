@@ -38,12 +38,15 @@ def enroll(code: Code, path: Path, url: str | None = None, *, replaces: bool = F
         key_file.unlink(missing_ok=True)
         raise
     except CertificateRefusedError:
+        key_file.unlink(missing_ok=True)
         raise FedwattError(
             f"the broker {broker} refused the code, which has expired or was revoked; "
             f"get a new one from `fedwatt enroll {code.name} --code`"
         ) from None
     except BrokerUnreachableError as error:
-        raise BrokerUnreachableError(f"{error}. Then run this again, with the same code.") from None
+        raise BrokerUnreachableError(
+            f"{error}. Once `fedwatt serve` or `fedwatt broker` runs on the server, run this again, with the same code."
+        ) from None
     if not _certifies(grant, key, code):
         raise FedwattError(f"the answer from {broker} is not a certificate for this device's key; run this again")
     header = Header(code.name, code.fleet, str(broker), grant.authority, IDENTITY_FORMAT, grant.renewal)
