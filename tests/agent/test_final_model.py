@@ -134,7 +134,7 @@ def test_a_state_of_format_1_is_migrated_with_all_that_it_holds(tmp_path):
     with closing(State(tmp_path)) as state:
         assert (state.recall("name"), state.logs()) == ("old", [log])
     with closing(sqlite3.connect(tmp_path / "agent.db")) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert db.execute("PRAGMA user_version").fetchone() == (3,)
 
 
 def test_a_delivery_ignores_every_condition_but_a_metered_network():

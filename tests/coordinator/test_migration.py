@@ -1,8 +1,10 @@
-"""A run of format 2 is read as it is, and resumes as format 3. tests/system/test_upgrade.py covers format 1."""
+"""A run of format 2 or 3 is read as it is, and resumes as format 4. tests/system/test_upgrade.py covers format 1."""
 
 import re
 import sqlite3
 from contextlib import closing
+
+import pytest
 
 from fedwatt_coordinator.dashboard.view import Watcher
 from fedwatt_coordinator.report import summarise
@@ -11,7 +13,8 @@ from fedwatt_coordinator.task.settings import Server, Task
 from tests.support.fleet import rows_of
 from tests.support.runs import add_version
 
-BACK_TO_FORMAT_2 = """
+BACK_TO_FORMAT_3 = "ALTER TABLE run DROP COLUMN privacy; PRAGMA user_version = 3;"
+BACK_TO_FORMAT_2 = f"""{BACK_TO_FORMAT_3}
     DROP TABLE presence; DROP TABLE heartbeat; ALTER TABLE run DROP COLUMN revision;
     ALTER TABLE sessions DROP COLUMN zone; ALTER TABLE sessions DROP COLUMN intensity_source; PRAGMA user_version = 2;
 """
@@ -21,7 +24,8 @@ LAYOUT = """
 """
 
 
-def test_a_run_of_format_2_opens_whole_and_migrates_to_the_layout_of_a_new_one(tmp_path, mlp_bundle):
+@pytest.mark.parametrize(("old", "script"), [(2, BACK_TO_FORMAT_2), (3, BACK_TO_FORMAT_3)], ids=["2", "3"])
+def test_an_older_run_opens_whole_and_migrates_to_the_layout_of_a_new_one(tmp_path, mlp_bundle, old, script):
     task = Task(str(mlp_bundle.folder), server=Server(optimizer="adam"))
     with closing(ServedRun(task, tmp_path)) as run:
         add_version(run)
@@ -31,13 +35,13 @@ def test_a_run_of_format_2_opens_whole_and_migrates_to_the_layout_of_a_new_one(t
         db.create_function("without_comments", 1, lambda sql: sql and re.sub("--.*", "", sql))
         db.executescript("PRAGMA writable_schema = ON; UPDATE sqlite_master SET sql = without_comments(sql)")
     with closing(sqlite3.connect(tmp_path / "run.db")) as db:
-        db.executescript(BACK_TO_FORMAT_2)
+        db.executescript(script)
 
     assert summarise(tmp_path) == report
     assert Watcher(tmp_path).view().summary["sessions"] == report["sessions"]
-    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": 2}]
+    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": old}]
     with closing(ServedRun(task, tmp_path)) as run:
         add_version(run)
-    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": 3}]
+    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": 4}]
     assert rows_of(tmp_path, LAYOUT) == layout
     assert summarise(tmp_path)["curve"][:-1] == report["curve"]

@@ -121,7 +121,11 @@ def _disk(options: Options, data: Path | None) -> Iterator[Check]:
 
 def _privacy(options: Options, data: Path | None) -> Iterator[Check]:
     """Show the epsilon that the device has spent, and whether it can mask its updates."""
-    demands, (_, topics, name) = options.demands(), options.access.device_route(options.identity, options.name)
+    demands = options.demands()
+    try:
+        _, topics, name = options.access.device_route(options.identity, options.name)
+    except (FedwattError, OSError):  # the check of the broker reports that
+        return
     account = Account(options.state_folder(topics.fleet, name, data))
     limit = "" if demands.max_epsilon is None else f" of {demands.max_epsilon:g}"
     spent = f"epsilon {account.epsilon:.3g}{limit} is spent; runs with differential privacy so far: {len(account.runs)}"
