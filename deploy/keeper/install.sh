@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Installs or upgrades a mask keeper as a systemd service, and prints its address.
 source "$(dirname "$0")/layout.sh"
+source "$deploy/agent.sh" # a keeper is enrolled as an agent is
 
 usage="usage: $0 --code CODE
 CODE is from 'fedwatt enroll NAME --code'. With no arguments, it upgrades an installed keeper."
-identity=$home/state/identity.fedwatt code=""
+identity=$enrolled_identity code="" options=()
 if [[ ${1-} == --code && ${2-} ]]; then
     code=${*:2} # a code that was wrapped arrives as several words
 elif (($#)); then
@@ -20,10 +21,7 @@ make_user "$home/state"
 install -d -m 750 -g "$user" "$home"
 install -d -m 700 -o "$user" -g "$user" "$home/state"
 cd "$home"
-if [[ $code ]]; then
-    runuser -u "$user" -- "$venv/bin/fedwatt-agent" enroll --out "$identity" --replace <<<"$code" >&2 ||
-        die "the keeper was not enrolled; mend the above and run this again"
-fi
+use_code runuser -u "$user" --
 # This makes the key, if there is none yet.
 address=$(runuser -u "$user" -- "$venv/bin/fedwatt" keeper --state "$home/state" --identity "$identity" --show)
 install_unit "$deploy/keeper/$unit"
