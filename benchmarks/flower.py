@@ -84,11 +84,16 @@ def round_s(times_s: list[float]) -> float:
     return statistics.median(after - before for before, after in pairwise(times_s[WARM_UP:]))
 
 
-def run_flower(folder: Path, devices: int) -> tuple[float, float]:
-    python, address = folder / "venv/bin/python", f"127.0.0.1:{free_port()}"
-    if not python.exists():
+def install_flower(folder: Path) -> Path:
+    """Install Flower into an environment of its own, once, and return its Python."""
+    if not (python := folder / "venv/bin/python").exists():
         subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
         subprocess.run([python, "-m", "pip", "install", "-q", FLOWER], check=True)
+    return python
+
+
+def run_flower(folder: Path, devices: int) -> tuple[float, float]:
+    python, address = install_flower(folder), f"127.0.0.1:{free_port()}"
     np.savez(folder / "weights.npz", *Bundle.open(folder / "bundle").initial_weights())
     with ExitStack() as stack:
 

@@ -27,7 +27,8 @@ from fedwatt_wire.privacy import Terms
 Jitter = tuple[float, float, float, float]
 DEFAULT_MEMORY_BYTES = 500e6
 # Quantising a value, or adding one mask to it, takes as long as this many operations of a training step.
-MASK_OPERATIONS = 50
+# benchmarks/masking.py measures it.
+MASK_OPERATIONS = 60
 STEADY: Jitter = (1.0, 1.0, 1.0, 0.0)  # a session that is exactly the mean
 
 

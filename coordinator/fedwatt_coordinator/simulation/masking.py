@@ -27,7 +27,7 @@ from fedwatt_wire.topics import DEFAULT_FLEET
 
 DEFAULT_KEEPERS = ("keeper-1", "keeper-2")
 # A keeper's CPU time for each ticket, each word of a mask and each word of noise, as benchmarks/masking.py measures.
-TICKET_S, MASK_WORD_S, NOISE_WORD_S = 3e-4, 1e-9, 3e-8
+TICKET_S, MASK_WORD_S, NOISE_WORD_S = 3.7e-4, 8.7e-10, 4.9e-8
 KEEPER_BPS = 1e9  # the assumed speed of a keeper's link
 _NO_WATTS = 1e-9  # stands for 0, which a power model does not take
 
