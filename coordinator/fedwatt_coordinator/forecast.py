@@ -64,7 +64,7 @@ def observe(folder: Path) -> Observation:
         "model": model,
         "local work": (local.batch_size, local.steps, None if local.steps else local.epochs or 1),
         "local optimiser": local.optimizer,
-        "compression": task.compression,
+        "compression": (task.compression.upload, task.compression.download, task.compression.keeps_residual),
         "masking": bool(task.privacy and task.privacy.masking),
         "delivery": summary["delivery"]["sessions"] > 0,
         # Blank out the file names, so that runs on the same kind of simulated fleet count as alike.

@@ -23,7 +23,7 @@ install -d -m 700 -o "$user" -g "$user" "$home/state"
 cd "$home"
 use_code runuser -u "$user" --
 # This makes the key, if there is none yet.
-address=$(runuser -u "$user" -- "$venv/bin/fedwatt" keeper --state "$home/state" --identity "$identity" --show)
+shown=$(runuser -u "$user" -- "$venv/bin/fedwatt" keeper --state "$home/state" --identity "$identity" --show)
 install_unit "$deploy/keeper/$unit"
 if command -v systemctl >/dev/null; then systemctl --quiet enable "$unit"; fi
 if has_systemd; then
@@ -33,4 +33,4 @@ else
     say "systemd is not running, so the keeper is installed but not started."
 fi
 say "Its address, for privacy.keepers and for owners to pin:"
-echo "$address"
+echo "$shown"

@@ -54,6 +54,7 @@ class _Totals(NamedTuple):
     """
 
     devices: float
+    lowered: float  # the devices whose `factor` is lower than their weight calls for
     factor: float
     weight: float
     size: float
@@ -70,7 +71,8 @@ class Mean:
     """What a sum gives the coordinator: the mean `delta` by parameter name, and the new `buffers`.
 
     `examples` is the total behind it and `loss` their mean. `size` is the mean of each update's weight times its
-    largest change. With differential privacy, none of these is known.
+    largest change, and `lowered` counts the updates that were too large for their full weight. With differential
+    privacy, none of these is known.
     """
 
     delta: dict[str, Array]
@@ -78,6 +80,7 @@ class Mean:
     examples: float = 0.0
     loss: float | None = None
     size: float = 0.0
+    lowered: int = 0
 
 
 def word_count(manifest: Manifest, terms: Terms) -> int:
@@ -99,11 +102,21 @@ def to_words(manifest: Manifest, terms: Terms, given: Contribution) -> Iterator[
     largest = max(float(max(block.max(), -block.min())) for block in blocks_of(parameters))
     room = (MAX_SUM // masking.max_devices - 1) * (1 - 1e-6)
     weight = given.examples if masking.by_examples else 1
-    factor = min(weight * (given.scale or masking.scale), room / largest if largest else math.inf, _MAX_FACTOR)
+    full_factor = weight * (given.scale or masking.scale)
+    factor = min(full_factor, room / largest if largest else math.inf, _MAX_FACTOR)
     yield from (np.rint(block * (damping * factor)).astype(np.int32) for block in blocks_of(parameters))
 
     with_loss = 0 if given.loss is None else given.examples
-    totals = _Totals(1, factor, weight, weight * largest, given.examples, with_loss, with_loss * (given.loss or 0))
+    totals = _Totals(
+        devices=1,
+        lowered=1 if factor < full_factor else 0,
+        factor=factor,
+        weight=weight,
+        size=weight * largest,
+        examples=given.examples,
+        with_loss=with_loss,
+        loss_sum=with_loss * (given.loss or 0),
+    )
     wide = [np.array(totals, float)]
     for tensor, change, received in zip(manifest.buffers, buffers, given.received_buffers, strict=True):
         # Stale changes to a statistic would pile up, so it is sent as its final value. A counter is sent as its change.
@@ -135,7 +148,7 @@ def to_mean(manifest: Manifest, terms: Terms, total: Array, latest_buffers: Sequ
         buffers.append(np.asarray(np.maximum(mean, 0) if tensor.name.endswith("running_var") else mean, tensor.dtype))
     delta = _by_name(manifest.parameters, total[:count].astype(np.float32) * np.float32(1 / totals.factor))
     loss = totals.loss_sum / totals.with_loss if totals.with_loss > 0 else None
-    return Mean(delta, buffers, totals.examples, loss, totals.size / totals.devices)
+    return Mean(delta, buffers, totals.examples, loss, totals.size / totals.devices, round(totals.lowered))
 
 
 def _to_digits(values: Array) -> Array:

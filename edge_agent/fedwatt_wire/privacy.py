@@ -5,6 +5,7 @@ the arithmetic and the cryptography.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -25,6 +26,11 @@ Scale = Annotated[float, Rule(f"above 0 and at most {MAX_SUM:,}", lambda scale: 
 Versions = Annotated[int, between(1, MAX_VERSIONS)]
 DevicesInSum = Annotated[int, between(2, MAX_DEVICES_IN_SUM)]
 Base64 = Annotated[str, matching("[A-Za-z0-9+/=]{0,4096}", "at most 4,096 characters of Base64")]
+
+
+def split_addresses(typed: Iterable[str]) -> tuple[str, ...]:
+    """Return the keepers' addresses in what a user typed, where commas or spaces may part several."""
+    return tuple(" ".join(typed).replace(",", " ").split())
 
 
 def keeper_name(address: str) -> str:

@@ -92,7 +92,8 @@ def _whole_number(value: Any, _: type) -> int:
 
 
 def _number(value: Any, _: type) -> float:
-    _expect(type(value) in (int, float) and math.isfinite(value), "a finite number", value)
+    meaning = "a finite number without quotes" if isinstance(value, str) else "a finite number"
+    _expect(type(value) in (int, float) and math.isfinite(value), meaning, value)
     return float(value)
 
 
@@ -162,11 +163,15 @@ def _advice_for_unknown_key(key: str, here: Any, root: Any) -> str:
 
     `here` is the dataclass of the table in which the key was found, and `root` is that of the whole document.
     """
-    tables = {f"under [{field.name}]": field.type for field in fields(root) if is_dataclass(field.type)}
+    known = [field.name for field in fields(here)]
+    if begun := [name for name in known if name.startswith(key.lower())]:  # such as "eps" for "epsilon"
+        return f"did you mean {begun[0]!r}? (the keys here are {', '.join(known)})"
+    # An optional table's type is `Table | None`.
+    kinds = ((field.name, kind) for field in fields(root) for kind in (field.type, *get_args(field.type)[:1]))
+    tables = {f"under [{name}]": kind for name, kind in kinds if is_dataclass(kind)}
     places = ({"at the top, before any table": root} | tables).items()
     if fitting := [place for place, kind in places if key in {field.name for field in fields(kind)}]:
         return f"it belongs {' or '.join(fitting)}"
-    known = [field.name for field in fields(here)]
     nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
     guess = f"did you mean {nearest[0]!r}? " if nearest else ""
     return f"{guess}(the keys here are {', '.join(known)})"

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedwatt_coordinator.privacy.scaling import Scaling
 from fedwatt_privacy.clipping import clip
 from fedwatt_privacy.fixed_point import Contribution, to_mean, to_words
 from fedwatt_privacy.masks import Stream
@@ -84,6 +85,19 @@ def test_a_value_that_is_not_finite_cannot_switch_clipping_off(value):
 def test_noise_too_large_to_cover_the_low_bits_of_a_sum_is_refused():
     with pytest.raises(SchemaError, match="more noise than fits"):
         Terms(1, Mechanism(1e7, 1, 1, 1), Masking(KEEPERS, 2, 2, MAX_SUM))
+
+
+@pytest.mark.parametrize("devices", [2, 100, 10_000])
+def test_the_scale_makes_room_once_an_update_has_counted_for_less(devices):
+    manifest, masking = model((1,)), Masking(KEEPERS, 2, devices, 2**12, by_examples=True)
+    terms, scaling = Terms(masking=masking), Scaling(masking)
+    for lowered in 1, 0:
+        large, small = (
+            Contribution([np.float32([size])], (), 100, scale=scaling.scale) for size in (3e3 / devices, 1e-3)
+        )
+        words = [np.concatenate([*to_words(manifest, terms, each)]) for each in (large, small)]
+        scaling.observe(mean := to_mean(manifest, terms, words[0] + (devices - 1) * words[1], []))
+        assert mean.lowered == lowered
 
 
 def test_one_upload_that_does_not_match_its_ticket_shows_in_the_sum(tmp_path):

@@ -84,6 +84,8 @@ def test_a_fleet_that_is_too_small_is_told_what_it_would_take(lab, caplog):
     privacy = lab.simulate(privacy={"epsilon": 1}, simulation={"devices": 5})["privacy"]
     assert not privacy["is_large_enough"]
     assert "The fleet is too small" in caplog.text
+    lab.simulate(privacy={"epsilon": 8, "devices": 10**6}, simulation={"devices": 30})
+    assert "It would take an aggregation_goal of about" in caplog.text
 
 
 def test_devices_that_are_never_all_available_get_a_shorter_separation(lab):
@@ -117,6 +119,19 @@ def test_masking_alone_stays_precise_whatever_the_size_of_the_updates(lab, mlp_b
         lab.simulate(**keys, **privacy, stop={"max_versions": 3})
         steps.append(moved(lab.run, mlp_bundle) - first)
     assert np.linalg.norm(steps[1] - steps[0]) < 0.005 * np.linalg.norm(steps[0])
+
+
+def test_masking_alone_keeps_the_weight_of_a_rare_device_with_far_more_rows(lab, mlp_bundle, caplog):
+    sizes = [20] * 17 + [3000, 6000, 20_000]
+    lab.data("train", *blobs(sum(sizes), 1), owner=np.repeat(np.arange(len(sizes)), sizes))
+    server = {"concurrency": 4, "max_norm_ratio": 0, "max_weight_ratio": 0}
+    keys = {"seed": 3, "server": server, "simulation": {"column": "owner"}, "stop": {"max_versions": 6}}
+    lab.simulate(**keys)
+    plain = moved(lab.run, mlp_bundle)
+    assert max(row["examples"] for row in lab.sessions("version > 0")) > 1000
+    lab.simulate(**keys, privacy={"masking": True})
+    assert np.linalg.norm(moved(lab.run, mlp_bundle) - plain) < 0.01 * np.linalg.norm(plain)
+    assert "counted for less" not in caplog.text
 
 
 def test_a_green_schedule_does_not_leave_a_private_run_waiting(lab):
@@ -163,6 +178,10 @@ def test_buffers_are_refused_unless_they_stay_on_the_devices(tmp_path, awkward_b
         ({"server": {"fednova": True}}, "server.fednova"),
         ({"server": {"transforms": "rules.py:Mine"}}, "device_transforms"),
         ({"server": {"mode": "rules.py:Mine"}}, "server.mode"),
+        ({"stop": {"target": 0.9}}, "needs eval_data and no personal.local"),
+        ({"privacy": {"eps": 2}}, "did you mean 'epsilon'"),
+        ({"epsilon": 2}, r"belongs under \[privacy\]"),
+        ({"privacy": True}, "must be a table"),
         ({"privacy": {}}, "needs an epsilon"),
         ({"privacy": {"epsilon": 0}}, "privacy.epsilon: must be"),
         ({"privacy": {"masking": True, "delta": 1e-6}}, "delta has no effect"),
@@ -183,6 +202,8 @@ def test_stated_server_settings_apply_as_written_and_error_feedback_is_off():
         10,
         False,
     )
+    typed = f" a:{'0' * 64}, b:{'1' * 64} "
+    assert len(Task("bundle", privacy={"masking": True, "keepers": typed}).privacy.keepers) == 2
     assert Task("bundle", privacy={"epsilon": 2}, server={"lr": 3}).server.optimizer == "sgd"
 
 

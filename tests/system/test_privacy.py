@@ -193,7 +193,7 @@ def test_a_resumed_run_neither_spends_its_budget_twice_nor_keeps_noise_that_was_
     keys = {"local": NOISE_ONLY["local"], "server": server, "privacy": {"epsilon": 2, "devices": 4}}
     fleet.task(**keys, stop={"max_versions": 8})
     coordinator = dying_coordinator(fleet, "fedwatt_coordinator.service.served_run:ServedRun._keep", 4)
-    coordinator.says("Each of the 4 devices joins at most 3 of the 8 versions, at least 2 apart")
+    coordinator.says("In a fleet of 4, a device joins at most 3 of the 8 versions, at least 2 apart")
     coordinator.ends(9)
     lost = (fleet.run / "checkpoints/000003.weights").read_bytes()
     shutil.copytree(fleet.run, fleet.folder / "copy")
@@ -257,16 +257,18 @@ def test_owners_decline_what_breaks_their_pins_and_older_agents_get_no_work(flee
 
 
 def test_a_run_ends_once_the_devices_that_it_could_still_use_are_gone_and_can_go_on_later(fleet):
-    agents = [fleet.agent(name) for name in with_data(fleet, "abc")]
+    agents = {name: fleet.agent(name) for name in with_data(fleet, "abc")}
     server = {"aggregation_goal": 1, "concurrency": 1, "session_timeout_s": 2}
     fleet.task(server=server, privacy={"epsilon": 2}, stop={"max_versions": 6})
-    dying_coordinator(fleet, "fedwatt_coordinator.run.protection:Protection.make_plan", 1).ends(9)
-    for agent in agents[1:]:
-        agent.kill()
+    dying_coordinator(fleet, "fedwatt_coordinator.store.database:Database.commit_version", 2).ends(9)
+    [first] = [row["device"] for row in fleet.rows("SELECT device FROM sessions WHERE outcome = 'accepted'")]
+    others = [name for name in agents if name != first]
+    for name in others:
+        agents[name].kill()
     (coordinator := fleet.serve()).ends()
     assert "Version 2 waits for more of the 3 devices" in coordinator.output
     assert "too few of the devices that are online" in fleet.report()["stop_reason"]
     assert fleet.report()["delivery"]["devices"] == 1
-    fleet.agent("b")
+    fleet.agent(others[0])
     fleet.serve().ends()
     assert fleet.report()["stop_reason"] == "max_versions = 6"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from fedwatt_coordinator.privacy.statement import verdict
 from fedwatt_coordinator.report import outlook, personal
 from fedwatt_coordinator.report.formatting import counted, duration, figure, limits, score
 from fedwatt_coordinator.report.grids import place_name
@@ -50,7 +51,7 @@ def _templates() -> jinja2.Environment:
         "tick": lambda value: f"{value:,.9g}",
         "utc": lambda unix_s, form="%Y-%m-%d %H:%M:%S UTC": time.strftime(form, time.gmtime(unix_s)),
     }
-    environment.globals |= {"notes": notes, "budgets": _budgets, "max_rows": MAX_ROWS}
+    environment.globals |= {"notes": notes, "privacy_verdict": verdict, "budgets": _budgets, "max_rows": MAX_ROWS}
     environment.globals |= {"personal": personal, "outlook": outlook, "place_name": place_name}
     return environment
 

@@ -25,7 +25,7 @@ def check_model(privacy: Privacy, shared: Manifest) -> None:
     if privacy.epsilon is not None and shared.buffers:
         raise FedwattError(
             f"privacy.epsilon cannot cover buffers that training changes, such as {shared.buffers[0].name}; export the "
-            "model with GroupNorm in place of BatchNorm, or with those layers frozen in eval mode, or keep them on the "
+            "model with GroupNorm in place of BatchNorm, or with .eval() on just those layers, or keep them on the "
             "devices with personal.local"
         )
     if privacy.masking and sum(tensor.size for tensor in shared.weights) > MAX_WORDS // 2:
@@ -100,10 +100,8 @@ def _round_sizes(task: Task, privacy: Privacy, devices: int) -> tuple[int, int]:
     """Return the number of updates in a full version, and the fewest that make one."""
     needed = devices_to_start(task)
     if devices < needed:
-        raise FedwattError(
-            f"[privacy] needs at least {needed} devices here, and the fleet has {devices}; add devices, or lower "
-            "server.aggregation_goal or privacy.min_devices"
-        )
+        key = "server.aggregation_goal" if needed == task.server.aggregation_goal else "privacy.min_devices"
+        raise FedwattError(f"{key} is {needed}, and the fleet has only {devices}; add devices, or lower it")
     goal = min(wanted_goal(task), devices)
     min_devices = privacy.min_devices or max(math.ceil(goal / 2), DEFAULT_MIN_DEVICES if privacy.masking else 1)
     if min_devices > goal:

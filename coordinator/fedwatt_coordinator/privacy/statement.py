@@ -67,7 +67,7 @@ def limits(figures: Figures) -> str:
     return (
         f"Updates are clipped to a norm of {figures['clip_norm']:g}, and each sum of {figures['goal']:,} gets {kind} "
         f"noise of {figures['noise_multiplier']:.3g} times that{' from each keeper' if figures['masking'] else ''}. "
-        f"Each of the {figures['devices']:,} devices joins at most {figures['max_participations']:,} of the "
+        f"In a fleet of {figures['devices']:,}, a device joins at most {figures['max_participations']:,} of the "
         f"{figures['max_versions']:,} versions, at least {figures['min_separation']:,} apart."
     )
 
@@ -78,12 +78,16 @@ def verdict(figures: Figures) -> str:
     noise = f"the noise in the weights comes to {ratio:.2g} times the furthest that the updates can move them"
     if figures["is_large_enough"]:
         return f"The fleet is large enough: {noise}."
-    # The ratio falls in proportion as the fleet and the goal grow together.
-    devices, goal = (_rounded_up(figures[key] * ratio / MAX_NOISE_RATIO) for key in ("devices", "goal"))
-    return (
-        f"The fleet is too small to learn well: {noise}. It would take about {devices:,} devices with an "
-        f"aggregation_goal of {goal:,}; or raise privacy.epsilon, or train fewer parameters."
-    )
+    # The ratio falls in proportion as the goal grows, if the fleet can fill that goal under the same limits.
+    goal = _rounded_up(figures["goal"] * ratio / MAX_NOISE_RATIO)
+    devices = _rounded_up(goal * figures["max_versions"] / figures["max_participations"])
+    needed = f"an aggregation_goal of about {goal:,}"
+    otherwise = "or raise privacy.epsilon, or train fewer parameters"
+    if devices > figures["devices"]:
+        problem, needed = "The fleet is too small", f"about {devices:,} devices with an aggregation_goal of {goal:,}"
+    else:
+        problem = "The versions have too few updates"
+    return f"{problem} to learn well: {noise}. It would take {needed}; {otherwise}."
 
 
 def details(figures: Figures) -> Iterator[str]:

@@ -63,7 +63,7 @@ def print_sweep(rows: Sequence[dict[str, Any]]) -> None:
     cells = (
         [
             "*" if row["on_front"] else "",
-            ", ".join(f"{key} = {value}" for key, value in row["settings"].items()),
+            ", ".join(f"{key} = {value}" for key, value in row["settings"].items()) or "as in the task",
             row["stop_reason"],
             "-" if row["quality"] is None else f"{row['quality']:.4f}",
             duration(row["duration_s"]),

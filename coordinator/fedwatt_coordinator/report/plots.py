@@ -1,7 +1,7 @@
 """Matplotlib helpers shared by the plots of sweeps and of the tuner."""
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
 
 def log_scale(axes: Axes, which: str = "xy") -> None:
@@ -15,5 +15,7 @@ def log_scale(axes: Axes, which: str = "xy") -> None:
         low, high = axis.get_view_interval()
         multiples = (1,) if high > 300 * low else (1, 2, 5)  # the wider the span, the fewer ticks in each decade
         axis.set_major_locator(LogLocator(subs=multiples if high > 8 * low else "all"))
+        if high < 2 * low:  # its labels have many digits
+            axis.set_major_locator(MaxNLocator(4))
         axis.set_major_formatter(FormatStrFormatter("%g"))
         axis.set_minor_formatter(NullFormatter())

@@ -1,5 +1,6 @@
 """What a served and a simulated run share for [privacy]: making and following the plan, and unmasking each round."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from fedwatt_coordinator.algorithms.builtin.private_rounds import PrivateRounds
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_coordinator.privacy.planning import check_model, make_plan
-from fedwatt_coordinator.privacy.scaling import next_scale
+from fedwatt_coordinator.privacy.scaling import Scaling
 from fedwatt_coordinator.run.unmasking import AskKeepers, MaskedSet, Unmasker
 from fedwatt_coordinator.task.privacy import Privacy
 from fedwatt_privacy.fixed_point import to_mean, word_count
@@ -23,6 +24,8 @@ from fedwatt_wire.schema import to_json
 if TYPE_CHECKING:
     from fedwatt_coordinator.run.base import Run
 
+log = logging.getLogger(__name__)
+
 
 class Protection:
     """The privacy of one `run`, whose task has these `settings`. Creating it raises if the model cannot be protected.
@@ -31,7 +34,6 @@ class Protection:
         rounds: The run's round policy, which enforces the limits on participation.
         plan: None until the size of the fleet is known, or a stored plan is followed.
         unmasker: None until the run has keepers to ask.
-        scale: For masking without noise, the scale that the last sum called for. Until then, that of the plan applies.
     """
 
     def __init__(self, run: "Run", settings: Privacy) -> None:
@@ -40,7 +42,12 @@ class Protection:
         self._run, self.settings, self.rounds = run, settings, run.parts.policy
         self.plan: Plan | None = None
         self.unmasker: Unmasker | None = None
-        self.scale: float | None = None
+        self._scaling: Scaling | None = None
+
+    @property
+    def scale(self) -> float | None:
+        """For masking without noise, the scale at which updates are to become integers now."""
+        return self._scaling.scale if self._scaling else None
 
     def make_plan(self, devices: int, keepers: tuple[str, ...] = (), available: int = 0) -> Plan:
         """Plan for a fleet of this size, as `planning.make_plan` does, and store and follow that plan."""
@@ -57,6 +64,8 @@ class Protection:
         self.rounds.follow(plan, self._run.db.participations())
         if parts.mechanism:
             parts.mechanism.follow(plan)
+        if plan.terms.masking and not plan.terms.mechanism:
+            self._scaling = Scaling(plan.terms.masking)
         if plan.server_lr is not None:
             parts.optimizer.lr = plan.server_lr
 
@@ -93,8 +102,11 @@ class Protection:
         run, total = self._run, self.unmasker.unmask(masked)
         shared, terms = run.split.shared, masked.request.terms
         mean = to_mean(shared, terms, total, run.model.shared[len(shared.parameters) :])
-        if mean and terms.masking and not terms.mechanism:
-            self.scale = next_scale(terms.masking, self.scale or terms.masking.scale, mean.size)
+        if mean and self._scaling:
+            self._scaling.observe(mean)
+        if mean and mean.lowered:
+            problem = f"{mean.lowered} of its updates were too large to mask at their full weight, and counted for less"
+            log.warning("version %d: %s; later ones have more room", masked.request.version, problem)
         pipeline = Pipeline(run.parts, run.model, masked.updates, read=lambda _: ())
         step: Step = run.offload(lambda: pipeline.run_unmasked(mean))
         return step

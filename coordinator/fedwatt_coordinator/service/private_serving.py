@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from fedwatt_coordinator.engine.events import Committed
 from fedwatt_coordinator.privacy.planning import devices_to_start, wanted_goal
 from fedwatt_coordinator.privacy.statement import announce
+from fedwatt_coordinator.report.formatting import counted
 from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
 from fedwatt_coordinator.service.progress import QUIET_S, log
@@ -34,9 +35,15 @@ class PrivateServing:
 
     def count(self, device: str) -> None:
         """Note a device that could do the task, whether or not it may train now."""
-        if self._protection.plan is None and device not in self._capable:
-            self._capable.add(device)
-            self._grew_s = self._now_s()
+        if device in self._capable:
+            return
+        self._capable.add(device)
+        self._grew_s = self._now_s()
+        if (plan := self._protection.plan) and plan.epsilon and len(self._capable) == 2 * plan.devices + 1:
+            problem = (
+                f"the fleet is now over twice the {counted(plan.devices, 'device')} that the noise was planned for"
+            )
+            log.warning("%s; a new run with privacy.devices would need less", problem)
 
     def start(self) -> Committed | None:
         """Prepare the run. If that completes a version which a crash had cut short, return the engine's event."""
@@ -68,12 +75,14 @@ class PrivateServing:
                 f"in and no more come for {self._gather_s:g} s; privacy.devices would state their number."
             )
         elif now_s - self._active_s > QUIET_S:
+            version = self._run.latest.version
             hold = (
-                f"Version {self._run.latest.version + 1} waits for more of the {plan.devices:,} devices that it was "
-                f"planned for. It wants {plan.goal:,} updates and needs {plan.min_devices:,}, and each ready device "
-                "has given one, or is held back by the limits on participation. To end the run here "
-                "instead, stop it, and serve it again with its latest version as stop.max_versions."
+                f"Version {version + 1} waits for more of the {counted(plan.devices, 'device')} that it was planned "
+                f"for. It needs {counted(plan.min_devices, 'update')}, and each online device has given one, is held "
+                "back by the limits on participation, or is idle or declines, as the dashboard shows."
             )
+            if version:
+                hold += f" To end the run here, stop it, and serve it again with stop.max_versions = {version}."
         if hold and hold != self.hold:
             log.info("%s", hold)
         self.hold = hold
@@ -82,13 +91,14 @@ class PrivateServing:
         """Return whether to end a run whose missing devices seem gone for good. `states` are those of the online ones.
 
         It waits as long again as it had run, and at least `session_timeout_s`. It never gives up while an online device
-        is only idle, or on a fleet whose size the task states.
+        is only idle, or while a fleet whose size the task states is not all online.
         """
         # `QUIET_S` lets a round with enough updates close first, which it does after `session_timeout_s`.
         patience_s = max(self._run.task.server.session_timeout_s + QUIET_S, self._active_s)
-        if self._protection.settings.devices or self._now_s() - self._active_s < patience_s:
+        if self._now_s() - self._active_s < patience_s:
             return False
-        return all(state == READY or state.startswith((f"idle: {DECLINED}", "lacks ")) for state in states)
+        is_known = [state == READY or state.startswith((f"idle: {DECLINED}", "lacks ")) for state in states]
+        return all(is_known) and len(is_known) >= (self._protection.settings.devices or 0)
 
     @property
     def _gather_s(self) -> float:

@@ -164,8 +164,8 @@ class ServedRun(Run):
             self.folder.delete_checkpoints(after=version)
         self.private_state = state if self.task.privacy else None
         # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder. The same
-        # task keeps its privacy plan, though, as devices have charged their accounts for that.
-        keeps_plan = plan and not changed and self.folder.has_bundle(source)
+        # task keeps its privacy plan once a device has trained, though, as that has charged its account for the plan.
+        keeps_plan = plan and not changed and self.db.devices() and self.folder.has_bundle(source)
         if latest is None or not (version or keeps_plan or state.committed_set(version)):
             weights = starting_weights(self.task, source)
             self.db.update_run(privacy=None)

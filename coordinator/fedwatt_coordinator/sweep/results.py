@@ -1,4 +1,4 @@
-"""A sweep's table and plot, with the Pareto front of time, carbon, model quality and any epsilon."""
+"""A sweep's table and plot, with the Pareto front of time, carbon, model quality and privacy."""
 
 import json
 import math
@@ -33,6 +33,7 @@ def _row(point: Point, folder: Path) -> Row:
         "reached_target": summary["stop_reason"] == target_reason(point.task.stop),
         "sessions": summary["sessions"]["total"] - summary["delivery"]["sessions"] - keeper_sessions,
         "epsilon": privacy["epsilon"] if privacy else None,
+        "masking": bool(privacy and privacy["masking"]),
         "co2e_g": summary["co2e_g"]["total"],
         "delivery_co2e_g": summary["delivery"]["co2e_g"],
         "metrics": metrics,
@@ -77,7 +78,9 @@ def tabulate(runs: Sequence[tuple[Point, Path]]) -> list[Row]:
         badness = sign * quality if quality is not None and row["versions"] else math.inf
         co2e_g = row["co2e_g"] - row["delivery_co2e_g"] if is_mixed else row["co2e_g"]
         rounded_g = float(f"{co2e_g:.12g}")  # rounding errors must not break a tie
-        costs.append((row["duration_s"], rounded_g, badness, row["epsilon"] or sys.float_info.max))
+        costs.append(
+            (row["duration_s"], rounded_g, badness, row["epsilon"] or sys.float_info.max, 0 if row["masking"] else 1)
+        )
     return [row | {"on_front": is_on} for row, is_on in zip(rows, on_front(costs), strict=True)]
 
 
@@ -92,12 +95,14 @@ def write_table(rows: Sequence[Row], path: Path) -> None:
 
 def _plot_against_epsilon(axes: Any, rows: Sequence[Row], key: str, label: str) -> None:
     """Draw one figure of the runs against their epsilon. A run without differential privacy is a level line."""
-    private = [row for row in rows if row["epsilon"]]
-    axes.scatter([row["epsilon"] for row in private], [row[key] for row in private], color="tab:blue")
-    levels = [axes.axhline(row[key], color="tab:gray", linestyle="--") for row in rows if not row["epsilon"]]
-    if levels:
-        axes.legend(levels[:1], ["without differential privacy"])
-    ticks = sorted({row["epsilon"] for row in private})
+    for is_masked, colour, suffix in (False, "tab:blue", ""), (True, "tab:orange", ", masked"):
+        alike = [row for row in rows if row["masking"] == is_masked]
+        if points := [(row["epsilon"], row[key]) for row in alike if row["epsilon"]]:
+            axes.scatter(*zip(*points, strict=True), color=colour, label=f"private{suffix}")
+        for number, level in enumerate(row[key] for row in alike if not row["epsilon"]):
+            axes.axhline(level, color=colour, linestyle="--", label=None if number else f"no noise{suffix}")
+    axes.legend()
+    ticks = sorted({row["epsilon"] for row in rows if row["epsilon"]})
     axes.set(xlabel="epsilon", ylabel=label, xscale="log")
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_xticks([], minor=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from fedwatt_coordinator.task.validation import validated
-from fedwatt_wire.privacy import DISTINCT_KEEPERS, MAX_VERSIONS, ClipNorm, KeeperAddress, Versions
+from fedwatt_wire.privacy import DISTINCT_KEEPERS, KEEPER, MAX_VERSIONS, ClipNorm, Versions, split_addresses
 from fedwatt_wire.schema import ConflictError, OneOrMore, PositiveCount, SchemaError, between
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Privacy:
     delta: Annotated[float, between(1e-30, 0.1)] | None = None
     clip_norm: ClipNorm | None = None
     masking: bool = False
-    keepers: OneOrMore[KeeperAddress] = ()
+    keepers: OneOrMore[str] = ()
     devices: PositiveCount | None = None
     min_devices: PositiveCount | None = None
     max_participations: Versions | None = None
@@ -35,6 +35,9 @@ class Privacy:
     noise: Literal["correlated", "independent"] | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "keepers", split_addresses(self.keepers))
+        if wrong := [address for address in self.keepers if not KEEPER.holds(address)]:
+            raise SchemaError(f"keepers: {wrong[0]!r:.150} is not {KEEPER.meaning}")
         if self.epsilon is None and not self.masking:
             raise SchemaError("needs an epsilon for differential privacy, masking = true, or both")
         for key in _NOISE_KEYS:
@@ -51,7 +54,9 @@ class Privacy:
 def with_private_defaults(keys: dict[str, Any]) -> dict[str, Any]:
     """Return a task's unchecked keys, with the defaults that differential privacy needs in other tables."""
     privacy, local, server = keys.get("privacy"), keys.get("local", {}), keys.get("server", {})
-    if not all(isinstance(table, dict) for table in (privacy, local, server)) or keys["privacy"].get("epsilon") is None:
+    if not isinstance(privacy, dict):
+        raise SchemaError("privacy: must be a table, such as [privacy] with epsilon = 2 under it")
+    if privacy.get("epsilon") is None or not (isinstance(local, dict) and isinstance(server, dict)):
         return keys
     if local.get("steps") is None and local.get("epochs") is None:
         local = local | {"steps": DEFAULT_STEPS}
@@ -62,8 +67,12 @@ def with_private_defaults(keys: dict[str, Any]) -> dict[str, Any]:
 
 def check_private(task: "Task", privacy: Privacy) -> None:
     """Raise `ConflictError` if another key of the task would reveal what [privacy] hides, or cannot work with it."""
-    for key, cause, fix in _conflicts(task, privacy):
-        raise ConflictError(f"{key} cannot be used with [privacy], as {cause}; {fix}")
+    conflicts = {"[privacy]": _conflicts(task, privacy)}
+    if privacy.epsilon is not None:
+        conflicts["privacy.epsilon"] = _conflicts_with_noise(task)
+    for rival, found in conflicts.items():
+        for key, cause, fix in found:
+            raise ConflictError(f"{key} cannot be used with {rival}, as {cause}; {fix}")
 
 
 def _conflicts(task: "Task", privacy: Privacy) -> Iterator[tuple[str, str, str]]:
@@ -84,12 +93,14 @@ def _conflicts(task: "Task", privacy: Privacy) -> Iterator[tuple[str, str, str]]
     if server.weighting not in (None, "equal", "examples"):
         yield "a server.weighting of your own", "it sees single updates", "drop it"
     if privacy.masking and task.compression.upload != "none":
-        yield "compression.upload", "a masked update is random bytes", "drop it"
+        yield "compression.upload", "masking makes an update random bytes", "drop it"
     if privacy.devices and (server.aggregation_goal or 0) > privacy.devices:
         yield f"server.aggregation_goal = {server.aggregation_goal}", "it is above privacy.devices", "lower it"
-    if privacy.epsilon is None:
-        return
-    if server.weighting == "examples":
+
+
+def _conflicts_with_noise(task: "Task") -> Iterator[tuple[str, str, str]]:
+    """Do the same for what only differential privacy rules out."""
+    if task.server.weighting == "examples":
         yield 'server.weighting = "examples"', "the weights would depend on the data", "drop it"
     shows_size = "a session's time would show how many rows its device has"
     if not task.local.steps:

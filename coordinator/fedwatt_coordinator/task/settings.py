@@ -354,6 +354,8 @@ class Task:
             raise ConflictError(
                 "server.fednova can correct for local.proximal_mu only under SGD without local.clip_norm; drop one"
             )
+        if self.stop.target is not None and self.privacy and not self.is_judged_on_eval_data:
+            raise ConflictError("under [privacy], stop.target needs eval_data and no personal.local; or drop it")
         if self.stop.target is not None and self.eval_data is None and not self.local.holdout:
             raise SchemaError("stop.target needs eval_data or local.holdout to be measured on; add one")
         if self.stop.target is not None and not self.is_judged_on_eval_data and not self.local.holdout:

@@ -62,6 +62,6 @@ def enroll(words: tuple[str, ...], out: str | None, replaces: bool, broker: str 
         print_json(where | {"expires_unix_s": header.renewal.expires_unix_s})
     else:
         click.echo(
-            f"Enrolled {header.name} at {header.broker}. Give the agent --identity {path}. "
+            f"Enrolled {header.name} at {header.broker}. Give the agent or keeper --identity {path}. "
             f"Its certificate lasts until {date_of(header.renewal.expires_unix_s)}, and renews itself."
         )

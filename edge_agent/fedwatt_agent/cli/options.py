@@ -26,7 +26,7 @@ from fedwatt_agent.training.transforms import by_name, load_transform
 from fedwatt_common.console import PATH, with_options
 from fedwatt_power.model import Link
 from fedwatt_wire import FedwattError
-from fedwatt_wire.privacy import KEEPER, MAX_DEVICES_IN_SUM
+from fedwatt_wire.privacy import KEEPER, MAX_DEVICES_IN_SUM, split_addresses
 
 _DEGREES = click.IntRange(10, 150)
 
@@ -55,7 +55,7 @@ def _parse_conditions(
 
 
 def _parse_keepers(_context: click.Context, _option: click.Parameter, typed: tuple[str, ...]) -> tuple[str, ...]:
-    addresses = tuple(" ".join(typed).replace(",", " ").split())
+    addresses = split_addresses(typed)
     if wrong := [address for address in addresses if not KEEPER.holds(address)]:
         raise click.BadParameter(f"{wrong[0]!r:.150} is not {KEEPER.meaning}")
     if typed and not addresses:  # as from a shell variable that is unset, which must not lift the pin
