@@ -49,11 +49,10 @@ def _guarantee(figures: Figures) -> str:
             f"A coordinator that follows the protocol learns only sums of at least {figures['min_devices']:,} devices' "
             f"updates, {keepers}; there is no differential privacy."
         )
-    against = (
-        f"also against the coordinator, {keepers}"
-        if figures["masking"]
-        else "against all but the coordinator and broker"
-    )
+    if figures["masking"]:
+        against = f"also against the coordinator, {keepers}"
+    else:
+        against = "against all but the coordinator and broker"
     return (
         f"This run's versions are differentially private for each device at epsilon {figures['epsilon']:g} and delta "
         f"{figures['delta']:g} (epsilon {figures['epsilon_if_swapped']:.3g} if its data is swapped instead of left "

@@ -210,12 +210,11 @@ class Job(ClientSession):
         delta_path, digest = self._worker.delta_path, hashlib.sha256()
         for path in set(delta_path.parent.glob("residual-*.bin")) - {self._residual_path(self.assign.residual_of)}:
             path.unlink()
+        encode = self._masked if self.assign.privacy and self.assign.privacy.masking else self.encode
         # Overwrite in place: ext4 flushes a file that was emptied and filled again, which wears a phone's flash.
         delta_path.touch()
         with delta_path.open("r+b") as file:
-            for data in (
-                self._masked(changes) if self.assign.privacy and self.assign.privacy.masking else self.encode(changes)
-            ):
+            for data in encode(changes):
                 file.write(data)
                 digest.update(data)
             return Blob(digest.hexdigest(), file.truncate())  # cuts off any old tail, and returns the new size
