@@ -32,9 +32,9 @@ from fedwatt_agent.training import loop
 
 name, numbers, train = sys.argv[sys.argv.index("--id") + 1], itertools.count(), loop.train
 
-def telling(trainer, manifest, data, weights, *arguments):
+def telling(trainer, manifest, data, weights, *arguments, **options):
     before = [np.array(array) for array in weights]
-    yield from train(trainer, manifest, data, before, *arguments)
+    yield from train(trainer, manifest, data, before, *arguments, **options)
     np.savez(f"told-{name}-{next(numbers)}", *before, *trainer.weights())
 
 loop.train = telling
