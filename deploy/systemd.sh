@@ -64,6 +64,17 @@ install_unit() {
     if has_systemd; then systemctl daemon-reload; fi
 }
 
+# start_service WHAT enables and starts `unit`. Where systemd is not running, it says so and returns 1.
+start_service() {
+    if command -v systemctl >/dev/null; then systemctl --quiet enable "$unit" || die "$unit could not be enabled"; fi
+    if ! has_systemd; then
+        say "systemd is not running, so the $1 is installed but not started."
+        return 1
+    fi
+    systemctl restart "$unit" || die "the $1 did not start; see journalctl -u $unit"
+    say "The $1 is running, and starts at boot. Its log: journalctl -u $unit"
+}
+
 # remove_unit NAME also stops and disables every instance of a template.
 remove_unit() {
     local instances=${1/@/@*}

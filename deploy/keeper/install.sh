@@ -25,12 +25,6 @@ use_code runuser -u "$user" --
 # This makes the key, if there is none yet.
 shown=$(runuser -u "$user" -- "$venv/bin/fedwatt" keeper --state "$home/state" --identity "$identity" --show)
 install_unit "$deploy/keeper/$unit"
-if command -v systemctl >/dev/null; then systemctl --quiet enable "$unit"; fi
-if has_systemd; then
-    systemctl restart "$unit"
-    say "The keeper is running, and starts at boot. Its log: journalctl -u $unit"
-else
-    say "systemd is not running, so the keeper is installed but not started."
-fi
+start_service keeper || true
 say "Its address, for privacy.keepers and for owners to pin:"
 echo "$shown"

@@ -96,11 +96,7 @@ open_rails
 install_unit "$deploy/linux/$unit" "$before_start$(exec_start)"
 
 run_doctor runuser -u "$user" --
-if command -v systemctl >/dev/null; then systemctl --quiet enable "$unit"; fi
-if has_systemd; then
-    systemctl start "$unit"
-    say "The agent is running, and starts at boot. Its log: journalctl -u $unit"
-else
-    say "systemd is not running, so the agent is installed but not started. To run it by hand:"
+if ! start_service agent; then
+    say "To run it by hand:"
     say "  sudo runuser -u $user -- $venv/bin/fedwatt-agent run ${arguments[*]@Q}"
 fi
