@@ -1,4 +1,4 @@
-"""Enrolment codes, and the registrar's decisions. tests/system/test_enrollment.py has them on a real broker."""
+"""Enrolment codes, and the registrar's decisions. tests/system has them on a real broker."""
 
 import base64
 import json
