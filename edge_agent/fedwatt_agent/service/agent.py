@@ -27,9 +27,11 @@ from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
 from fedwatt_agent.service.download import Downloader
+from fedwatt_agent.service.job import Job
+from fedwatt_agent.service.masking import Masker
 from fedwatt_agent.service.metering import SAMPLE_EVERY_S, EnergyMeter
 from fedwatt_agent.service.settings import AgentSettings
-from fedwatt_agent.service.worker import Job, Worker
+from fedwatt_agent.service.worker import Worker
 from fedwatt_agent.training.loop import TrainingError
 from fedwatt_agent.training.row_floor import TooLittleDataError, may_have_rows
 from fedwatt_agent.training.transforms import TransformError, by_name
@@ -93,8 +95,8 @@ class Agent:
             self.name, self._cache = name, Cache(state.folder / "cache", settings.max_disk_mb)
             limits, min_rows = MemoryLimits(settings.max_memory_mb, root, settings.is_embedded), settings.min_rows
             self._account = Account(state.folder, settings.demands.max_epsilon)
-            worker = Worker(name, settings.data, self._cache, state.folder, runtimes, min_rows, transforms, limits)
-            worker.fleet, worker.identity = settings.topics.fleet, settings.broker.identity
+            masker, data = Masker(settings.topics.fleet, settings.broker.identity), settings.data
+            worker = Worker(name, data, self._cache, state.folder, runtimes, min_rows, transforms, limits, masker)
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
