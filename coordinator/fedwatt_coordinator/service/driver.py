@@ -15,7 +15,6 @@ from dataclasses import replace
 from itertools import chain
 
 from fedwatt_common import cpu_time
-from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
 from fedwatt_coordinator.engine.timeouts import timeout_detail
@@ -202,7 +201,8 @@ class Driver:
             return
         self._tick()
         if self._private:
-            self._watch_privacy(self._private)
+            self.dispatch(self._private.watch(self._is_stalled, self._roster.states))
+            self._heart.hold = self._private.hold
         if self._link.is_online and not self._heart.hold:
             self._progress.waiting(self._engine, len(self._roster.online), self.now_s())
         if self.now_s() >= self._next_save_s:
@@ -250,6 +250,12 @@ class Driver:
             return "aggregating"
         return "training" if self._engine.leases else "idle"
 
+    @property
+    def _is_stalled(self) -> bool:
+        """Whether devices are ready, and yet no work is under way or about to be."""
+        pool = self._engine.pool
+        return len(pool) > 0 and self._phase == "idle" and not self._slow_actions and not next(pool.backed_off, None)
+
     def _tick(self) -> None:
         """Let the engine act. The CO2e that it is told includes what sending out the final model will take."""
         self.dispatch(events.Tick(self._run.co2e_g + self.deliveries.budget.reserve_g))
@@ -269,20 +275,9 @@ class Driver:
             run.folder.free_spool(session)
         self._progress.version(run, run.db.unlogged(sessions))
         self.dispatch(committed)
-        if run.protection and run.protection.settings.masking:
-            for lease in self._engine.leases.values():
-                staleness = run.latest.version - lease.version
-                self._queue(lease.device, messages.Stale(lease.session, staleness, run.protection.scale))
+        if self._private:
+            self._outbox += self._private.stale_notices(self._engine.leases.values())
         self._tick()
-
-    def _watch_privacy(self, private: PrivateServing) -> None:
-        """Show what a run with [privacy] waits for, and end it if that is in vain."""
-        pool = self._engine.pool
-        has_work = self._phase != "idle" or self._slow_actions or next(pool.backed_off, None)
-        private.watch(is_idle=len(pool) > 0 and not has_work)
-        self._heart.hold = private.hold
-        if private.has_waited_in_vain(self._roster.states):
-            self.dispatch(events.Interrupted(OUT_OF_DEVICES))
 
     def _give_up(self) -> None:
         """End the run in the midst of slow work: as finished if its time ran out, and otherwise to be resumed."""
@@ -436,8 +431,8 @@ class Driver:
         manifest, compression = self._run.bundle.manifest, self._task.compression
         extras = self._transforms, self._personal, self._run.parts.device_statistics
         lacking = capabilities.missing(stated, manifest, local, compression, *extras)
-        if privacy := self._task.privacy:
-            lacking += capabilities.missing_for_privacy(stated, is_masked=privacy.masking)
+        if self._private:
+            lacking += self._private.lacking(stated)
         return ", ".join(lacking)
 
     def _leave(self, device: str, state: str = roster.OFFLINE, silent_s: float = 0.0) -> None:
@@ -478,10 +473,9 @@ class Driver:
             transforms=self._transforms,
             statistics=run.parts.device_statistics,
             personal=self._personal,
-            privacy=run.terms,
-            participations=run.protection.rounds.participations_of(lease.device) if run.protection else None,
-            scale=run.protection.scale if run.protection else None,
         )
+        if self._private:
+            assign = self._private.with_terms(assign, lease.device)
         # The device may download these files, by hash. A blob describes a file, and `run.manifest_download` and
         # `run.download` are the (blob, path) of the manifest and of the latest weights.
         own = {blob.sha256: Location(blob, path) for blob, path in (run.manifest_download, run.download)}

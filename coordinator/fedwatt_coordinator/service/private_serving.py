@@ -1,8 +1,10 @@
-"""The steps that [privacy] adds to serving a run: counting the fleet, planning, and waiting for keepers."""
+"""The steps that [privacy] adds to serving a run: counting the fleet, planning, setting terms, and waiting."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from fedwatt_coordinator.engine.events import Committed
+from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
+from fedwatt_coordinator.engine.events import Committed, Interrupted, Lease
 from fedwatt_coordinator.privacy.planning import devices_to_start, wanted_goal
 from fedwatt_coordinator.privacy.statement import announce
 from fedwatt_coordinator.report.formatting import counted
@@ -11,14 +13,15 @@ from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
 from fedwatt_coordinator.service.progress import QUIET_S, log
 from fedwatt_coordinator.service.roster import READY
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_wire.messages import DECLINED
+from fedwatt_wire.capabilities import missing_for_privacy
+from fedwatt_wire.messages import DECLINED, Assign, Stale
 
 # The fleet counts as complete once no new device has checked in for this long, or longer if it is short of the goal.
 GATHER_S, SHORT_GATHER_S = 10.0, 30.0
 
 
 class PrivateServing:
-    """Prepares a run with [privacy] for its first session, and says what it waits for.
+    """Prepares a run with [privacy] for its first session, gives each session its terms, and says what it waits for.
 
     Attributes:
         keepers: The link to the run's keepers, of which there are none without masking.
@@ -63,10 +66,35 @@ class PrivateServing:
         protection.rounds.is_paused = False
         return committed
 
-    def watch(self, *, is_idle: bool) -> None:
-        """Bring `hold` up to date, and log it when it changes. The run `is_idle` if ready devices get no work."""
+    def lacking(self, stated: tuple[str, ...] | None) -> list[str]:
+        """Return the capabilities that this run's privacy needs beyond the `stated` ones."""
+        return missing_for_privacy(stated, is_masked=self._protection.settings.masking)
+
+    def with_terms(self, assign: Assign, device: str) -> Assign:
+        """Return a training session's assignment with the privacy terms under which `device` is to work."""
+        participations = self._protection.rounds.participations_of(device)
+        return replace(assign, privacy=self._run.terms, participations=participations, scale=self._protection.scale)
+
+    def stale_notices(self, leases: Iterable[Lease]) -> list[tuple[str, Stale]]:
+        """Return what to tell the devices in mid-session of a new version. Only a masked update is weighted by them."""
+        if not self._protection.settings.masking:
+            return []
+        version, scale = self._run.latest.version, self._protection.scale
+        return [(lease.device, Stale(lease.session, version - lease.version, scale)) for lease in leases]
+
+    def watch(self, is_stalled: bool, states: Iterable[str]) -> Interrupted | None:
+        """Bring `hold` up to date, and return the event that ends the run if it has waited in vain.
+
+        The run `is_stalled` if ready devices get no work. `states` are those of the online devices.
+        """
+        if not is_stalled or self._protection.rounds.is_paused:
+            self._active_s = self._now_s()
+        self._update_hold()
+        return Interrupted(OUT_OF_DEVICES) if self._has_waited_in_vain(states) else None
+
+    def _update_hold(self) -> None:
+        """Work out `hold`, and log it when it changes."""
         now_s, plan, hold = self._now_s(), self._protection.plan, ""
-        self._active_s = self._active_s if is_idle and not self._protection.rounds.is_paused else now_s
         if silent := self.keepers.silent:
             hold = f"Waiting for the keeper {silent[0]}; the run goes on once its `fedwatt keeper` answers."
         elif plan is None:
@@ -87,8 +115,8 @@ class PrivateServing:
             log.info("%s", hold)
         self.hold = hold
 
-    def has_waited_in_vain(self, states: Iterable[str]) -> bool:
-        """Return whether to end a run whose missing devices seem gone for good. `states` are those of the online ones.
+    def _has_waited_in_vain(self, states: Iterable[str]) -> bool:
+        """Return whether to end a run whose missing devices seem gone for good.
 
         It waits as long again as it had run, and at least `session_timeout_s`. It never gives up while an online device
         is only idle, or while a fleet whose size the task states is not all online.

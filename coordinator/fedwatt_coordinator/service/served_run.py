@@ -166,17 +166,25 @@ class ServedRun(Run):
         # Until an update is accepted there is nothing to keep but the ledger, so any task may take the folder. The same
         # task keeps its privacy plan once a device has trained, though, as that has charged its account for the plan.
         keeps_plan = plan and not changed and self.db.devices() and self.folder.has_bundle(source)
-        if latest is None or not (version or keeps_plan or state.committed_set(version)):
-            weights = starting_weights(self.task, source)
-            self.db.update_run(privacy=None)
-            self.folder.set_aside_checkpoints(after=0)
-            self.folder.check_model(source.manifest, source.initial_weights(), latest.sha256 if latest else None)
-            self._begin(self.folder.keep_bundle(source), weights)
-            return
+        if latest and (version or keeps_plan or state.committed_set(version)):
+            self.bundle, self.latest = self.folder.open_bundle(), latest
+            if self.bundle.manifest_blob != source.manifest_blob:
+                changed.insert(0, "the bundle")
+            self._refuse_fixed_changes(old_task, changed)
+            self._resume(old_task, changed, row["stop_reason"])
+        else:
+            self._begin_afresh(source, latest)
 
-        self.bundle, self.latest = self.folder.open_bundle(), latest
-        if self.bundle.manifest_blob != source.manifest_blob:
-            changed.insert(0, "the bundle")
+    def _begin_afresh(self, source: Bundle, latest: Version | None) -> None:
+        """Begin at version 0, in place of any `latest` version 0 of an earlier task."""
+        weights = starting_weights(self.task, source)
+        self.db.update_run(privacy=None)
+        self.folder.set_aside_checkpoints(after=0)
+        self.folder.check_model(source.manifest, source.initial_weights(), latest.sha256 if latest else None)
+        self._begin(self.folder.keep_bundle(source), weights)
+
+    def _refuse_fixed_changes(self, old_task: Task, changed: list[str]) -> None:
+        """Raise if any of the `changed` keys is one that a resumed run must keep."""
         if fixed := [key for key in changed if _is_fixed(key, self.task)]:
             hint = ""
             if self.task.personal and "local.holdout" in fixed:  # [personal] changes its default
@@ -185,15 +193,15 @@ class ServedRun(Run):
                 f"{self.folder.path}: this run was started with another task ({', '.join(fixed)} changed); "
                 f"undo the change{hint} to resume it, or choose a new folder for --out"
             )
+
+    def _resume(self, old_task: Task, changed: list[str], stop_reason: str | None) -> None:
+        """Go on from the latest version. `stop_reason` is why the run ended last time, if a stop rule ended it."""
         self._restore()
-        if plan and self.protection:
-            self.protection.follow(plan)
-        if plan and self.parts.mechanism:
-            state.restore_noise(self.parts.mechanism.noise, version, had_finished=self.had_finished)
+        self._restore_privacy()
         has_same_limits = (old_task.stop, old_task.carbon) == (self.task.stop, self.task.carbon)
-        was_limit = row["stop_reason"] not in (target_reason(self.task.stop), CALLBACK_REASON, OUT_OF_DEVICES)
+        was_limit = stop_reason not in (target_reason(self.task.stop), CALLBACK_REASON, OUT_OF_DEVICES)
         if self.had_finished and has_same_limits and was_limit:
-            self.spent_limit = row["stop_reason"]  # even if late usage records have brought the CO2e under budget
+            self.spent_limit = stop_reason  # even if late usage records have brought the CO2e under budget
         self.folder.set_aside_checkpoints(after=self.latest.version)
         self.folder.check_model(self.bundle.manifest, self.model.weights, self.latest.sha256)
         if old_task.eval_data and not self.task.eval_data:  # drop its old scores, or they would pass for devices'
@@ -203,6 +211,14 @@ class ServedRun(Run):
         if self.task.local.lr_schedule != "constant" and "stop.max_versions" in changed:
             lr = self.task.local.lr * self.parts.context.lr_factor()
             log.warning("local.lr_schedule now ends at the new stop.max_versions, so the rate goes on from %.3g", lr)
+
+    def _restore_privacy(self) -> None:
+        """Follow the stored privacy plan, if there is one, and load the noise buffers of the latest version."""
+        if not (self.protection and self.private_state and (plan := self.db.plan())):
+            return
+        self.protection.follow(plan)
+        if mechanism := self.parts.mechanism:
+            self.private_state.restore_noise(mechanism.noise, self.latest.version, had_finished=self.had_finished)
 
     def _restore(self) -> None:
         """Load the latest version or, if its checkpoint is damaged, drop that version and load the one before."""
