@@ -1,24 +1,30 @@
-"""Headless Chromium, for the pages that fedwatt makes."""
+"""Headless Chromium and Firefox, for the pages that fedwatt makes."""
 
+import json
 import os
 import re
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 from tests.support.waiting import until
 
 AXE = Path(__file__).parents[2] / "node_modules/axe-core/axe.min.js"
-OFFLINE = [f"--disable-{part}" for part in ("gpu", "quic", "background-networking", "component-update", "sync")]
+OFFLINE = [f"--disable-{part}" for part in ("quic", "background-networking", "component-update", "sync")]
+SOFTWARE_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 
 
 class Browser:
-    def __init__(self, profile):
+    def __init__(self, profile, flags=(), has_webgpu=False):
+        """`flags` are further ones for Chromium. With `has_webgpu`, it has a GPU that is emulated in software."""
         from selenium import webdriver
 
         options = webdriver.ChromeOptions()
         options.binary_location = shutil.which("chromium")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-        flags = ["--headless", f"--user-data-dir={profile}", "--no-first-run", *OFFLINE]
+        flags = ["--headless", f"--user-data-dir={profile}", "--no-first-run", *OFFLINE, *flags]
+        flags += SOFTWARE_WEBGPU if has_webgpu else ["--disable-gpu"]
         flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         if os.geteuid() == 0:
             flags.append("--no-sandbox")
@@ -87,3 +93,41 @@ class Browser:
         self.driver.execute_cdp_cmd("Runtime.evaluate", {"expression": AXE.read_text()})
         found = self.driver.execute_async_script("axe.run().then(result => arguments[0](result.violations))")
         return [(fault["id"], [node["html"][:200] for node in fault["nodes"][:3]]) for fault in found]
+
+
+# Firefox looks up no names, so it reaches only the addresses that a test gives it.
+FIREFOX_OFFLINE = {
+    "network.dns.disabled": True,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "datareporting.policy.dataSubmissionEnabled": False,
+    "browser.shell.checkDefaultBrowser": False,
+    "browser.aboutwelcome.enabled": False,
+}
+
+
+class Firefox:
+    """It has no driver, so it can only open a page, which must post what it finds. See `tests.support.web.Site`."""
+
+    def __init__(self, profile):
+        self._profile, self._process = Path(profile), None
+        self._profile.mkdir(parents=True, exist_ok=True)
+        lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in FIREFOX_OFFLINE.items())
+        (self._profile / "user.js").write_text("".join(lines))
+
+    @staticmethod
+    def program():
+        return shutil.which("firefox-esr") or shutil.which("firefox")
+
+    def open(self, url):
+        self.close()
+        command = [self.program(), "--headless", "--no-remote", "--profile", self._profile, url]
+        environment = os.environ | {"HOME": str(self._profile), "MOZ_CRASHREPORTER_DISABLE": "1"}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._process = subprocess.Popen(command, env=environment, start_new_session=True, **quiet)
+
+    def close(self):
+        if self._process:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
