@@ -29,13 +29,14 @@ def open_folder(path: Path | None) -> "FleetFolder":
     return FleetFolder(path or DEFAULT_FOLDER)
 
 
-def _uses_folder(access: Access, fleet_dir: Path | None) -> bool:
+def uses_folder(access: Access, fleet_dir: Path | None) -> bool:
+    """Return whether `coordinating` would use a fleet folder."""
     return fleet_dir is not None or (not access.broker and (DEFAULT_FOLDER / "fleet.json").exists())
 
 
 def starts_broker(access: Access, fleet_dir: Path | None) -> bool:
     """Return whether `coordinating` would start a fleet folder's Mosquitto."""
-    if access.broker or not _uses_folder(access, fleet_dir):
+    if access.broker or not uses_folder(access, fleet_dir):
         return False
     return not is_locked(open_folder(fleet_dir).broker_folder)
 
@@ -51,7 +52,7 @@ def coordinating(
     runs for that time too, unless it is running already or `access` names another broker. So does a registrar,
     which enrols devices by their codes and renews their certificates.
     """
-    if not _uses_folder(access, fleet_dir):
+    if not uses_folder(access, fleet_dir):
         yield *access.route(), tuple  # without a fleet folder no device is revoked, and `tuple()` is empty
         return
     folder = open_folder(fleet_dir)

@@ -7,7 +7,7 @@ from os import PathLike
 from os.path import expanduser
 from pathlib import Path
 
-from fedwatt.connection import coordinating, starts_broker
+from fedwatt.connection import coordinating, open_folder, starts_broker, uses_folder
 from fedwatt.progress import progress_line, showing_notices
 from fedwatt.run import Run
 from fedwatt_agent.cli.access import Access
@@ -15,6 +15,7 @@ from fedwatt_common.console import stopping_on_signals
 from fedwatt_coordinator.algorithms import Version
 from fedwatt_coordinator.dashboard import server
 from fedwatt_coordinator.engine.stopping import HOPELESS
+from fedwatt_coordinator.fleet.serving import SERVING_FILE
 from fedwatt_coordinator.service import Coordinator
 from fedwatt_coordinator.service.progress import log as coordinator_log
 from fedwatt_coordinator.simulation import Simulator
@@ -126,8 +127,9 @@ def serve(
             stack.enter_context(showing_notices(coordinator_log))
             stack.enter_context(showing_notices(server.log))
         is_broker_new = starts_broker(access, fleet_dir)
+        summary_path = open_folder(fleet_dir).path / SERVING_FILE if uses_folder(access, fleet_dir) else None
         route = stack.enter_context(coordinating(access, fleet_dir))
-        coordinator = Coordinator(task, out, *route, is_broker_new=is_broker_new)
+        coordinator = Coordinator(task, out, *route, is_broker_new=is_broker_new, summary_path=summary_path)
         announce = None  # a function that logs the dashboard's address
         if dashboard and str(dashboard).lower() != "off":
             address = None if dashboard is True else str(dashboard)

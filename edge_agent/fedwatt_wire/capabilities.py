@@ -11,6 +11,7 @@ new setting. So a device lists its capabilities when it checks in (`Hello`), und
     privacy.terms                 it honours `Assign.privacy`, apart from masking
     privacy.masking               it masks its updates too
     final_model                   it keeps a finished run's model
+    planning                      it plans its training window under a green schedule
     runtime.NAME                  it trains with onnx or executorch
     score.STATISTIC               it adds class_counts or errors to the score of its held-out rows
     transform.NAME                its owner has installed that device transform
@@ -30,10 +31,10 @@ from fedwatt_wire.statistics import Statistic
 PROTOCOL_1 = frozenset(
     {"local.batch_size", "local.steps", "local.epochs", "local.lr", "local.momentum", "local.weight_decay"}
     | {"local.proximal_mu", "local.holdout", "compression.fp16", "compression.int8", "compression.error_feedback"}
-    | {"runtime.onnx", "runtime.executorch"}
+    | {"runtime.onnx", "runtime.executorch", "bundle.table", "planning"}
 )
 _COORDINATOR_KEYS = ("lr_schedule", "warmup_versions")  # of `LocalConfig`; a device gets only the resulting rate
-FINAL_MODEL, PRIVACY, MASKING = "final_model", "privacy.terms", "privacy.masking"
+FINAL_MODEL, PRIVACY, MASKING, PLANNING = "final_model", "privacy.terms", "privacy.masking", "planning"
 
 
 def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, ...]:
@@ -41,7 +42,7 @@ def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, 
     names = [f"local.{key}" for key in vars(LocalConfig()) if key not in _COORDINATOR_KEYS]
     names += [f"bundle.{feature}" for feature in BUNDLE_FEATURES]
     names += [f"compression.{method}" for method in (*get_args(Encoding), "error_feedback") if method != "none"]
-    names += ["personal.local", PRIVACY, MASKING]
+    names += ["personal.local", PRIVACY, MASKING, PLANNING]
     names += [f"score.{statistic}" for statistic in get_args(Statistic)]
     names += [f"runtime.{runtime}" for runtime in runtimes]
     return (*names, FINAL_MODEL, *(f"transform.{name}" for name in transforms))

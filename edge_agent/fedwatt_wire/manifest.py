@@ -42,6 +42,7 @@ BUNDLE_FORMAT = 2
 BUNDLE_FEATURES: tuple[str, ...] = (
     "int8",
     "free_length",
+    "table",
 )  # fmt: skip
 HYPERPARAMETERS = ("lr", "momentum", "weight_decay")  # the scalar inputs of a training graph
 MIN_MOMENTUM = 1e-12  # stands in for a momentum of 0 wherever momentum is a divisor
@@ -364,10 +365,11 @@ class Manifest:
 
     @property
     def features(self) -> list[str]:
-        """What this bundle uses that an agent of release 0.1.0 would get wrong. Each is a capability, `bundle.NAME`."""
+        """What this bundle uses that not every client supports. Each is a capability, `bundle.NAME`."""
         uses: dict[str, object] = {
             "int8": self.quantization,
             "free_length": self.max_length,
+            "table": self.table,
         }
         return [feature for feature, is_used in uses.items() if is_used]
 

@@ -32,6 +32,7 @@ from fedwatt_wire.schema import (
     Sha256,
     Text,
     between,
+    choose_by_key,
     matching,
     omit_if_default,
 )
@@ -54,6 +55,8 @@ Name = Annotated[str, NAME]
 Watts = Annotated[float, Rule("above 0 and at most 10,000", lambda watts: 0 < watts <= 10_000)]
 # `Spread` and `Basis` are explained in the docstring of `Power`.
 Spread = tuple[Annotated[float, between(0, 1)], Annotated[float, between(1, 100)]]
+Country = Annotated[str, matching("[A-Z]{2}", "an ISO 3166 alpha-2 code")]
+Threads = Annotated[int, between(1, 1024)]
 Basis = Literal["profile", "imputed"]
 Encoding = Literal["none", "fp16", "int8"]
 Beta = Annotated[float, Rule("from 0 to below 1", lambda beta: 0 <= beta < 1)]
@@ -116,8 +119,8 @@ class Device:
     """
 
     model: Text
-    country: Annotated[str, matching("[A-Z]{2}", "an ISO 3166 alpha-2 code")] | None
-    threads: Annotated[int, between(1, 1024)]
+    country: Country | None
+    threads: Threads
     power: Power
     memory_bytes: Count = 0  # 0 if unknown
     zone: Text | None = None
@@ -125,6 +128,24 @@ class Device:
 
 
 omit_if_default(Device, "zone", "standby")
+
+
+@dataclass(frozen=True)
+class UnpricedDevice:
+    """What a client that cannot know its watts, such as a browser, says in place of a `Device`.
+
+    The coordinator looks its `model` up. Without a `country`, that follows from the `time_zone`, such as Europe/Paris.
+    """
+
+    model: Text
+    country: Country | None
+    threads: Threads
+    memory_bytes: Count = 0
+    zone: Text | None = None
+    time_zone: Text | None = None
+
+
+choose_by_key("power", Device, UnpricedDevice)
 
 
 @dataclass(frozen=True)
@@ -269,7 +290,8 @@ class Usage:
     those steps took through a frozen prefix, as their features were not cached. It is None without such a cache.
 
     `waiting_s` is the time in none of download, compute and upload, such as a pause in a transfer. `sensor` names the
-    power sensors behind the `measured_` joules, which are None where nothing was measured.
+    power sensors behind the `measured_` joules, which are None where nothing was measured. `screen_s` is for how long
+    the client has kept the screen lit since its previous record, and so includes the time between the sessions.
     """
 
     download_s: Amount = 0.0
@@ -290,13 +312,14 @@ class Usage:
     measured_compute_j: Amount | None = None
     measured_upload_j: Amount | None = None
     prefix_rows: Amount | None = None  # in a simulation it is an expected value, and so no whole number
+    screen_s: Amount = 0.0
 
     def without_counts(self) -> "Usage":
         """Return the usage as it is reported under privacy terms: with no figure that comes from the data."""
         return replace(self, examples=0, steps=0, batched=0, loss=None, prefix_rows=None)
 
 
-omit_if_default(Usage, "prefix_rows")
+omit_if_default(Usage, "prefix_rows", "screen_s")
 
 
 def radio_s(gap_s: float) -> float:
@@ -329,7 +352,7 @@ class Hello:
     `final` is the tag of the final model that the device keeps. While it `is_metered`, it is not sent another.
     """
 
-    device: Device
+    device: Device | UnpricedDevice
     run: Name | None = None
     session: Name | None = None
     idle: Text = ""
@@ -454,7 +477,7 @@ class Log:
 
     run: Name
     session: Name
-    device: Device
+    device: Device | UnpricedDevice
     usage: Usage
     outcome: Ending
     detail: Text = ""
@@ -462,9 +485,18 @@ class Log:
 
 @dataclass(frozen=True)
 class Receipt:
-    """The coordinator has stored a session's `Log`, so the device may delete its copy."""
+    """The coordinator has stored a session's `Log`, so the device may delete its copy.
+
+    An `UnpricedDevice` is also told what the session cost, and whether its processor's watts were imputed.
+    """
 
     session: Name
+    energy_j: float | None = None
+    co2e_g: float | None = None
+    is_imputed: bool | None = None
+
+
+omit_if_default(Receipt, "energy_j", "co2e_g", "is_imputed")
 
 
 @dataclass(frozen=True)

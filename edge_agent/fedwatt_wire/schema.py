@@ -158,6 +158,14 @@ def omit_if_default(kind: type, *names: str) -> None:
     _LENIENT.register_unstructure_hook(kind, make_dict_unstructure_fn(kind, _LENIENT, **overrides))
 
 
+def choose_by_key(key: str, with_key: type, without_key: type) -> None:
+    """Make `from_json` read `with_key | without_key` as the first dataclass if `key` is there and not null."""
+    _LENIENT.register_structure_hook(
+        with_key | without_key,
+        lambda raw, _: _LENIENT.structure(raw, without_key if raw.get(key) is None else with_key),
+    )
+
+
 def _advice_for_unknown_key(key: str, here: Any, root: Any) -> str:
     """Say in which TOML table an unknown key belongs, or else which known key it resembles.
 

@@ -22,6 +22,11 @@ SERVER_PUE = 1.09  # power usage effectiveness: a data centre's whole draw over 
 # between these multiples of the estimate, as it may have done nothing, or have been slower than usual. The network's
 # energy gets no range.
 IMPUTED_USAGE_SPREAD: Spread = (0.0, 2.0)
+# A phone's screen at half brightness: the median of screen.on + screen.full / 2, at 3.8 V, over the 134 distinct pairs
+# in public power profiles. A page cannot read the brightness, so the range is from the dimmest setting of the phone at
+# the 10th percentile to the brightest of that at the 90th.
+SCREEN_W = 0.93
+SCREEN_SPREAD: Spread = (0.2, 2.3)
 
 PHASES = ("download", "compute", "upload")
 BASES = ("measured", "profile", "imputed")  # where a figure can come from: a sensor, a power profile, or an estimate
@@ -78,8 +83,9 @@ def _where(condition: Any, if_true: Any, if_false: Any) -> Any:
 def price(work: Mapping[str, Any], power: Power, grid: Grid, method: Method, nj_per_bit: Any) -> dict[str, Any]:
     """Return the `PRICED` figures of one session, or of arrays of sessions that have the same `power`.
 
-    `work` has `PHASE_s` and `measured_PHASE_j` for each of `PHASES`, and `cpu_s`, `download_bytes`, `upload_bytes`, the
-    name of the `sensor`, and whether these figures are `imputed`. `nj_per_bit` is the network's energy.
+    `work` has `PHASE_s` and `measured_PHASE_j` for each of `PHASES`, and `cpu_s`, `screen_s`, `download_bytes`,
+    `upload_bytes`, the name of the `sensor`, and whether these figures are `imputed`. `nj_per_bit` is the network's
+    energy. A lit screen counts as compute, and is always imputed.
 
     A phase that a sensor measured keeps its measurement. Any other phase is modelled from the watts in `power`, by the
     `method` "android" (by the number of busy cores) or "paper" (one fastest core, as in "Green Federated Learning").
@@ -111,6 +117,9 @@ def price(work: Mapping[str, Any], power: Power, grid: Grid, method: Method, nj_
         add(**{f"{phase}_j": sensed_j + model_j}, energy_j=sensed_j + model_j)
         add(measured_j=sensed_j, profile_j=model_j - imputed_j, imputed_j=imputed_j)
         add(low_j=sensed_j + model_j * low * usage_low, high_j=sensed_j + model_j * high * usage_high)
+    screen_j, (low, high) = SCREEN_W * work["screen_s"], SCREEN_SPREAD
+    add(compute_j=screen_j, energy_j=screen_j, imputed_j=screen_j)
+    add(low_j=screen_j * low * usage_low, high_j=screen_j * high * usage_high)
     for phase in "download", "upload":
         network_j = work[f"{phase}_bytes"] * (8e-9 * nj_per_bit)  # 8 bits a byte, and 1e-9 J a nanojoule
         add(**{f"{phase}_network_j": network_j}, energy_j=network_j, low_j=network_j, high_j=network_j)

@@ -13,7 +13,8 @@ from fedwatt_coordinator.task.settings import Server, Task
 from tests.support.fleet import rows_of
 from tests.support.runs import add_version
 
-BACK_TO_FORMAT_3 = "ALTER TABLE run DROP COLUMN privacy; PRAGMA user_version = 3;"
+BACK_TO_FORMAT_4 = "ALTER TABLE sessions DROP COLUMN screen_s; PRAGMA user_version = 4;"
+BACK_TO_FORMAT_3 = BACK_TO_FORMAT_4 + "ALTER TABLE run DROP COLUMN privacy; PRAGMA user_version = 3;"
 BACK_TO_FORMAT_2 = f"""{BACK_TO_FORMAT_3}
     DROP TABLE presence; DROP TABLE heartbeat; ALTER TABLE run DROP COLUMN revision;
     ALTER TABLE sessions DROP COLUMN zone; ALTER TABLE sessions DROP COLUMN intensity_source; PRAGMA user_version = 2;
@@ -24,7 +25,9 @@ LAYOUT = """
 """
 
 
-@pytest.mark.parametrize(("old", "script"), [(2, BACK_TO_FORMAT_2), (3, BACK_TO_FORMAT_3)], ids=["2", "3"])
+@pytest.mark.parametrize(
+    ("old", "script"), [(2, BACK_TO_FORMAT_2), (3, BACK_TO_FORMAT_3), (4, BACK_TO_FORMAT_4)], ids=["2", "3", "4"]
+)
 def test_an_older_run_opens_whole_and_migrates_to_the_layout_of_a_new_one(tmp_path, mlp_bundle, old, script):
     task = Task(str(mlp_bundle.folder), server=Server(optimizer="adam"))
     with closing(ServedRun(task, tmp_path)) as run:
@@ -42,6 +45,6 @@ def test_an_older_run_opens_whole_and_migrates_to_the_layout_of_a_new_one(tmp_pa
     assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": old}]
     with closing(ServedRun(task, tmp_path)) as run:
         add_version(run)
-    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": 4}]
+    assert rows_of(tmp_path, "PRAGMA user_version") == [{"user_version": 5}]
     assert rows_of(tmp_path, LAYOUT) == layout
     assert summarise(tmp_path)["curve"][:-1] == report["curve"]

@@ -109,8 +109,8 @@ class Fleet:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
-    def puppet(self, name):
-        self._puppets.append(Puppet(self.url, name))
+    def puppet(self, name, **hello):
+        self._puppets.append(Puppet(self.url, name, **hello))
         return self._puppets[-1]
 
     def report(self):

@@ -23,8 +23,8 @@ DEVICE = {
 
 
 class Puppet:
-    def __init__(self, url, name):
-        self.name, self.run = name, None
+    def __init__(self, url, name, device=DEVICE, **more):
+        self.name, self.run, self.device, self.more = name, None, device, more
         self._inbox = queue.Queue()
         self._client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2, name)
         self._client.on_message = lambda _c, _u, message: self._on_message(message)
@@ -42,7 +42,7 @@ class Puppet:
         self._client.publish(f"fedwatt/1/default/up/{name or self.name}/{kind}", payload, qos=1)
 
     def hello(self):
-        self.send("hello", {"device": DEVICE, "run": self.run})
+        self.send("hello", {"device": self.device, "run": self.run, **self.more})
 
     def expect(self, *kinds):
         while True:
@@ -76,7 +76,7 @@ class Puppet:
 
     def log(self, assign, outcome="completed", **usage):
         ids = {"run": assign["run"], "session": assign["session"]}
-        self.send("log", ids | {"device": DEVICE, "usage": usage, "outcome": outcome})
+        self.send("log", ids | {"device": self.device, "usage": usage, "outcome": outcome})
 
     @staticmethod
     def _header(sha256, index, data):

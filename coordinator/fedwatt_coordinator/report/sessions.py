@@ -13,7 +13,7 @@ from pathlib import Path
 from fedwatt_common.output import check_output, replacing
 from fedwatt_common.spreadsheet import MAX_LINE_BYTES, write_csv
 from fedwatt_coordinator.store.database import stored_task
-from fedwatt_coordinator.store.migration import INTENSITY_COLUMNS, column_or_null
+from fedwatt_coordinator.store.migration import column_or_null
 from fedwatt_wire import FedwattError
 
 BATCH_ROWS = 50_000
@@ -27,7 +27,7 @@ _ADDED_TYPES = {
     "server_country": "TEXT",
 }
 # The columns of the table of sessions that run format 1 lacks.
-_LATER_TYPES = {"prefix_rows": "REAL"} | dict.fromkeys(INTENSITY_COLUMNS, "TEXT")
+_LATER_TYPES = {"prefix_rows": "REAL", "screen_s": "REAL", "zone": "TEXT", "intensity_source": "TEXT"}
 # Every release's log has these columns, so they tell a log from a user's other files.
 _SIGNATURE = {"session", "device", "version", "started_unix_s", "device_outcome", "g_per_kwh", "from_series"}
 

@@ -24,7 +24,7 @@ from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.task.settings import SERIES_LAYOUT_KEYS, Carbon
 from fedwatt_power.countries import WORLD, find_country, grid_of, known_country
-from fedwatt_power.pricing import BASES, co2e_g
+from fedwatt_power.pricing import BASES, SCREEN_W, co2e_g
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import MANIFEST_FILE, parse_manifest
 from fedwatt_wire.schema import to_json
@@ -180,6 +180,7 @@ def headline(folder: Path, db: sqlite3.Connection, curve: list[Point], tally: Ta
         "sessions": {"total": sum(by_outcome.values()), "imputed": int(sums["imputed"]), "by_outcome": by_outcome},
         "has_unprofiled_devices": sums["unprofiled"] > 0,
         "time_s": {phase: sums[f"{phase}_s"] for phase in PHASES},
+        "screens": {"lit_s": sums["screen_s"], "energy_j": SCREEN_W * sums["screen_s"]},
         "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},
         **_costs(sums, run["server_j"], task.carbon),
         "delivery": cost_of(sums, "delivery") | {"devices": delivered_devices},

@@ -9,6 +9,7 @@ from typing import Any
 
 from fedwatt_coordinator.engine.events import FAILURES
 from fedwatt_coordinator.store.database import IS_DELIVERY, IS_KEEPER
+from fedwatt_coordinator.store.migration import column_or_null
 from fedwatt_power.pricing import BASES, J_PER_KWH
 
 PHASES = ("download", "compute", "upload", "waiting")
@@ -37,15 +38,17 @@ _SUMS = {
     **{f"wasted_{name}": f"total({value}) FILTER (WHERE {IS_WASTED})" for name, value in _COST.items()},
     **{f"delivery_{name}": f"total({value}) FILTER (WHERE {IS_DELIVERY})" for name, value in _COST.items()},
     **{f"keepers_{name}": f"total({value}) FILTER (WHERE {IS_KEEPER})" for name, value in _COST.items()},
-    # The sessions whose own usage record shows that their device has neither a sensor nor a power profile.
-    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed)",
+    # The sessions whose own usage record shows that their device has neither a sensor nor a power profile. A browser's
+    # are left out, as its owner can do nothing about that.
+    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed AND runtime NOT LIKE 'web%')",
 }
 
 
 def read_sums(db: sqlite3.Connection, where: str = "1", values: Mapping[str, Any] | None = None) -> dict[str, float]:
     """Return every sum, over the sessions for which the SQL `where` holds. `values` are that SQL's parameters."""
-    row = db.execute(f"SELECT {', '.join(_SUMS.values())} FROM sessions WHERE {where}", values or {}).fetchone()
-    return dict(zip(_SUMS, row, strict=True))
+    sums = _SUMS | {"screen_s": f"total({column_or_null(db, 'sessions', 'screen_s')})"}
+    row = db.execute(f"SELECT {', '.join(sums.values())} FROM sessions WHERE {where}", values or {}).fetchone()
+    return dict(zip(sums, row, strict=True))
 
 
 def cost_of(sums: Mapping[str, float], group: str) -> dict[str, float]:

@@ -173,6 +173,11 @@ def notes(summary: Summary) -> Iterator[str]:
             "A device with no sensor or profile is imputed as a typical phone, single-board computer or PC; "
             "start its agent with --watts for its own figure."
         )
+    if (screens := summary["screens"])["lit_s"]:
+        yield (
+            f"Client compute includes {figure(screens['energy_j'])} J for the {figure(screens['lit_s'])} s in which "
+            "browsers kept their screens lit, imputed as a median phone's at half brightness."
+        )
     if imputed := summary["sessions"]["imputed"]:
         yield f"Estimated by the coordinator, for lack of the device's log: {imputed} of the sessions."
     yield (

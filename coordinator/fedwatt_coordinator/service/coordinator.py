@@ -14,9 +14,9 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -31,13 +31,16 @@ from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.driver import Driver
 from fedwatt_coordinator.service.health import Health
 from fedwatt_coordinator.service.served_run import ServedRun
+from fedwatt_coordinator.service.summary import summary_of
 from fedwatt_coordinator.store.database import DiskError, explaining_damage
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import MAX_RECONNECT_S, BrokerUnreachableError
+from fedwatt_wire.files import write_atomically
 from fedwatt_wire.link import Link
+from fedwatt_wire.schema import to_json
 from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -54,7 +57,8 @@ class Coordinator:
 
     `revoked` returns the devices that the broker has shut out. The broker passes on none of their messages, not
     even that they have left. Its default, `tuple`, returns no devices. `is_broker_new` says that the broker has only
-    just started, so that devices have yet to reconnect.
+    just started, so that devices have yet to reconnect. While the run is served, the file `summary_path` describes it
+    for the gateway's page.
     """
 
     def __init__(
@@ -66,7 +70,9 @@ class Coordinator:
         revoked: Callable[[], Collection[str]] = tuple,
         *,
         is_broker_new: bool = False,
+        summary_path: Path | None = None,
     ) -> None:
+        self._summary_path = summary_path
         self._task, self._out, self._revoked, self._is_broker_new = task, out, revoked, is_broker_new
         self._instance = claim.new_instance()  # a unique name for this coordinator
         self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
@@ -104,7 +110,7 @@ class Coordinator:
 
     def _serve(self, announce: Callable[[], None]) -> str | None:
         start_cpu_s = cpu_time.unclaimed_s()
-        with closing(ServedRun(self._task, self._out, self._offload)) as run:
+        with closing(ServedRun(self._task, self._out, self._offload)) as run, self._describing(run):
             self._context = run.parts.context
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
@@ -124,6 +130,17 @@ class Coordinator:
         if self._claim.lost:
             raise self._claim.lost
         return driver.stop_reason
+
+    @contextmanager
+    def _describing(self, run: ServedRun) -> Iterator[None]:
+        """Keep the run's summary in its file for the length of a `with` block."""
+        if self._summary_path:
+            write_atomically(self._summary_path, to_json(summary_of(run, run.id)).encode(), 0o644)
+        try:
+            yield
+        finally:
+            if self._summary_path:
+                self._summary_path.unlink(missing_ok=True)
 
     def _connect(self, run: ServedRun, driver: Driver, announce: Callable[[], None]) -> None:
         """Connect to the broker, or return without a connection if the coordinator is stopped.

@@ -26,6 +26,7 @@ from fedwatt_coordinator.run.delivery import delivery_lease, final_tag, personal
 from fedwatt_coordinator.run.delivery_budget import DeliveryBudget
 from fedwatt_coordinator.service.estimates import ObservedUsage
 from fedwatt_coordinator.service.intake import Intake
+from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.personal_work import PersonalWork
 from fedwatt_coordinator.service.progress import log as progress_log
 from fedwatt_coordinator.service.roster import Roster
@@ -169,7 +170,7 @@ class Deliveries:
                 size_bytes = self.budget.size_bytes(has_bundle=has_bundle)
                 download = Usage(RADIO_TAIL_S + 8 * size_bytes / ASSUMED_DOWNLINK_BPS, download_bytes=size_bytes)
             work = self._work.of(device) if self._work and self._lacks_personal_model(device, hello) else None
-            self.budget.expect(device, hello.device, time.time(), download, work, has_bundle=has_bundle)
+            self.budget.expect(device, priced(hello.device), time.time(), download, work, has_bundle=has_bundle)
 
     def doubt(self, device: str) -> None:
         """Give a device no delivery until it is heard from again, as it may be dead."""

@@ -28,14 +28,16 @@ from fedwatt_coordinator.service.estimates import ObservedUsage
 from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.intake import Intake
 from fedwatt_coordinator.service.keepers import WaitUntil
+from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.names import Names
+from fedwatt_coordinator.service.needs import lacking_for
 from fedwatt_coordinator.service.private_serving import PrivateServing
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.store.heartbeat import Phase
 from fedwatt_coordinator.task.personal import for_training
-from fedwatt_wire import capabilities, messages
+from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.frozen import Location, locations
 from fedwatt_wire.inbox import Connected
@@ -81,7 +83,7 @@ class Driver:
         self._slow_actions: deque[events.Aggregate | events.AddScores | events.Finish] = deque()
         self._transforms = tuple(transform.name for transform in run.parts.device_transforms)
         self._personal = for_training(run.task.personal, run.split)
-        self._lacking = functools.lru_cache(maxsize=256)(self._find_lacking)
+        self._lacking = functools.lru_cache(maxsize=256)(lambda stated: ", ".join(lacking_for(run, stated)))
         # What to subtract from the monotonic clock and from the process's CPU clock, to get the run's elapsed time and
         # CPU time. It is None until `start_clocks`.
         self._clock_offsets_s: tuple[float, float] | None = None
@@ -364,7 +366,7 @@ class Driver:
             case messages.Log() as record if record.run == self._run.id:
                 self.dispatch(self._intake.log(device, record))
                 self.deliveries.on_log(device, record)
-                self._outbox.append((device, messages.Receipt(record.session)))
+                self._outbox.append((device, self._intake.receipt(device, record)))
                 self._progress.awaited_logs.discard(record.session)
             case Placed() | Tally() as planned if self._scheduler:  # devices are planning their training windows
                 self._outbox += self._scheduler.handle(device, planned)
@@ -394,9 +396,9 @@ class Driver:
             is_in_window = self._scheduler.admits(device, hello)
         state = self._state_of(device, hello, is_in_window=is_in_window)
         # The roster refuses a new device only when it already has as many online as it allows.
-        if not self._roster.check_in(device, hello.device, state, self.now_s()):
+        if not self._roster.check_in(device, priced(hello.device), state, self.now_s()):
             return
-        self._run.parts.context.devices[device] = hello.device
+        self._run.parts.context.devices[device] = self._roster.online[device]
         if self._private and not self._lacking(hello.capabilities):
             self._private.count(device)
         self.dispatch(events.CheckedIn(device) if state == roster.READY else events.Left(device))
@@ -422,18 +424,6 @@ class Driver:
         if hello.idle:
             return f"idle: {hello.idle}"
         return roster.READY if is_in_window else roster.OUTSIDE_WINDOW
-
-    def _find_lacking(self, stated: tuple[str, ...] | None) -> str:
-        """Name what this task needs beyond the `stated` capabilities, or return "" if that is nothing."""
-        # With `local.steps = "auto"` the steps are unset until a session starts. Any number makes the check ask for
-        # the capability `local.steps`.
-        local = replace(self._task.local, steps=1) if self._task.auto_steps else self._task.local
-        manifest, compression = self._run.bundle.manifest, self._task.compression
-        extras = self._transforms, self._personal, self._run.parts.device_statistics
-        lacking = capabilities.missing(stated, manifest, local, compression, *extras)
-        if self._private:
-            lacking += self._private.lacking(stated)
-        return ", ".join(lacking)
 
     def _leave(self, device: str, state: str = roster.OFFLINE, silent_s: float = 0.0) -> None:
         """Take a device offline. Its session stays open in case it comes back, unless the device was revoked."""

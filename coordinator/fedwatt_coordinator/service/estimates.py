@@ -62,8 +62,14 @@ class ObservedUsage:
         """Estimate the session's usage so far. `usual` is that of the device's last complete session.
 
         Transfers are as they were seen. Compute runs from the last chunk of the weights to the offer. Without an offer
-        it runs until now, or until the device left, but no longer than usual.
+        it runs until now, or until the device left, but no longer than usual. The screen is lit if it usually is.
         """
+        usage = self._work(device, usual, now_s)
+        if usual and usual.screen_s:
+            return replace(usage, screen_s=usage.download_s + usage.compute_s + usage.upload_s)
+        return usage
+
+    def _work(self, device: Device, usual: Usage | None, now_s: float) -> Usage:
         usage = self.transfers()
         if self.offer:
             compute_s = self.offered_after_s

@@ -13,7 +13,6 @@ from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
 from fedwatt_coordinator.service.progress import QUIET_S, log
 from fedwatt_coordinator.service.roster import READY
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_wire.capabilities import missing_for_privacy
 from fedwatt_wire.messages import DECLINED, Assign, Stale
 
 # The fleet counts as complete once no new device has checked in for this long, or longer if it is short of the goal.
@@ -65,10 +64,6 @@ class PrivateServing:
                 unmasker.check(run.latest.version + 1)
         protection.rounds.is_paused = False
         return committed
-
-    def lacking(self, stated: tuple[str, ...] | None) -> list[str]:
-        """Return the capabilities that this run's privacy needs beyond the `stated` ones."""
-        return missing_for_privacy(stated, is_masked=self._protection.settings.masking)
 
     def with_terms(self, assign: Assign, device: str) -> Assign:
         """Return a training session's assignment with the privacy terms under which `device` is to work."""

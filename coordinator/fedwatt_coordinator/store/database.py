@@ -28,7 +28,7 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Ending, Usage
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 
-RUN_FORMAT = 4  # the version of the tables' layout, stored as SQLite's user_version
+RUN_FORMAT = 5  # the version of the tables' layout, stored as SQLite's user_version
 DATABASE_FILE = "run.db"
 DELIVERY_MARK = "-final-"  # in the name of each session that gives a device the final model
 IS_DELIVERY = f"instr(session, '{DELIVERY_MARK}')"  # SQL that holds for those sessions, whatever their outcome

@@ -13,7 +13,8 @@ from fedwatt_wire.schema import from_json
 
 # How many arrays of state (moments) each server optimiser keeps for each parameter. Other optimisers keep none.
 _ARRAYS_PER_PARAMETER = {"momentum": 1, "adam": 2, "yogi": 2}
-INTENSITY_COLUMNS = ("zone", "intensity_source")  # the text columns that format 3 added to the table of sessions
+# The columns that formats 3 and 5 added to the table of sessions, and that pricing needs.
+_PRICING_COLUMNS = {"zone": "TEXT", "intensity_source": "TEXT", "screen_s": "REAL DEFAULT 0"}
 # The tables that format 3 added, as schema.sql has them.
 _TABLES_OF_FORMAT_3 = (
     "presence (device TEXT NOT NULL, device_model TEXT NOT NULL, country TEXT, zone TEXT, standby TEXT, "
@@ -29,8 +30,10 @@ def migrate(db: sqlite3.Connection, folder: Path, run_format: int) -> None:
         _to_format_2(db, folder)
     if run_format < 3:
         _to_format_3(db)
-    db.execute("ALTER TABLE run ADD COLUMN privacy TEXT")  # which is all that format 4 added
-    db.execute("PRAGMA user_version = 4")
+    if run_format < 4:
+        db.execute("ALTER TABLE run ADD COLUMN privacy TEXT")
+    add_pricing_columns(db)
+    db.execute("PRAGMA user_version = 5")
 
 
 def add_empty_tables(db: sqlite3.Connection, run_format: int) -> None:
@@ -45,16 +48,15 @@ def column_or_null(db: sqlite3.Connection, table: str, column: str) -> str:
     return column if db.execute(query, (table, column)).fetchone() else "NULL"
 
 
-def add_intensity_columns(db: sqlite3.Connection) -> None:
-    """Add to the table of sessions those of `INTENSITY_COLUMNS` that it lacks."""
-    for column in INTENSITY_COLUMNS:
+def add_pricing_columns(db: sqlite3.Connection) -> None:
+    """Add to the table of sessions those of the columns for pricing that it lacks."""
+    for column, kind in _PRICING_COLUMNS.items():
         if column_or_null(db, "sessions", column) != column:
-            db.execute(f"ALTER TABLE sessions ADD COLUMN {column} TEXT")
+            db.execute(f"ALTER TABLE sessions ADD COLUMN {column} {kind}")
 
 
 def _to_format_3(db: sqlite3.Connection) -> None:
     db.execute("ALTER TABLE run ADD COLUMN revision INTEGER NOT NULL DEFAULT 0")
-    add_intensity_columns(db)
     for table in _TABLES_OF_FORMAT_3:
         db.execute(f"CREATE TABLE {table}")
 

@@ -16,7 +16,7 @@ from typing import Any
 from fedwatt_coordinator.feeds.feed import Feed
 from fedwatt_coordinator.feeds.readings import DAY_S, FINAL, HISTORY_S, SLOT_S
 from fedwatt_coordinator.store.grids import GridValue, Location, value_at
-from fedwatt_coordinator.store.migration import add_intensity_columns, column_or_null
+from fedwatt_coordinator.store.migration import add_pricing_columns, column_or_null
 from fedwatt_coordinator.store.series import Series
 from fedwatt_coordinator.task.settings import Carbon
 from fedwatt_power import pricing
@@ -126,7 +126,7 @@ class Prices:
 
     def rewrite(self, db: sqlite3.Connection, *, use_series: bool) -> None:
         """Price every session and the server again, and store the figures. `use_series` is as in `figures_again`."""
-        add_intensity_columns(db)  # a report's copy of an older run lacks them
+        add_pricing_columns(db)  # a report's copy of an older run lacks them
         for row in db.execute("SELECT * FROM sessions WHERE power IS NOT NULL"):
             figures = self.figures_again(row, from_json(row["power"], Power), use_series=use_series)
             self.write(db, row["session"], figures)

@@ -1,4 +1,4 @@
--- Run format 4. Times are seconds on the run's clock, which stands still while no coordinator serves it.
+-- Run format 5. Times are seconds on the run's clock, which stands still while no coordinator serves it.
 BEGIN;
 
 CREATE TABLE run (
@@ -64,6 +64,7 @@ CREATE TABLE sessions (
     batched INTEGER DEFAULT 0,           -- the rows in all its batches together, counting repeats
     stepping_s REAL DEFAULT 0,           -- the part of compute_s that was spent on training steps
     prefix_rows REAL,                    -- the rows that those took through a frozen prefix; NULL without a cache
+    screen_s REAL DEFAULT 0,             -- for which a page kept the screen lit, since its previous session
     loss REAL,
     runtime TEXT DEFAULT '',             -- what really trained, such as onnx/cuda
     sensor TEXT DEFAULT '',              -- what gave the measured_ columns
@@ -129,5 +130,5 @@ CREATE TABLE personal_scores (           -- of each device's models on its held-
     undone TEXT                          -- why it has no fine-tuned model: diverged, worse or memory
 );
 
-PRAGMA user_version = 4;
+PRAGMA user_version = 5;
 COMMIT;

@@ -35,7 +35,7 @@ def recognise(name: str, with_times: bool) -> Column | None:
     Start times are recognised only if `with_times`, as they serve only to look up a carbon intensity series.
     If two headers stand for one column, that with the lower `rank` is read.
     """
-    if name in SETTINGS or name in MEASURED:
+    if name in SETTINGS or name in MEASURED or name == "screen_s":
         return Column(name, "amount")
     if _SYNONYMS.get(name, name) in TEXTS:
         # "device" may hold an id, so any other header for the model comes first.

@@ -39,7 +39,7 @@ MAX_LISTED = 10  # names in one note
 _UNKNOWN_MODELS = "unknown or missing device models, priced as {}: {{}}; give --watts MODEL=W"
 # What stands in for a column that a log lacks.
 _BLANKS: dict[str, object] = dict.fromkeys((*TEXTS, "zone"), "")
-_BLANKS |= dict.fromkeys((*USAGE, "cpu_s", "started_unix_s", *SETTINGS, *MEASURED), np.nan)
+_BLANKS |= dict.fromkeys((*USAGE, "cpu_s", "screen_s", "started_unix_s", *SETTINGS, *MEASURED), np.nan)
 _DEFAULT_SETTINGS = {
     "network_nj_per_bit": pricing.NETWORK_NJ_PER_BIT,
     "server_core_w": pricing.SERVER_CORE_W,
@@ -137,7 +137,7 @@ class Pricer:
         """Add the columns that the log lacks, fill the gaps in its usage, and give each value one spelling."""
         batch = batch.assign(**{name: blank for name, blank in _BLANKS.items() if name not in batch})
         self.counts.update({f"no {name}": batch[name].isna().sum() for name in (*USAGE, "cpu_s", "server_cpu_share_s")})
-        batch = batch.fillna(dict.fromkeys(USAGE, 0.0))
+        batch = batch.fillna(dict.fromkeys((*USAGE, "screen_s"), 0.0))
         batch["cpu_s"] = batch["cpu_s"].fillna(batch["compute_s"] * self._assumptions.busy_cores)
         # The extra second keeps very short sessions from being refused for their rounding or overhead.
         is_impossible = batch["cpu_s"] > MAX_BUSY_CORES * (batch["compute_s"] + 1)
@@ -240,7 +240,7 @@ class Pricer:
     def _priced(self, batch: pd.DataFrame) -> pd.DataFrame:
         """Price a batch, with one vectorised call for all the sessions that have the same watts and method."""
         grid, figures = self._intensities(batch), {name: np.empty(len(batch)) for name in pricing.PRICED}
-        usage = {name: batch[name].to_numpy() for name in (*USAGE, "cpu_s", "sensor", "imputed", *MEASURED)}
+        usage = {name: batch[name].to_numpy() for name in (*USAGE, "cpu_s", "screen_s", "sensor", "imputed", *MEASURED)}
         nj_per_bit = batch["network_nj_per_bit"].to_numpy()
         groups: dict[tuple[Power, Method], list[Any]] = defaultdict(list)
         devices = batch.groupby(["device_model", "link", "power", "carbon_method"])

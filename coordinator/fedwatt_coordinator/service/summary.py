@@ -1,0 +1,57 @@
+"""Describes a served task to the people whom the page asks to join it."""
+
+from collections.abc import Iterator
+
+from fedwatt_coordinator.fleet.serving import TaskSummary
+from fedwatt_coordinator.run.base import Run
+from fedwatt_coordinator.service.needs import lacking_for
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_wire import capabilities
+from fedwatt_wire.compression import encoded_bytes
+from fedwatt_wire.frozen import blobs_of
+from fedwatt_wire.manifest import session_files
+from fedwatt_wire.prediction import PREDICT_GRAPH
+from fedwatt_wire.prefix import with_halves
+
+_NOT_IN_BROWSERS = ("bundle.table", capabilities.MASKING, capabilities.PLANNING)
+BROWSER_CAPABILITIES = tuple(name for name in capabilities.supported(["onnx"], ()) if name not in _NOT_IN_BROWSERS)
+
+
+def summary_of(run: Run, run_id: str) -> TaskSummary:
+    """Return what the page must know of a run before any session."""
+    task, manifest = run.task, run.bundle.manifest
+    names = [*with_halves(manifest, session_files("onnx", task.local)), PREDICT_GRAPH]
+    blobs = blobs_of(manifest, [name for name in names if name in manifest.files])
+    download_bytes = encoded_bytes(manifest, task.compression.download)
+    return TaskSummary(
+        run=run_id,
+        class_names=manifest.class_names or None,
+        takes_photos=manifest.images is not None,
+        arrays=manifest.columns,
+        labels=manifest.labels,
+        holdout=task.local.holdout,
+        first_download_bytes=run.bundle.manifest_blob.size_bytes + sum(b.size_bytes for b in blobs) + download_bytes,
+        download_bytes=download_bytes,
+        upload_bytes=encoded_bytes(run.split.shared, task.compression.upload),
+        sends=tuple(_what_is_sent(task, has_statistics=bool(run.parts.device_statistics))),
+        privacy=_protection(task),
+        lacks=tuple(lacking_for(run, BROWSER_CAPABILITIES)),
+    )
+
+
+def _what_is_sent(task: Task, *, has_statistics: bool) -> Iterator[str]:
+    yield "The changes that training on your data makes to the model."
+    if not task.privacy:
+        yield "How many examples you have, and how well the model fits them."
+        if task.local.holdout and has_statistics:
+            yield "The model's errors on some of your examples, which can show how many you have of each class."
+    yield "This device's model, memory and time zone, and the time and bytes that each round took."
+
+
+def _protection(task: Task) -> str | None:
+    if not (task.privacy and task.privacy.epsilon):
+        return None
+    return (
+        f"Noise is added, so that the trained model reveals little about any one device (epsilon "
+        f"{task.privacy.epsilon:g}). The operator's server sees your changes before it adds that noise."
+    )

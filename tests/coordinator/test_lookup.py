@@ -1,0 +1,60 @@
+"""Watts and countries for devices that state none, and the summary that the page shows."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from fedwatt_coordinator.service.lookup import priced
+from fedwatt_coordinator.service.served_run import ServedRun
+from fedwatt_coordinator.service.summary import summary_of
+from fedwatt_coordinator.task.privacy import Privacy
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_power import default_profile, find_phone
+from fedwatt_power.devices.machines import PC
+from fedwatt_wire.envelope import decode
+from fedwatt_wire.messages import Compression
+from fedwatt_wire.schema import SchemaError
+
+
+def stated(**device):
+    return priced(decode("hello", json.dumps({"device": {"threads": 2, **device}}).encode()).device)
+
+
+@pytest.mark.parametrize(
+    ("model", "hardware"),
+    [("SM-S921B", find_phone("Galaxy S24")), ("", default_profile()), ("K", default_profile()), ("macOS desktop", PC)],
+)
+def test_watts_follow_from_the_model(model, hardware):
+    assert stated(model=model).power == hardware.power("wifi")
+
+
+@pytest.mark.parametrize(
+    ("time_zone", "country"),
+    [("Europe/Oslo", "NO"), ("Europe/Kiev", "UA"), ("Asia/Saigon", "VN"), ("UTC", None), ("../zone.tab", None)],
+)
+def test_the_country_follows_from_the_time_zone_unless_it_is_stated(time_zone, country):
+    assert stated(time_zone=time_zone).country == country
+    assert stated(time_zone=time_zone, country="KE").country == "KE"
+
+
+@pytest.mark.parametrize("device", [{"threads": 2, "power": {}}, {"threads": 0}, [], "phone", None])
+def test_a_faulty_description_is_still_refused(device):
+    with pytest.raises(SchemaError):
+        decode("hello", json.dumps({"device": device}).encode())
+
+
+def test_the_summary_says_what_is_sent_and_what_a_browser_lacks(tmp_path, mlp_bundle):
+    def summary(name, **keys):
+        with closing(ServedRun(Task(str(mlp_bundle.folder), **keys), tmp_path / name)) as run:
+            return summary_of(run, run.id)
+
+    plain, packed = summary("plain"), summary("packed", compression=Compression("fp16"))
+    assert plain.upload_bytes == plain.download_bytes == (mlp_bundle.folder / "weights.bin").stat().st_size
+    assert packed.upload_bytes < plain.upload_bytes < plain.first_download_bytes
+    assert (plain.privacy, plain.lacks) == (None, ())
+    noised = summary("noised", privacy=Privacy(epsilon=2))
+    assert "epsilon 2" in noised.privacy
+    assert set(noised.sends) < set(plain.sends)
+    masked = summary("masked", privacy=Privacy(masking=True, keepers=(f"north:{'ab' * 32}",)))
+    assert masked.lacks == ("privacy.masking",)
