@@ -79,7 +79,7 @@ import { sizeOf, TYPED_ARRAYS } from "./arrays.js";
  * @property {Accumulation | null} accumulation
  * @property {string[]} class_names
  * @property {object | null} table
- * @property {object | null} text
+ * @property {{roles: string[], target: string, pad_id: number} | null} text
  */
 
 export const BUNDLE_FORMAT = 2;
@@ -117,6 +117,16 @@ function filled(defaults, given) {
   return { ...defaults, ...given };
 }
 
+/** Return a column from JSON with its absent fields filled in. @param {Column} given */
+export function filledColumn(given) {
+  return filled(COLUMN, given);
+}
+
+/** Return a model's labels from JSON with their absent fields filled in. @param {Labels | null} given */
+export function filledLabels(given) {
+  return given ? filled(LABELS, given) : null;
+}
+
 /** @param {Scoring} given @returns {Scoring} */
 function filledScoring(given) {
   return {
@@ -128,18 +138,17 @@ function filledScoring(given) {
 
 /** @param {Manifest} given @returns {Manifest} */
 function filledManifest(given) {
-  const columns = (/** @type {Column[]} */ list) => list.map((column) => filled(COLUMN, column));
   const noise = (/** @type {Noise[]} */ list) => list.map((each) => filled({ by_length: [] }, each));
   return {
     ...filled(MANIFEST, given),
-    inputs: columns(given.inputs),
-    target: filled(COLUMN, given.target),
+    inputs: given.inputs.map(filledColumn),
+    target: filledColumn(given.target),
     train_noise: noise(given.train_noise),
     eval_noise: noise(given.eval_noise),
-    labels: given.labels ? filled(LABELS, given.labels) : null,
+    labels: filledLabels(given.labels),
     scoring: given.scoring ? filledScoring(given.scoring) : null,
     images: given.images ? filled(IMAGES, given.images) : null,
-    prefix: given.prefix ? { ...given.prefix, features: columns(given.prefix.features) } : null,
+    prefix: given.prefix ? { ...given.prefix, features: given.prefix.features.map(filledColumn) } : null,
     prediction: given.prediction ? filled(PREDICTION, given.prediction) : null,
   };
 }
@@ -208,7 +217,8 @@ export function suffixFile(name) {
   return `suffix_${name}`;
 }
 
-/** Return the greatest length of a row, or null if the model's shapes are fixed. @param {Manifest} manifest */
+/** Return the greatest length of a row, or null if the model's shapes are fixed.
+ * @param {Pick<Manifest, "inputs">} manifest */
 export function maxLength(manifest) {
   return manifest.inputs.find((column) => column.padding !== null)?.shape[0] ?? null;
 }

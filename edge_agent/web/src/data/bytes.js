@@ -1,0 +1,47 @@
+/** Reads and hashes the bytes of a device's data, and limits the memory that they take. */
+
+import { DataError } from "./errors.js";
+
+/** The most memory that a dataset may take. A page cannot keep it on disk, and phones end tabs that take much more. */
+export const MAX_DATA_BYTES = 512 * 2 ** 20;
+export const BLOCK_BYTES = 2 ** 22;
+
+/** Throw `DataError` if data of this size may not be loaded. @param {number} sizeBytes @param {string} fix */
+export function checkSize(sizeBytes, fix) {
+  if (sizeBytes > MAX_DATA_BYTES) {
+    const [needed, limit] = [sizeBytes, MAX_DATA_BYTES].map((bytes) => Math.ceil(bytes / 2 ** 20));
+    throw new DataError(`The data needs ${needed} MiB of memory, and a browser may use ${limit} MiB for it. ${fix}.`);
+  }
+}
+
+/** Return a range of a file, which is shorter if the file ends first. @param {Blob} file */
+export async function readBytes(file, start = 0, end = file.size) {
+  try {
+    return new Uint8Array(await file.slice(start, end).arrayBuffer());
+  } catch {
+    throw new DataError("The file cannot be read, as it was changed, moved or deleted. Pick it again.");
+  }
+}
+
+/** Return the SHA-256 of some bytes or a text, in hexadecimal. @param {Uint8Array<ArrayBuffer> | string} content */
+export async function hashOf(content) {
+  const bytes = typeof content === "string" ? new TextEncoder().encode(content) : content;
+  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
+  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** Return a hash of content of any size. It goes block by block, as Web Crypto copies all that it is given.
+ * @param {Blob | ArrayBufferView} content */
+export async function hashInBlocks(content) {
+  const sizeBytes = content instanceof Blob ? content.size : content.byteLength;
+  const hashes = [];
+  for (let start = 0; start < sizeBytes; start += BLOCK_BYTES) {
+    const end = Math.min(start + BLOCK_BYTES, sizeBytes);
+    const block =
+      content instanceof Blob
+        ? await readBytes(content, start, end)
+        : new Uint8Array(content.buffer, content.byteOffset + start, end - start).slice();
+    hashes.push(await hashOf(block));
+  }
+  return hashes.length === 1 ? hashes[0] : hashOf(hashes.join());
+}
