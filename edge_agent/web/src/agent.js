@@ -1,0 +1,198 @@
+/**
+ * The agent that a page creates. `docs/how-to/embed-in-a-site.md` is its reference.
+ *
+ * @import { Examples } from "./data/types.js"
+ * @import { Condition } from "./device/conditions.js"
+ * @import { ModelKind } from "./device/models.js"
+ * @import { Standing, Status } from "./device/status.js"
+ * @import { AgentOptions } from "./settings.js"
+ */
+
+import { memoryBytes } from "./device/description.js";
+import { Driver } from "./device/driver.js";
+import { messageOf } from "./device/errors.js";
+import { SharedEngine } from "./device/shared-engine.js";
+import { exclusively, State } from "./device/state.js";
+import { modelStatus, NO_ACTIVITY, standing } from "./device/status.js";
+import { EMPTY_JOURNAL } from "./protocol/session.js";
+import { checkConditions, settingsOf } from "./settings.js";
+
+const OTHER_TAB_S = 1; // the page before a reload gives the identity up within this time
+const REOPEN_EVERY_S = 5;
+/** @type {Status} */
+const NEW = Object.freeze({ ...standing("stopped"), ...NO_ACTIVITY, ...EMPTY_JOURNAL.totals, ...modelStatus(null) });
+
+/** A device in a browser. Once started, it trains whenever it is asked and able. It fires "change" with each new `status`. */
+export class Agent extends EventTarget {
+  #settings;
+  #engine;
+  #status = NEW;
+  #holdsScreen = false;
+  /** The latest start. @type {{stopper: AbortController, ended: Promise<void>} | null} */
+  #start = null;
+  /** @type {{driver: Driver, state: State} | null} */
+  #serving = null;
+
+  /** @param {AgentOptions} options */
+  constructor(options) {
+    super();
+    this.#settings = settingsOf(options);
+    const { runtimeUrl, threads } = this.#settings;
+    this.#engine = new SharedEngine({ runtimeUrl, threads, memoryBytes: memoryBytes() });
+    this.#engine.onRelease = () => this.#serving?.state.files.release();
+  }
+
+  get status() {
+    return this.#status;
+  }
+
+  /** Whether the page holds a wake lock. The page must say so, for the lit screen to be priced. */
+  get holdsScreen() {
+    return this.#holdsScreen;
+  }
+
+  set holdsScreen(isHeld) {
+    this.#holdsScreen = Boolean(isHeld);
+    this.#serving?.driver.follow();
+  }
+
+  /** The training conditions. @returns {readonly Condition[]} */
+  get require() {
+    return [...this.#settings.require];
+  }
+
+  set require(conditions) {
+    this.#settings.require = checkConditions(conditions);
+    this.#serving?.driver.follow();
+  }
+
+  /** Read the stored totals and model into `status`, without connecting. */
+  async load() {
+    await this.#withState(async (state) => {
+      if (!this.#serving) this.#update({ ...state.journal.totals, ...modelStatus(state.models) });
+    });
+  }
+
+  /** Start to take part. It does not wait for the connection: `status` tells how that goes. */
+  async start() {
+    if (this.#start && !this.#start.stopper.signal.aborted) return;
+    const stopper = new AbortController();
+    const before = this.#start?.ended ?? Promise.resolve();
+    this.#start = { stopper, ended: before.then(() => this.#run(stopper)) };
+    this.#update(standing("connecting"));
+  }
+
+  /** End any session, send its log, and disconnect. `start` goes on from there. */
+  async stop() {
+    this.#start?.stopper.abort();
+    await this.#start?.ended;
+  }
+
+  /** Stop, and delete the models, logs and totals of this identity. It needs no network. */
+  async erase() {
+    await this.stop();
+    await State.erase(this.#settings.identity);
+    this.#update(NEW);
+  }
+
+  /** Try again at once, after the examples have changed, space was freed, or `approves` would answer otherwise. */
+  retry() {
+    this.#serving?.driver.retry();
+  }
+
+  /**
+   * Return a prediction for each example, by the final model, or else by the latest weights that the device received.
+   *
+   * @param {Examples} examples They need no labels.
+   * @param {{model?: ModelKind}} options
+   */
+  async predict(examples, { model } = {}) {
+    if (model !== undefined && model !== "final" && model !== "latest") {
+      throw new TypeError('model must be "final" or "latest"');
+    }
+    return this.#engine.predict(await this.#withState((state) => state.models.request(examples, model)));
+  }
+
+  /** Serve once no other tab does, until stopped or refused. @param {AbortController} stopper */
+  async #run(stopper) {
+    let end = standing("stopped");
+    if (!stopper.signal.aborted) this.#update(standing("connecting"));
+    const waiting = setTimeout(() => this.#update(standing("other_tab")), OTHER_TAB_S * 1000);
+    try {
+      await exclusively(this.#settings.identity, stopper, async () => {
+        clearTimeout(waiting);
+        end = await this.#serve(stopper);
+      });
+    } catch (error) {
+      end = { ...end, reason: `The agent cannot run in this browser: ${messageOf(error)}` };
+      reportError(error);
+    }
+    clearTimeout(waiting);
+    stopper.abort();
+    this.#engine.release();
+    this.#update({ ...end, phase: null, progress: null });
+  }
+
+  /** Serve, and return how that ended. @param {AbortController} stopper @returns {Promise<Standing>} */
+  async #serve(stopper) {
+    const state = await this.#openState(stopper.signal);
+    if (!state) return standing("stopped");
+    try {
+      const host = {
+        state,
+        settings: this.#settings,
+        engine: this.#engine,
+        holdsScreen: () => this.#holdsScreen,
+        onChange: () => this.#serving && this.#update(this.#serving.driver.status),
+      };
+      const driver = await Driver.create(host, stopper);
+      this.#serving = { driver, state };
+      await driver.serve();
+      return standing(driver.refusal ?? "stopped");
+    } finally {
+      this.#serving = null;
+      await state.store.close();
+    }
+  }
+
+  /** Open the stored state, and keep trying while the browser refuses. Return null if stopped. @param {AbortSignal} signal */
+  async #openState(signal) {
+    while (!signal.aborted) {
+      try {
+        return await State.open(this.#settings.identity);
+      } catch {
+        this.#update(standing("no_storage"));
+      }
+      await pause(REOPEN_EVERY_S, signal);
+    }
+    return null;
+  }
+
+  /** Read from the state, whether or not this agent serves. @template T @param {(state: State) => Promise<T>} read */
+  async #withState(read) {
+    if (this.#serving) return read(this.#serving.state);
+    const state = await State.open(this.#settings.identity);
+    try {
+      return await read(state);
+    } finally {
+      await state.store.close();
+    }
+  }
+
+  /** @param {Partial<Status>} changes */
+  #update(changes) {
+    const status = Object.freeze({ ...this.#status, ...changes });
+    if (JSON.stringify(status) === JSON.stringify(this.#status)) return;
+    this.#status = status;
+    this.dispatchEvent(new Event("change"));
+  }
+}
+
+/** Wait for so long, or until the signal is aborted. @param {number} duration_s @param {AbortSignal} signal */
+function pause(duration_s, signal) {
+  return new Promise((resolve) => {
+    if (signal.aborted) resolve(null);
+    signal.addEventListener("abort", resolve, { signal: AbortSignal.timeout(duration_s * 1000) });
+    setTimeout(resolve, duration_s * 1000);
+  });
+}

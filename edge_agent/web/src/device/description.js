@@ -1,0 +1,37 @@
+/**
+ * What a browser can tell the coordinator about its device, so that its sessions can be priced.
+ *
+ * @import { Device } from "../protocol/types.js"
+ * @typedef {{getHighEntropyValues(hints: string[]): Promise<{model?: string}>}} UserAgentData
+ * @typedef {{userAgentData?: UserAgentData, deviceMemory?: number}} Hints What only some browsers have.
+ */
+
+import { asText } from "../protocol/schema.js";
+
+/** Return the device's memory as the browser rounds it, or 0 if it does not tell. */
+export function memoryBytes() {
+  const { deviceMemory = 0 } = /** @type {Hints} */ (navigator);
+  return Math.round(deviceMemory * 2 ** 30);
+}
+
+/**
+ * @param {{model?: string, country?: string}} given What the site knows better than the browser.
+ * @param {number} threads
+ * @returns {Promise<Device>}
+ */
+export async function describe(given, threads) {
+  return {
+    model: asText(given.model ?? (await modelName())),
+    country: given.country ?? null,
+    threads,
+    memory_bytes: memoryBytes(),
+    time_zone: Intl.DateTimeFormat().resolvedOptions().timeZone,
+  };
+}
+
+/** Return the model's name, such as "Pixel 7", or "" if the browser hides it. */
+async function modelName() {
+  const { userAgentData } = /** @type {Hints} */ (navigator);
+  const hints = await userAgentData?.getHighEntropyValues(["model"]).catch(() => undefined);
+  return hints?.model ?? "";
+}

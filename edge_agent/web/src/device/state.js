@@ -1,0 +1,75 @@
+/**
+ * All that the browser stores for one identity, and the lock that lets only one tab change it.
+ *
+ * @import { Identity } from "../protocol/link.js"
+ * @import { Journal } from "../protocol/session.js"
+ */
+
+import { EMPTY_JOURNAL } from "../protocol/session.js";
+import { FileCache } from "./files.js";
+import { Models } from "./models.js";
+import { Store } from "./store.js";
+import { Tensors } from "./tensors.js";
+
+export class State {
+  /** @type {Journal} */
+  journal = EMPTY_JOURNAL;
+
+  /** @param {Store} store */
+  constructor(store) {
+    this.store = store;
+    this.files = new FileCache(store);
+    this.tensors = new Tensors(store);
+    this.models = new Models(store, this.files, this.tensors);
+  }
+
+  /** Read an identity's state. Throw if the browser allows no storage. @param {Identity} identity */
+  static async open(identity) {
+    const state = new State(new Store(nameOf(identity)));
+    try {
+      state.journal = /** @type {Journal | undefined} */ (await state.store.get("journal")) ?? EMPTY_JOURNAL;
+      await state.models.load();
+    } catch (error) {
+      await state.store.close();
+      throw error;
+    }
+    return state;
+  }
+
+  /** Delete an identity's state, and stop any agent that has it, in whichever tab. @param {Identity} identity */
+  static async erase(identity) {
+    await navigator.locks.request(nameOf(identity), { steal: true }, () => Store.erase(nameOf(identity)));
+  }
+
+  /** @param {Journal} journal */
+  save(journal) {
+    this.journal = journal;
+    this.store.put("journal", journal);
+  }
+}
+
+/**
+ * Wait until no other tab has this identity, and keep it until `work` ends. `stopper` gives up the wait, and is itself
+ * aborted if the state is erased.
+ *
+ * @param {Identity} identity @param {AbortController} stopper @param {() => Promise<void>} work
+ */
+export async function exclusively(identity, stopper, work) {
+  /** @type {Promise<void> | undefined} */
+  let working;
+  try {
+    await navigator.locks.request(nameOf(identity), { signal: stopper.signal }, () => {
+      working = work();
+      return working;
+    });
+  } catch (error) {
+    if (!(error instanceof DOMException && error.name === "AbortError")) throw error;
+    stopper.abort();
+    await working;
+  }
+}
+
+/** Return the name of an identity's database and lock. @param {Identity} identity */
+function nameOf({ broker, user }) {
+  return `fedwatt ${user} ${broker}`;
+}
