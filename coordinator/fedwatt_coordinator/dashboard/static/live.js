@@ -24,7 +24,8 @@ const TROUBLES = {
  */
 async function fetchUpdate(query) {
   const abort = new AbortController();
-  let timer = 0;
+  /** @type {ReturnType<typeof setTimeout> | undefined} */
+  let timer;
   const restartTimer = () => {
     clearTimeout(timer);
     timer = setTimeout(() => abort.abort(), STALLED_MS);

@@ -8,6 +8,14 @@
 
 import { asText } from "../protocol/schema.js";
 
+/** What a computer's user agent contains, and the name of its system. */
+const SYSTEMS = [
+  ["Windows", "Windows"],
+  ["Macintosh", "macOS"],
+  ["CrOS", "ChromeOS"],
+  ["Linux", "Linux"],
+];
+
 /** Return the device's memory as the browser rounds it, or 0 if it does not tell. */
 export function memoryBytes() {
   const { deviceMemory = 0 } = /** @type {Hints} */ (navigator);
@@ -29,9 +37,15 @@ export async function describe(given, threads) {
   };
 }
 
-/** Return the model's name, such as "Pixel 7", or "" if the browser hides it. */
+/** Return the model's name, such as "Pixel 7" or "macOS desktop". It is "" for a phone or tablet that hides it. */
 async function modelName() {
   const { userAgentData } = /** @type {Hints} */ (navigator);
+  const { userAgent, maxTouchPoints } = navigator;
+  const isIpad = userAgent.includes("Macintosh") && maxTouchPoints > 1; // Safari on an iPad says that it is a Mac
+  if (!isIpad && !/Android|iPhone|iPad|Mobile/.test(userAgent)) {
+    // The coordinator prices any name that ends like this as a computer, and any other as a phone.
+    return `${SYSTEMS.find(([sign]) => userAgent.includes(sign))?.[1] ?? "Unknown"} desktop`;
+  }
   const hints = await userAgentData?.getHighEntropyValues(["model"]).catch(() => undefined);
   return hints?.model ?? "";
 }

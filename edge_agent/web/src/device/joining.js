@@ -4,6 +4,7 @@
  * The browser makes its own password, and stores it before it spends the link's code. The gateway answers the same pair
  * again, so a lost answer or a reload costs nothing.
  *
+ * @import { Column, Labels } from "../manifest.js"
  * @import { Identity } from "../protocol/link.js"
  * @typedef {{password: string, identity: Identity | null, joined_unix_s: number}} Membership
  *
@@ -11,7 +12,9 @@
  * @property {string} run
  * @property {string[] | null} class_names
  * @property {boolean} takes_photos
- * @property {{name: string, dtype: import("../arrays.js").Dtype, shape: number[]}[]} arrays
+ * @property {Column[]} arrays The model's inputs, then its target.
+ * @property {Labels | null} labels
+ * @property {number} holdout The share of its rows that a device scores instead of training on.
  * @property {number} first_download_bytes
  * @property {number} download_bytes
  * @property {number} upload_bytes

@@ -124,9 +124,9 @@ export const PARSERS = {
   release: is.object({ session: is.name, verdict: is.name, detail }),
   receipt: is.object({
     session: is.name,
-    energy_j: is.optional(is.amount),
-    co2e_g: is.optional(is.amount),
-    is_imputed: flag,
+    energy_j: is.optional(is.number),
+    co2e_g: is.optional(is.number),
+    is_imputed: is.optional(is.boolean),
   }),
   want: is.object({ sha256: is.sha256, chunks: is.listOf(is.count, MAX_WANTED_CHUNKS) }),
 };

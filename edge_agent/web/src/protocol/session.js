@@ -267,7 +267,7 @@ export class SessionLogic {
       sessions: this.totals.sessions,
       energy_j: this.totals.energy_j + (energy_j ?? 0),
       co2e_g: this.totals.co2e_g + (co2e_g ?? 0),
-      is_imputed: this.totals.is_imputed || is_imputed,
+      is_imputed: this.totals.is_imputed || is_imputed === true,
     };
     return [this.#save()];
   }

@@ -149,7 +149,7 @@
  * @typedef {{instance: string, detail: string}} Refusal
  * @typedef {{session: string, verdict: string, detail: string}} Release
  * @typedef {{run: string, session: string, device: Device, usage: Usage, outcome: Outcome, detail: string}} Log
- * @typedef {{session: string, energy_j: number | null, co2e_g: number | null, is_imputed: boolean}} Receipt
+ * @typedef {{session: string, energy_j: number | null, co2e_g: number | null, is_imputed: boolean | null}} Receipt
  * @typedef {{sha256: string, chunks: number[]}} Want
  * @typedef {{sha256: string, index: number, data: Bytes}} Chunk
  */
