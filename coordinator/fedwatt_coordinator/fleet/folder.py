@@ -1,32 +1,30 @@
 """The folder that `fedwatt init` makes: the fleet's keys, register and broker files, readable only by its owner.
 
-The register, `fleet.json`, has the broker's addresses, the enrolled devices and the codes that were issued.
+The register, `fleet.json`, has the broker's addresses, the enrolled devices, and the codes and links that were issued.
 """
 
 import fcntl
-import math
 import os
 import secrets
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedwatt_coordinator.fleet import mosquitto
-from fedwatt_coordinator.fleet.authority import PEM, Authority, encoded
-from fedwatt_coordinator.fleet.register import FLEET_FORMAT, HOST, LOOPBACK, IssuedCode, Member, Register, new_user
+from fedwatt_coordinator.fleet import enrolling, mosquitto
+from fedwatt_coordinator.fleet.authority import Authority, encoded
+from fedwatt_coordinator.fleet.broker_files import broker_files
+from fedwatt_coordinator.fleet.enrolling import DEFAULT_CODE_HOURS
+from fedwatt_coordinator.fleet.page import HOST, LOOPBACK, Page, is_reachable_host
+from fedwatt_coordinator.fleet.register import FLEET_FORMAT, Member, Register, new_user
 from fedwatt_wire import FedwattError
-from fedwatt_wire.broker import is_address
-from fedwatt_wire.enrollment.code import GRACE_S, Code, compressed
-from fedwatt_wire.enrollment.messages import to_base64
+from fedwatt_wire.enrollment.code import Code
 from fedwatt_wire.files import is_locked, write_atomically
 from fedwatt_wire.identity import SUFFIX, Header, Identity
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 from fedwatt_wire.topics import check_name
 
 REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE = "fleet.json", "authority.pem", f"coordinator{SUFFIX}"
-DEFAULT_CODE_HOURS, MAX_CODE_HOURS = 24, 90 * 24
 
 
 @dataclass
@@ -39,22 +37,9 @@ class Change:
 def _checked_host(typed: str) -> str:
     """Normalise a --host as it was typed, and refuse one that no device could connect to."""
     host = typed.strip().lower().strip("[]").removesuffix(".")
-    is_numeric = ":" in host or host.rpartition(".")[2].isdigit()
-    # Refuse a malformed name, a malformed IP address, and the wildcard addresses, on which one can only listen.
-    if not HOST.holds(host) or (is_numeric and not is_address(host)) or host in ("0.0.0.0", "::"):
+    if not is_reachable_host(host):
         raise FedwattError(f"--host {typed!r} cannot be used: it must be {HOST.meaning}, at which devices reach us")
     return host
-
-
-def _new_names(register: Register, typed: Sequence[str], over_websockets: bool) -> list[str]:
-    """Return the names of the devices to enrol, without repeats. Raise if any of them cannot be enrolled."""
-    if over_websockets and not register.wss_port:
-        raise FedwattError("this fleet has no WebSocket port; run `fedwatt init --wss-port 443` first")
-    # The shell may have completed a device's name to the name of its identity file.
-    names = dict.fromkeys(check_name("the device name", name.removesuffix(SUFFIX)) for name in typed)
-    if known := names.keys() & register.enrolled.keys():
-        raise FedwattError(f"{min(known)} is enrolled already; for a new identity, `fedwatt revoke` it first")
-    return list(names)
 
 
 class FleetFolder:
@@ -63,6 +48,7 @@ class FleetFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.broker_folder, self.register_file = self.path / "broker", self.path / REGISTER_FILE
+        self.gateway_folder = self.path / "gateway"
         if not str(self.path).isprintable():
             raise FedwattError(f"{str(path)!r}: Mosquitto cannot be given this path; choose another --fleet-dir")
         self._parsed: tuple[bytes, Register] | None = None  # the register's text when it was last read, and its value
@@ -107,7 +93,7 @@ class FleetFolder:
                 old = self.register()
                 if old.name != name:
                     raise FedwattError(f"{self.path}: its devices know this fleet as {old.name!r}; keep that --fleet")
-                register = replace(old, hosts=register.hosts, port=port, wss_port=wss_port)
+                register = replace(old, hosts=register.hosts, port=port, wss_port=wss_port).with_page(old.page)
                 # `is_locked` tests the lock that a running coordinator holds, not the one that `_locked` takes.
                 if old.port != port and is_locked(self.path):
                     raise FedwattError(f"a coordinator is using port {old.port}; stop it before you change that")
@@ -126,11 +112,17 @@ class FleetFolder:
             self._save(register)
         return register
 
+    def set_page(self, page: Page | None) -> Register:
+        """Change where browsers reach the fleet, or with None stop serving them, and return the register."""
+        with self.changing() as change:
+            change.register = change.register.with_page(page)
+        return change.register
+
     def enroll(self, names: Sequence[str], out: Path, over_websockets: bool = False) -> dict[str, Path]:
         """Enrol devices with keys made here, write their identity files into `out`, and return those by name."""
         with self._locked():
             register, authority = self.register(), self.authority()
-            paths = {name: out / f"{name}{SUFFIX}" for name in _new_names(register, names, over_websockets)}
+            paths = {name: out / f"{name}{SUFFIX}" for name in enrolling.new_names(register, names, over_websockets)}
             url, certificate = register.url(over_websockets), encoded(authority.certificate)
             headers = {name: Header(name, register.name, url, certificate) for name in paths}
             for name, path in paths.items():
@@ -143,40 +135,37 @@ class FleetFolder:
                 issued = authority.issue(user)
                 self.write(path, headers[name].line() + issued.pem(), owner_of=out)
                 members.append(Member(name, user, f"{issued.certificate.serial_number:x}"))
-            self._save(replace(register.without_unused_codes(paths), members=(*register.members, *members)))
+            self._save(replace(register.withdrawing(paths), members=(*register.members, *members)))
         return paths
 
     def issue_codes(
         self, names: Sequence[str], over_websockets: bool = False, valid_hours: float = DEFAULT_CODE_HOURS
     ) -> dict[str, Code]:
         """Return a one-time code for each device, by name. It replaces any unused code for that device."""
-        if not 0 < valid_hours <= MAX_CODE_HOURS:
-            raise FedwattError(f"--valid-hours must be above 0 and at most {MAX_CODE_HOURS:,}, not {valid_hours:g}")
+        expires_unix_s = enrolling.expiry_after(valid_hours)
         with self.changing() as change:
-            register, authority, now_s = change.register, self.authority(), time.time()
-            where = register.name, register.url(over_websockets)
-            expires_unix_s = math.ceil(now_s + 3600 * valid_hours)
-            codes = {
-                name: Code.create(name, *where, expires_unix_s, authority.certificate, authority.key)
-                for name in _new_names(register, names, over_websockets)
-            }
-            # Forget the codes that can no longer log in.
-            kept = [
-                code for code in register.without_unused_codes(codes).codes if code.expires_unix_s + GRACE_S > now_s
-            ]
-            for name, code in codes.items():
-                kept.append(IssuedCode(code.user, to_base64(compressed(code.key.public_key())), name, expires_unix_s))
-            change.register = replace(register, codes=tuple(kept), format=FLEET_FORMAT)
+            change.register, codes = enrolling.with_codes(
+                change.register, self.authority(), names, over_websockets, expires_unix_s
+            )
         return codes
 
-    def revoke(self, names: Sequence[str]) -> None:
-        """Revoke the certificates of these devices, and withdraw their unused codes."""
+    def issue_links(
+        self, names: Sequence[str], devices: int | None = None, expires_unix_s: int | None = None
+    ) -> dict[str, str]:
+        """Return a link for a browser under each name: a one-time link, or an invitation for this many `devices`."""
+        if expires_unix_s is None:
+            expires_unix_s = enrolling.expiry_after(DEFAULT_CODE_HOURS)
         with self.changing() as change:
-            register, chosen = change.register, {name.removesuffix(SUFFIX) for name in names}
-            if unknown := chosen - {member.name for member in register.members} - register.unused_codes.keys():
-                raise FedwattError(f"no device {min(unknown)!r} was enrolled; `fedwatt status` lists them")
-            members = (replace(each, is_revoked=True) if each.name in chosen else each for each in register.members)
-            change.register = replace(register.without_unused_codes(chosen), members=tuple(members))
+            change.register, links = enrolling.with_links(change.register, names, devices, expires_unix_s)
+        return links
+
+    def revoke(self, names: Sequence[str], includes_joined: bool = False) -> None:
+        """Revoke these devices, and withdraw the codes, links and invitations with these names.
+
+        The browsers that an invitation has admitted stay, unless `includes_joined`.
+        """
+        with self.changing() as change:
+            change.register = enrolling.with_revoked(change.register, names, includes_joined)
 
     @contextmanager
     def changing(self) -> Iterator[Change]:
@@ -217,24 +206,13 @@ class FleetFolder:
             raise FedwattError(f"{path}: damaged; restore it from a copy") from None
 
     def _save(self, register: Register) -> None:
-        self.write(self.register_file, to_json(register, indent=1).encode())
+        text = to_json(register, indent=1).encode()
+        self.write(self.register_file, text)
+        self._parsed = text, register
         self._write_broker_files(register)
 
     def _write_broker_files(self, register: Register) -> None:
-        """Write Mosquitto's trusted authority, revocation list, access rules and configuration."""
-        authority, revoked = self.authority(), [member for member in register.members if member.is_revoked]
-        certificate = authority.certificate.public_bytes(PEM)
-        excluding = authority.certificate_excluding(user for member in revoked for user in member.users)
-        files = {
-            mosquitto.AUTHORITY_FILE: certificate,
-            mosquitto.EXCLUDING_AUTHORITY_FILE: excluding.public_bytes(PEM),
-            mosquitto.BROKER_CHAIN_FILE: (self.broker_folder / mosquitto.BROKER_FILE).read_bytes() + certificate,
-            mosquitto.REVOKED_FILE: authority.revocation_list(int(member.serial, 16) for member in revoked),
-            mosquitto.RULES_FILE: mosquitto.access_rules(register).encode(),
-            # Written last, because it refers to the other files.
-            mosquitto.CONFIG_FILE: mosquitto.configuration(register, self.broker_folder).encode(),
-        }
-        for name, data in files.items():
+        for name, data in broker_files(register, self.authority(), self.broker_folder).items():
             self.write(self.broker_folder / name, data)
         for name in mosquitto.OBSOLETE_FILES:
             (self.broker_folder / name).unlink(missing_ok=True)

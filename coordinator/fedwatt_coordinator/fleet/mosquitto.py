@@ -6,7 +6,8 @@ Both come from the fleet's `Register`, which holds its name, its broker's addres
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedwatt_coordinator.fleet.register import LOOPBACK, Register
+from fedwatt_coordinator.fleet.page import LOOPBACK
+from fedwatt_coordinator.fleet.register import Register
 from fedwatt_wire.broker import is_loopback
 from fedwatt_wire.enrollment.messages import ANSWER, ENROLL, RENEW
 from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, REGISTRAR, UP, Topics
@@ -77,6 +78,12 @@ def configuration(register: Register, folder: Path) -> str:
     return settings + "".join(_listeners(register, folder))
 
 
+def device_topics(topics: Topics, name: str) -> tuple[list[str], list[str]]:
+    """Return the topic filters that the device `name` may read, and those that it may write."""
+    reads = [topics.of(DOWN, name), topics.of(DOWN, EVERYONE), topics.between(name)]
+    return reads, [topics.of(UP, name), topics.between("+", name)]
+
+
 def access_rules(register: Register) -> str:
     """Return the access control list, which confines each device to its own topics. All else is denied."""
     topics = Topics(register.name)
@@ -86,8 +93,7 @@ def access_rules(register: Register) -> str:
     requests = [topics.of(REGISTRAR, "+", kind) for kind in (ENROLL, RENEW)]
     users[REGISTRAR_USER] = requests, [topics.of(REGISTRAR, "+", ANSWER)]
     for name, member in register.enrolled.items():
-        reads = [topics.of(DOWN, name), topics.of(DOWN, EVERYONE), topics.between(name)]
-        users[member.user] = reads, [topics.of(UP, name), topics.between("+", name)]
+        users[member.user] = device_topics(topics, name)
     # A pattern holds for every client, with "%u" as its own name. Code and renewal certificates have no other rule.
     lines = [f"pattern write {topics.of(REGISTRAR, '%u', kind)}" for kind in (ENROLL, RENEW)]
     lines += [f"pattern read {topics.of(REGISTRAR, '%u', ANSWER)}", ""]

@@ -1,26 +1,22 @@
 """The contents of `fleet.json`: where the broker is, and which devices may connect."""
 
 import secrets
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Annotated
 
+from fedwatt_coordinator.fleet.page import HOST, Page, Port
+from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.enrollment.messages import RENEWAL_PREFIX, Base64
 from fedwatt_wire.messages import Name
-from fedwatt_wire.schema import Count, Rule, between, matching, omit_if_default
+from fedwatt_wire.schema import Count, PositiveCount, Rule, Sha256, matching, omit_if_default
 
-# The version of the file's layout. Format 2 adds codes and renewed certificates. A fleet stays of format 1 until its
-# first code, so that until then older releases can still manage it.
-FLEET_FORMAT = 2
-LOOPBACK = "127.0.0.1"
-
-# An IPv6 address or, after the "|", labels with dots between them, which covers host names and IPv4 addresses.
-HOST = matching(
-    r"[0-9a-f:]*:[0-9a-f:.]*|(?=.{1,253}$)[a-z0-9_]([a-z0-9_-]{0,62})(\.[a-z0-9_][a-z0-9_-]{0,62})*",
-    "a host name or an IP address, with no scheme or port",
-)
-Port = Annotated[int, between(1, 65535)]
+# The versions of the file's layout. Format 2 adds codes and renewed certificates, and format 3 the page, links and
+# browsers. A fleet keeps its format until it needs a later one, so that until then older releases can still manage it.
+FORMAT_WITH_CODES, FORMAT_WITH_LINKS = 2, 3
+FLEET_FORMAT = FORMAT_WITH_LINKS  # the latest
 
 
 def new_user(name: str) -> str:
@@ -42,21 +38,40 @@ class IssuedCode:
 
 
 @dataclass(frozen=True)
+class IssuedLink:
+    """What the server keeps of a link for browsers. It is never deleted, so that a late visitor learns its fate."""
+
+    sha256: Sha256  # of its code
+    name: Name  # the device that it admits, or the start of their names
+    expires_unix_s: Count
+    devices: PositiveCount | None = None  # how many an invitation admits, or None for a one-time link
+    is_revoked: bool = False
+
+    @property
+    def places(self) -> int:
+        return self.devices or 1
+
+
+@dataclass(frozen=True)
 class Member:
     """An enrolled device.
 
     `user` is the name in its certificate, which Mosquitto's access rules go by. It is new at each enrolment, so a
-    revoked certificate gets no access when the device's `name` is enrolled again.
+    revoked certificate gets no access when the device's `name` is enrolled again. A browser has no certificate of its
+    own: it logs in to the gateway as `user`, with a password.
     """
 
     name: Name
     user: Name
-    serial: Annotated[str, matching("[0-9a-f]+", "hex digits")]  # the certificate's serial number
+    serial: Annotated[str, matching("[0-9a-f]+", "hex digits")]  # the certificate's serial number, or 0
     is_revoked: bool = False
     # Only for a device that was enrolled by a code: that code's `user`, and the latest certificate with its expiry.
     code: str | None = None
     certificate: Base64 = ""
     expires_unix_s: Count | None = None
+    # Only for a browser: the `sha256` of the link that admitted it, and the hash of its password.
+    link: Sha256 | None = None
+    password_sha256: Sha256 | None = None
 
     @property
     def renewal_user(self) -> str:
@@ -69,7 +84,7 @@ class Member:
         return (self.user, self.renewal_user, self.code) if self.code else (self.user,)
 
 
-omit_if_default(Member, "code", "certificate", "expires_unix_s")
+omit_if_default(Member, "code", "certificate", "expires_unix_s", "link", "password_sha256")
 
 
 @dataclass(frozen=True)
@@ -83,6 +98,8 @@ class Register:
     members: tuple[Member, ...] = ()
     format: int = 1
     codes: tuple[IssuedCode, ...] = ()
+    page: Page | None = None
+    links: tuple[IssuedLink, ...] = ()
 
     @property
     def enrolled(self) -> dict[str, Member]:
@@ -95,15 +112,51 @@ class Register:
         return {member.name for member in self.members} - self.enrolled.keys()
 
     @property
+    def revoked_certificate_holders(self) -> list[Member]:
+        """The revoked members whose certificates the broker must refuse.
+
+        Browsers are not among them. Their certificates never leave the gateway, which refuses them itself.
+        """
+        return [member for member in self.members if member.is_revoked and not member.link]
+
+    @property
     def unused_codes(self) -> dict[str, IssuedCode]:
         """The codes that no device has used, expired or not, by device name."""
         used = {member.code for member in self.members}
         return {code.name: code for code in self.codes if code.user not in used}
 
-    def without_unused_codes(self, names: Collection[str]) -> "Register":
-        """Return the register with the unused codes for these devices withdrawn."""
-        withdrawn = {code for name, code in self.unused_codes.items() if name in names}
-        return replace(self, codes=tuple(code for code in self.codes if code not in withdrawn))
+    @property
+    def joined_by_link(self) -> Counter[str]:
+        """How many browsers each link has admitted, by its `sha256`. One that has left or was revoked still counts."""
+        return Counter(member.link for member in self.members if member.link)
+
+    @property
+    def unused_links(self) -> dict[str, IssuedLink]:
+        """The one-time links that are neither used nor revoked, expired or not, by device name."""
+        joined = self.joined_by_link
+        return {link.name: link for link in self.links if not (link.devices or link.is_revoked or joined[link.sha256])}
+
+    @property
+    def invitations(self) -> dict[str, IssuedLink]:
+        """The latest invitation of each name that is not revoked, even if it is full or has expired."""
+        return {link.name: link for link in self.links if link.devices and not link.is_revoked}
+
+    def withdrawing(self, names: Collection[str]) -> "Register":
+        """Return the register with the unused codes and one-time links for these devices withdrawn."""
+        withdrawn = {each for each in (*self.unused_codes.values(), *self.unused_links.values()) if each.name in names}
+        links = (replace(link, is_revoked=True) if link in withdrawn else link for link in self.links)
+        return replace(self, codes=tuple(code for code in self.codes if code not in withdrawn), links=tuple(links))
+
+    def revoking(self, users: Collection[str]) -> "Register":
+        """Return the register with the members that have these `user` names revoked."""
+        members = (replace(member, is_revoked=True) if member.user in users else member for member in self.members)
+        return replace(self, members=tuple(members))
+
+    def with_page(self, page: Page | None) -> "Register":
+        """Return the register with these settings for its page, or with no page."""
+        if page and page.address[1] in (self.port, self.wss_port):
+            raise FedwattError(f"the broker has port {page.address[1]}; choose another with `fedwatt init --page-port`")
+        return replace(self, page=page, format=max(self.format, FORMAT_WITH_LINKS) if page else self.format)
 
     def url(self, over_websockets: bool = False, host: str | None = None) -> str:
         """Return the broker's URL, by default at the first host."""
@@ -111,4 +164,4 @@ class Register:
         return str(Broker(scheme, host or self.hosts[0], port))
 
 
-omit_if_default(Register, "codes")
+omit_if_default(Register, "codes", "page", "links")

@@ -15,7 +15,7 @@ from dataclasses import replace
 from fedwatt_coordinator.fleet import admission
 from fedwatt_coordinator.fleet.folder import AUTHORITY_FILE, FleetFolder
 from fedwatt_coordinator.fleet.mosquitto import REGISTRAR_USER
-from fedwatt_coordinator.fleet.register import LOOPBACK
+from fedwatt_coordinator.fleet.page import LOOPBACK
 from fedwatt_coordinator.fleet.supervisor import await_broker
 from fedwatt_wire import FedwattError
 from fedwatt_wire.connection import BrokerUnreachableError, Connection

@@ -13,7 +13,8 @@ from cryptography import x509
 from cryptography.x509.oid import NameOID
 
 from fedwatt_coordinator.fleet.authority import Authority
-from fedwatt_coordinator.fleet.register import LOOPBACK, Register
+from fedwatt_coordinator.fleet.page import LOOPBACK
+from fedwatt_coordinator.fleet.register import Register
 from fedwatt_wire import FedwattError
 from fedwatt_wire.connection import CertificateRefusedError, Connection
 from fedwatt_wire.enrollment.code import x509_name

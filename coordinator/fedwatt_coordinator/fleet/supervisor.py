@@ -118,7 +118,7 @@ def _start(folder: FleetFolder) -> "subprocess.Popen[str]":
 
 
 def _revoked_users(register: Register) -> set[str]:
-    return {user for member in register.members if member.is_revoked for user in member.users}
+    return {user for member in register.revoked_certificate_holders for user in member.users}
 
 
 def _addresses(register: Register) -> object:
@@ -213,10 +213,12 @@ class Supervisor:
 def await_broker(folder: FleetFolder) -> bool:
     """Wait until the supervised broker has applied the register as it is now. Return False if none is running."""
     deadline_s, applied = time.monotonic() + APPLY_WITHIN_S, folder.broker_folder / APPLIED_FILE
+    # Any later state of the register holds the change too. While browsers are joining, the latest is seldom in force.
+    hashes = set()
     while is_locked(folder.broker_folder):
-        sha256 = blob_at(folder.register_file).sha256
-        if applied.exists() and (answer := applied.read_text("utf-8")).startswith(sha256):
-            if error := answer.removeprefix(sha256):
+        hashes.add(sha256 := blob_at(folder.register_file).sha256)
+        if applied.exists() and (answer := applied.read_text("utf-8"))[: len(sha256)] in hashes:
+            if error := answer[len(sha256) :]:
                 raise FedwattError(error)
             return True
         if time.monotonic() > deadline_s:
