@@ -105,7 +105,7 @@ class Page:
             return self.host, port
         if self.is_local:
             return LOOPBACK if parts.hostname == "localhost" else str(parts.hostname), port
-        return "", port
+        return "" if self.certificate else LOOPBACK, port
 
     def check(self) -> None:
         """Raise an error if the settings do not go together, or if the certificate cannot be used."""
