@@ -49,8 +49,8 @@ def coordinating(
 
     `access` holds the user's connection options, such as --broker. A fleet folder is used if `fleet_dir` names one, or
     if ./fleet exists and `access` names no broker. The folder is then locked for the length of the block. Its Mosquitto
-    runs for that time too, unless it is running already or `access` names another broker. So does a registrar,
-    which enrols devices by their codes and renews their certificates.
+    runs for that time too, unless it is running already or `access` names another broker. So do a registrar,
+    which enrols devices by their codes and renews their certificates, and the gateway for browsers.
     """
     if not uses_folder(access, fleet_dir):
         yield *access.route(), tuple  # without a fleet folder no device is revoked, and `tuple()` is empty
@@ -58,6 +58,7 @@ def coordinating(
     folder = open_folder(fleet_dir)
     from fedwatt_coordinator.fleet.registrar import Registrar
     from fedwatt_coordinator.fleet.supervisor import Supervisor
+    from fedwatt_coordinator.gateway.service import Gateway
 
     route = access.route(folder.coordinator())
     # Two coordinators would share one certificate, and evict each other from the broker.
@@ -65,6 +66,7 @@ def coordinating(
         lock_folder(folder.path, "another coordinator is serving this fleet; stop it first"),
         Supervisor(folder).running() if starts_broker(access, fleet_dir) else nullcontext(),
         Registrar(folder, access.broker).running(),
+        Gateway(folder, access.broker).running(),
     ):
         yield *route, lambda: _revoked(folder)
 

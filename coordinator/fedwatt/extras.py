@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from fedwatt_common.console import require_extra
 
-_SERVICE = ("cryptography", "jinja2", "prometheus_client", "starlette", "uvicorn")
+_SERVICE = ("cryptography", "jinja2", "prometheus_client", "segno", "starlette", "uvicorn", "websockets")
 _COORDINATOR = (*_SERVICE, "matplotlib", "pandas", "pyarrow", "rich", "safetensors", "scipy", "tomlkit")
 _EXPORT = ("torch", "onnx")
 # For each pip extra, as in `pip install 'fedwatt[demo]'`, the modules that must be importable.

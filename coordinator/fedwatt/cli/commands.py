@@ -2,7 +2,7 @@
 
 import click
 
-from fedwatt.cli import account, epos, fleet, keeper, planning, results, setup_page, tables, training
+from fedwatt.cli import account, enrollment, epos, fleet, keeper, planning, results, setup_page, tables, training
 from fedwatt_common import console, logs
 
 
@@ -10,7 +10,7 @@ from fedwatt_common import console, logs
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
-        *(fleet.init, fleet.enroll, fleet.revoke, fleet.broker, keeper.keeper, setup_page.setup_page),
+        *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, keeper.keeper, setup_page.setup_page),
         *(results.report, results.status, results.dashboard, account.account, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),
     ],

@@ -1,24 +1,24 @@
-"""Commands that manage a fleet's certificates and its broker: `init`, `enroll`, `revoke` and `broker`."""
+"""Commands that set a fleet up and run its broker: `init` and `broker`."""
 
 import logging
 import socket
 import threading
-import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from fedwatt.cli.fleet_status import show_fleet
 from fedwatt.connection import DEFAULT_FOLDER, open_folder
 from fedwatt_common import console, logs
-from fedwatt_common.console import PATH, json_option, print_json
+from fedwatt_common.console import PATH, json_option
 from fedwatt_wire import FedwattError
-from fedwatt_wire.identity import date_of
 from fedwatt_wire.topics import DEFAULT_FLEET
 
 if TYPE_CHECKING:
     from fedwatt_coordinator.fleet.folder import FleetFolder
-    from fedwatt_coordinator.fleet.register import Register
+    from fedwatt_coordinator.fleet.page import Page
 
 log = logging.getLogger(__name__)
 
@@ -32,43 +32,60 @@ fleet_dir_option = click.option(
     show_envvar=True,
     help=f"The folder from `fedwatt init`. [default: ./{DEFAULT_FOLDER}]",
 )
-# A name that is given twice counts once.
-names_argument = click.argument(
-    "names", metavar="NAME...", nargs=-1, required=True, callback=lambda _, __, names: tuple(dict.fromkeys(names))
-)
 
 
-def _apply_to_broker(folder: "FleetFolder") -> bool:
+def apply_to_broker(folder: "FleetFolder") -> bool:
     """Wait until the fleet's broker has applied a change to the folder. Return whether the broker is running."""
     from fedwatt_coordinator.fleet.supervisor import await_broker
 
     return await_broker(folder)
 
 
-def _expiry(unix_s: int) -> str:
-    return f"{'expires' if unix_s > time.time() else 'expired'} on {date_of(unix_s)}"
+def apply_to_gateway(folder: "FleetFolder") -> bool:
+    """Wait until the fleet's page is served with its current settings, and return whether it is. Log any fault."""
+    from fedwatt_coordinator.gateway import vendor
+    from fedwatt_coordinator.gateway.state import await_gateway
+
+    try:
+        if await_gateway(folder):
+            return True
+        if folder.register().page:
+            vendor.require()
+    except FedwattError as error:
+        log.warning("the page does not work yet: %s", error)
+    return False
 
 
-def show_fleet(register: "Register", as_json: bool, **more: object) -> None:
-    """Print a fleet's broker and devices. `more` holds further keys for the JSON."""
-    urls = [*dict.fromkeys([register.url(), register.url(over_websockets=True)])]  # one URL if both are the same
-    members = {"enrolled": sorted(register.enrolled), "revoked": sorted(register.revoked)}
-    certificates = {
-        name: each.expires_unix_s for name, each in sorted(register.enrolled.items()) if each.expires_unix_s
-    }
-    codes = {name: code.expires_unix_s for name, code in sorted(register.unused_codes.items())}
-    if as_json:
-        expiries = {"certificate_expires_unix_s": certificates, "code_expires_unix_s": codes}
-        print_json({"fleet": register.name, "brokers": urls, **members, **expiries, **more})
-        return
-    click.echo(f"The fleet {register.name!r} has its broker at {' and '.join(urls)}.")
-    for title, names in members.items():
-        if names:
-            click.echo(f"{title.capitalize()}: {', '.join(names)}")
-    for name, unix_s in certificates.items():
-        click.echo(f"{name}'s certificate {_expiry(unix_s)}, and is renewed when the device is online.")
-    for name, unix_s in codes.items():
-        click.echo(f"{name}'s code is unused, and {_expiry(unix_s)}.")
+def _changed_page(
+    old: "Page | None", url: str | None, port: int | None, operator: str | None, cert: str | None, key: str | None
+) -> "Page | None":
+    """Return the page's settings with the options that were given, once they are known to work together."""
+    from fedwatt_coordinator.fleet.page import Page, checked_operator, checked_url
+
+    if port == 0:
+        return None
+    if (url, port, operator, cert, key) == (None,) * 5:
+        return old
+    page = old or Page()
+    if url is not None:
+        page = replace(page, url=checked_url(url))
+    if port is not None:
+        # With no proxy in between, the address follows the port.
+        is_direct = url is None and page.url.startswith("http://localhost:")
+        page = replace(page, url=f"http://localhost:{port}/", port=None) if is_direct else replace(page, port=port)
+    if operator is not None:
+        page = replace(page, operator=checked_operator(operator))
+    if cert is not None:
+        page = replace(page, certificate=_absolute(cert), key=None)
+    if key is not None:
+        page = replace(page, key=_absolute(key))
+    page.check()
+    return page
+
+
+def _absolute(typed: str) -> str | None:
+    """Return a path that holds in any working folder. A symbolic link stays one, as renewal points it elsewhere."""
+    return None if typed.strip().lower() in ("", "none") else str(Path(typed).expanduser().absolute())
 
 
 @click.command()
@@ -81,6 +98,15 @@ def show_fleet(register: "Register", as_json: bool, **more: object) -> None:
 @click.option("--port", type=PORT, envvar="FEDWATT_PORT", show_envvar=True, help=f"[default: {DEFAULT_PORT}]")
 @click.option("--wss-port", type=click.IntRange(0, 65535), help="A port for WebSockets, such as 443, or 0 for none.")
 @click.option("--fleet", help=f"The fleet's name in MQTT topics. [default: {DEFAULT_FLEET}]")
+@click.option("--page-url", metavar="URL", help="The HTTPS address at which browsers open the page.")
+@click.option(
+    "--page-port",
+    type=click.IntRange(0, 65535),
+    help="Where the page is served, or 0 for no page. [default: 8480 for a proxy, else the URL's]",
+)
+@click.option("--operator", metavar="NAME", help="Who asks people to train, as the page says. [default: its host]")
+@click.option("--page-cert", metavar="FILE", help="A certificate in PEM, to serve HTTPS with no proxy; or none.")
+@click.option("--page-key", metavar="FILE", help="The private key for --page-cert. [default: in the same file]")
 @fleet_dir_option
 @json_option
 def init(
@@ -88,6 +114,11 @@ def init(
     port: int | None,
     wss_port: int | None,
     fleet: str | None,
+    page_url: str | None,
+    page_port: int | None,
+    operator: str | None,
+    page_cert: str | None,
+    page_key: str | None,
     fleet_dir: Path | None,
     as_json: bool,
 ) -> None:
@@ -99,104 +130,40 @@ def init(
         fleet, hosts, port = fleet or old.name, hosts or old.hosts, port or old.port
         wss_port = old.wss_port if wss_port is None else wss_port
     hosts = hosts or (socket.gethostname(),)
+    page = _changed_page(old.page if old else None, page_url, page_port, operator, page_cert, page_key)
     # A --wss-port of 0 turns WebSockets off, which the register records as None.
-    register = folder.init(fleet or DEFAULT_FLEET, hosts, port or DEFAULT_PORT, wss_port or None)
+    register = folder.init(fleet or DEFAULT_FLEET, hosts, port or DEFAULT_PORT, wss_port or None, page)
     try:
-        _apply_to_broker(folder)
+        apply_to_broker(folder)
     except FedwattError as error:
         if old:  # undo the change, so that a running broker comes back
-            folder.init(old.name, old.hosts, old.port, old.wss_port)
+            folder.init(old.name, old.hosts, old.port, old.wss_port, old.page)
         raise FedwattError(f"{error}. Nothing was changed.") from None
+    apply_to_gateway(folder)
     show_fleet(register, as_json, folder=str(folder.path))
+    if old and old.page and any(each.link for each in old.enrolled.values()) and old.page.url != (page and page.url):
+        log.warning("enrolled browsers keep their identity and data at %s, and work only there", old.page.url)
     if old and old.enrolled and (old.hosts[0] not in register.hosts or old.port != register.port):
         log.warning("enrolled devices still look for %s; give their agents --broker %s", old.url(), register.url())
     elif not old:
-        log.info("its keys are in %s, so keep a copy of that; next, run `fedwatt enroll NAME --code`", folder.path)
-
-
-@click.command()
-@names_argument
-@click.option("--code", "by_code", is_flag=True, help="Print a one-time code, with which the device makes its own key.")
-@click.option("--valid-hours", type=float, help="How long a code can be used. [default: 24]")
-@click.option("--out", type=PATH, help="Without --code, the folder for the files. [default: the current one]")
-@click.option("--websockets", is_flag=True, help="For a device whose network allows only the fleet's --wss-port.")
-@fleet_dir_option
-@json_option
-def enroll(
-    names: tuple[str, ...],
-    by_code: bool,
-    valid_hours: float | None,
-    out: Path | None,
-    websockets: bool,
-    fleet_dir: Path | None,
-    as_json: bool,
-) -> None:
-    """Admit devices. With --code, print for each a code to give to `fedwatt-agent enroll` on the device.
-
-    Without it, make each device's key here, and write it into an identity file, NAME.fedwatt.
-    """
-    if by_code and out:
-        raise click.UsageError("--code writes no files; give --out to `fedwatt-agent enroll` on the device")
-    if valid_hours is not None and not by_code:
-        raise click.UsageError("--valid-hours is for codes; add --code")
-    folder = open_folder(fleet_dir)
-    if by_code:
-        _print_codes(folder, names, websockets, valid_hours, as_json)
-        return
-    paths = folder.enroll(names, out or Path(), websockets)
-    _apply_to_broker(folder)
-    if as_json:
-        print_json({"identities": {name: str(path) for name, path in paths.items()}})
-    else:
-        click.echo(f"Wrote {', '.join(map(str, paths.values()))}. Each holds a secret key: move it to its device.")
-
-
-def _print_codes(
-    folder: "FleetFolder", names: tuple[str, ...], websockets: bool, valid_hours: float | None, as_json: bool
-) -> None:
-    """Issue a code for each device, and print one to a line."""
-    from fedwatt_coordinator.fleet.folder import DEFAULT_CODE_HOURS
-
-    codes = folder.issue_codes(names, websockets, DEFAULT_CODE_HOURS if valid_hours is None else valid_hours)
-    is_running, [expires_unix_s] = _apply_to_broker(folder), {code.expires_unix_s for code in codes.values()}
-    if as_json:
-        texts = {name: code.text() for name, code in codes.items()}
-        print_json({"codes": texts, "expires_unix_s": expires_unix_s, "broker_running": is_running})
-        return
-    for name, code in codes.items():
-        click.echo(f"{name}: {code.text()}")
-    first = "Then" if is_running else "Start `fedwatt serve` or `fedwatt broker`, and then"
-    click.echo(
-        f"Each code admits whoever uses it first, until {date_of(expires_unix_s)}, so pass it on privately. "
-        f"{first} run `fedwatt-agent enroll CODE` on the device, or give the installer --code CODE.",
-        err=True,
-    )
-
-
-@click.command()
-@names_argument
-@fleet_dir_option
-@json_option
-def revoke(names: tuple[str, ...], fleet_dir: Path | None, as_json: bool) -> None:
-    """Shut devices out for good, also while they are connected, and withdraw their unused codes."""
-    folder = open_folder(fleet_dir)
-    folder.revoke(names)
-    is_running = _apply_to_broker(folder)
-    if as_json:
-        print_json({"revoked": names, "broker_running": is_running})
-    else:
-        effect = "The broker has hung up on them." if is_running else "If you run Mosquitto yourself, restart it."
-        click.echo(f"Revoked {', '.join(names)}. {effect}")
+        way = "--link" if page else "--code"
+        log.info("its keys are in %s, so keep a copy of that; next, run `fedwatt enroll NAME %s`", folder.path, way)
 
 
 @click.command()
 @fleet_dir_option
 @logs.format_option
 def broker(fleet_dir: Path | None) -> None:
-    """Run the fleet's Mosquitto until stopped, so that devices can enrol and stay connected between runs."""
+    """Run the fleet's Mosquitto and page until stopped, so that devices can enrol and stay connected between runs."""
     folder, stopped = open_folder(fleet_dir), threading.Event()
     from fedwatt_coordinator.fleet.registrar import Registrar
     from fedwatt_coordinator.fleet.supervisor import Supervisor
+    from fedwatt_coordinator.gateway.service import Gateway
 
-    with console.stopping_on_signals(stopped.set), Supervisor(folder).running(), Registrar(folder).running():
+    with (
+        console.stopping_on_signals(stopped.set),
+        Supervisor(folder).running(),
+        Registrar(folder).running(),
+        Gateway(folder).running(),
+    ):
         stopped.wait()

@@ -7,7 +7,8 @@ from typing import Any, get_args
 
 import click
 
-from fedwatt.cli.fleet import fleet_dir_option, show_fleet
+from fedwatt.cli.fleet import fleet_dir_option
+from fedwatt.cli.fleet_status import show_fleet
 from fedwatt.connection import open_folder
 from fedwatt.extras import require
 from fedwatt_common import console

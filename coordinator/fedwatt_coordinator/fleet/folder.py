@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from fedwatt_coordinator.fleet import enrolling, mosquitto
 from fedwatt_coordinator.fleet.authority import Authority, encoded
@@ -74,15 +75,24 @@ class FleetFolder:
         self.register()  # raises the error for a missing fleet
         return Identity.load(self.path / COORDINATOR_FILE)
 
-    def init(self, name: str, hosts: Sequence[str], port: int, wss_port: int | None) -> Register:
+    def init(
+        self,
+        name: str,
+        hosts: Sequence[str],
+        port: int,
+        wss_port: int | None,
+        page: Page | Literal["keep"] | None = "keep",
+    ) -> Register:
         """Create the fleet, or change the addresses of an existing fleet, and return its register.
 
         An existing fleet keeps its authority and members. The broker and the coordinator always get new certificates.
-        `wss_port` is the port for MQTT over WebSockets, if any.
+        `wss_port` is the port for MQTT over WebSockets, if any. `page` says where browsers reach the fleet, if they do.
         """
         register = Register(check_name("the fleet name", name), tuple(map(_checked_host, hosts)), port, wss_port)
         if port == wss_port:
             raise FedwattError(f"--port and --wss-port are both {port}; give each its own")
+        if page != "keep":
+            register = register.with_page(page)
         is_in_use = self.path.is_file() or (self.path.is_dir() and any(self.path.iterdir()))
         if is_in_use and not self.register_file.exists() and not (self.path / AUTHORITY_FILE).exists():
             raise FedwattError(f"{self.path}: it holds files that are not a fleet's; choose another --fleet-dir")
@@ -93,7 +103,8 @@ class FleetFolder:
                 old = self.register()
                 if old.name != name:
                     raise FedwattError(f"{self.path}: its devices know this fleet as {old.name!r}; keep that --fleet")
-                register = replace(old, hosts=register.hosts, port=port, wss_port=wss_port).with_page(old.page)
+                register = replace(old, hosts=register.hosts, port=port, wss_port=wss_port)
+                register = register.with_page(old.page if page == "keep" else page)
                 # `is_locked` tests the lock that a running coordinator holds, not the one that `_locked` takes.
                 if old.port != port and is_locked(self.path):
                     raise FedwattError(f"a coordinator is using port {old.port}; stop it before you change that")

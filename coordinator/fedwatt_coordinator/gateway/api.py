@@ -17,6 +17,7 @@ from starlette.responses import FileResponse, JSONResponse, Response
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.links import PASSWORD, Refusal
 from fedwatt_coordinator.fleet.register import IssuedLink, Member
+from fedwatt_coordinator.fleet.serving import read_serving
 from fedwatt_coordinator.gateway.directory import Directory
 from fedwatt_coordinator.gateway.rates import Rates
 from fedwatt_wire.broker import is_loopback
@@ -99,7 +100,7 @@ class Api:
             return JSONResponse(body, _STATUS[refusal.reason], HEADERS)
 
     async def _identify(self, request: Request) -> tuple[Member | IssuedLink, _Credentials]:
-        """Return the member or the usable link that a request proves, and its credentials. Raise `Refusal` otherwise."""
+        """Return the member or the usable link that a request proves, and its credentials, or raise `Refusal`."""
         try:
             given, browsers = await _read(request), await self._directory.browsers()
             if given.code is not None:
@@ -130,7 +131,7 @@ class Api:
             "fleet": register.name,
             "name": None if is_invitation else proven.name,
             "has_sample": self._samples is not None and (is_invitation or self._samples(proven.name) is not None),
-            "task": self._folder.serving(),
+            "task": read_serving(self._folder.path),
         }
         return Response(to_json(preview), headers=HEADERS, media_type="application/json")
 

@@ -6,8 +6,8 @@ here. When the WebSocket ends, the broker's connection is closed with no DISCONN
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 import anyio
@@ -139,7 +139,7 @@ class Bridge:
                 if earlier:  # its will must not arrive after the new connection's first messages
                     earlier.scope.cancel()
                     await earlier.ended.wait()
-                async with await self._connect(member, connect) as broker:
+                async with self._connected(member, connect) as broker:
                     await browser.send(packets.connack(packets.ACCEPTED))
                     await _carry(browser, broker, rights)
         finally:
@@ -147,35 +147,36 @@ class Bridge:
             if self._logins.get(member.user) is login:
                 del self._logins[member.user]
 
-    async def _connect(self, member: Member, connect: Connect) -> ByteStream:
-        """Log in to the broker as this member, and return the stream after its CONNACK. Raise `Refusal` on failure."""
-        stream: ByteStream | None = None
-        try:
-            broker = await anyio.to_thread.run_sync(self._broker_for, member, limiter=self._signing)
-            connect = replace(connect, user=broker.username, password=broker.password)
-            with anyio.fail_after(BROKER_WITHIN_S):
-                stream = await _open(broker)
-                await stream.send(connect.packet(f"{self._topics.fleet}.{member.name}").encode())
-                answer = await BufferedByteReceiveStream(stream).receive_exactly(4)
-            if answer != packets.connack(packets.ACCEPTED):
-                raise FedwattError(f"it refused the login, with return code {answer[-1]}")
-            accepted, stream = stream, None
-            return accepted
-        except (FedwattError, *_BROKER_FAULTS) as error:
-            self._warn("broker", f"browsers cannot reach the broker for now: {str(error) or 'it did not answer'}")
-            raise Refusal("unavailable", "the broker is away") from None
-        finally:
-            if stream:
-                await anyio.aclose_forcefully(stream)
+    @asynccontextmanager
+    async def _connected(self, member: Member, connect: Connect) -> AsyncIterator[ByteStream]:
+        """Log in to the broker as this member, and yield the stream after its CONNACK. Raise `Refusal` on failure."""
+        async with AsyncExitStack() as stack:
+            try:
+                broker = await anyio.to_thread.run_sync(self._broker_for, member, limiter=self._signing)
+                connect = replace(connect, user=broker.username, password=broker.password)
+                with anyio.fail_after(BROKER_WITHIN_S):
+                    stream = await _open(broker)
+                    stack.push_async_callback(_close, stream)
+                    await stream.send(connect.packet(f"{self._topics.fleet}.{member.name}").encode())
+                    answer = await BufferedByteReceiveStream(stream).receive_exactly(4)
+                if answer != packets.connack(packets.ACCEPTED):
+                    raise FedwattError(f"it refused the login, with return code {answer[-1]}")
+            except (FedwattError, *_BROKER_FAULTS) as error:
+                self._warn("broker", f"browsers cannot reach the broker for now: {str(error) or 'it did not answer'}")
+                raise Refusal("unavailable", "the broker is away") from None
+            yield stream
 
 
 async def _open(broker: Broker) -> ByteStream:
     if broker.scheme == "mqtt":
         return await anyio.connect_tcp(broker.host, broker.port)
-    # MQTT's packets state their own lengths, so TLS need not be closed in form.
-    return await anyio.connect_tcp(
-        broker.host, broker.port, tls=True, ssl_context=broker.tls, tls_standard_compatible=False
-    )
+    return await anyio.connect_tcp(broker.host, broker.port, tls=True, ssl_context=broker.tls)
+
+
+async def _close(stream: ByteStream) -> None:
+    """End TLS in form, even when cancelled, or Mosquitto would log an error."""
+    with anyio.move_on_after(CLOSE_WITHIN_S, shield=True), suppress(*_BROKER_FAULTS):
+        await stream.aclose()
 
 
 async def _carry(browser: _Browser, broker: ByteStream, rights: Rights) -> None:

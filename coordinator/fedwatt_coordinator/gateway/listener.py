@@ -124,5 +124,7 @@ def _raise_file_limit() -> int:
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return wanted
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard))
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+        )
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -17,7 +17,7 @@ from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.links import Refusal
 from fedwatt_coordinator.fleet.page import LOOPBACK, Page
 from fedwatt_coordinator.fleet.register import Member
-from fedwatt_coordinator.gateway import state
+from fedwatt_coordinator.gateway import state, vendor
 from fedwatt_coordinator.gateway.api import Api, Samples
 from fedwatt_coordinator.gateway.bridge import MAX_MESSAGE_BYTES, Bridge
 from fedwatt_coordinator.gateway.certificate import ServerTls
@@ -55,7 +55,7 @@ class Gateway:
     def __init__(self, folder: FleetFolder, broker: str | Broker | None = None, samples: Samples | None = None) -> None:
         self._folder, self._broker, self._samples = folder, broker, samples
         self._stopping, self._warn = threading.Event(), RateLimitedLog(log).warn
-        self._first_try: Future[None] = Future()
+        self._first_try: Future[None] = Future()  # of serving, if anyone waits for that
 
     @contextmanager
     def running(self, *, must_serve: bool = False) -> Iterator[None]:
@@ -64,28 +64,30 @@ class Gateway:
         A fault such as a taken port is logged and tried again, so that it does not stop the fleet's other devices. With
         `must_serve`, the block is entered only once the page is served, and such a fault at the start is raised.
         """
-        thread = threading.Thread(target=self._keep_serving, args=[must_serve], name="gateway", daemon=True)
+        self._first_try = Future()
+        if not must_serve:
+            self._first_try.set_result(None)
+        thread = threading.Thread(target=self._keep_serving, name="gateway", daemon=True)
         thread.start()
         try:
-            if must_serve:
-                self._first_try.result()
+            self._first_try.result()
             yield
         finally:
             self._stopping.set()
             thread.join(10)
 
-    def _keep_serving(self, must_serve: bool) -> None:
+    def _keep_serving(self) -> None:
         while not self._stopping.is_set():
             try:
                 if self._folder.register().page and not is_locked(self._folder.gateway_folder):
-                    self._take_over(must_serve)
-                elif must_serve:
+                    self._take_over()
+                elif not self._first_try.done():
                     raise FedwattError(f"{self._folder.path}: it has no page, or another process serves that")
             except (FedwattError, OSError) as error:
-                self._report(error, must_serve)
+                self._report(error)
             self._stopping.wait(STANDBY_S)
 
-    def _take_over(self, must_serve: bool) -> None:
+    def _take_over(self) -> None:
         """Hold the gateway's lock, and serve each setting of the page in turn."""
         self._folder.gateway_folder.mkdir(mode=0o700, exist_ok=True)
         if os.geteuid() == 0:
@@ -100,17 +102,18 @@ class Gateway:
             while not self._stopping.is_set() and (page := self._folder.register().page):
                 try:
                     asyncio.run(self._serve(page))
-                except FedwattError as error:
-                    state.save(self._folder, page, str(error))
-                    self._report(error, must_serve)
+                except (FedwattError, OSError) as error:
+                    self._report(error, page)
                     self._stopping.wait(STANDBY_S)
 
-    def _report(self, error: Exception, must_serve: bool) -> None:
-        if must_serve and not self._first_try.done():
+    def _report(self, error: Exception, page: Page | None = None) -> None:
+        if page:
+            state.save(self._folder, page, str(error))
+        if not self._first_try.done():
             self._stopping.set()
             self._first_try.set_exception(error)
         else:
-            self._warn("failure", f"browsers cannot reach this fleet for now: {error}")
+            self._warn("failure", f"the page for browsers does not work for now: {error}")
 
     async def _serve(self, page: Page) -> None:
         """Serve until told to stop, or until the page's settings change."""
@@ -120,13 +123,19 @@ class Gateway:
         with Listener(*page.address) as listener:
             bridge = Bridge(directory, Topics(self._folder.register().name), self._broker_for, listener.max_members)
             site = Site(page, listener, Api(self._folder, directory, self._samples), bridge)
+            self._find_vendor_files(site, page)
             server = uvicorn.Server(_configuration(site, tls))
-            serving, saving = asyncio.create_task(server.serve([listener])), asyncio.create_task(directory.keep_saving())
+            serving, saving = (
+                asyncio.create_task(server.serve([listener])),
+                asyncio.create_task(directory.keep_saving()),
+            )
             try:
                 self._announce(page)
                 while not (self._stopping.is_set() or serving.done() or saving.done()):
                     await asyncio.sleep(POLL_S)
                     listener.abort_overdue(time.monotonic())
+                    if site.vendor_folder is None:
+                        self._find_vendor_files(site, page)
                     if tls:
                         tls.refresh()
                     with suppress(Refusal):  # the register cannot be read, and the directory has said so
@@ -139,11 +148,19 @@ class Gateway:
                 listener.abort_overdue(math.inf)
                 await serving
 
+    def _find_vendor_files(self, site: Site, page: Page) -> None:
+        """Give the site its third-party files, or report that they are missing. They may be installed at any time."""
+        try:
+            site.vendor_folder = vendor.require()
+        except FedwattError as error:
+            self._report(error, page)
+        else:
+            state.save(self._folder, page)
+
     def _announce(self, page: Page) -> None:
         host, port = page.address
         local = Broker("https" if page.certificate else "http", host or "0.0.0.0", port)  # only to format the URL
         log.info("the page for browsers is at %s, served on %s", page.url, local, extra=event("page", url=page.url))
-        state.save(self._folder, page)
         if not self._first_try.done():
             self._first_try.set_result(None)
 
