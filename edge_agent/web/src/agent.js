@@ -8,12 +8,11 @@
  * @import { AgentOptions } from "./settings.js"
  */
 
-import { memoryBytes } from "./device/description.js";
 import { Driver } from "./device/driver.js";
 import { messageOf } from "./device/errors.js";
-import { SharedEngine } from "./device/shared-engine.js";
 import { exclusively, State } from "./device/state.js";
 import { modelStatus, NO_ACTIVITY, standing } from "./device/status.js";
+import { Engine } from "./engine.js";
 import { EMPTY_JOURNAL } from "./protocol/session.js";
 import { checkConditions, settingsOf } from "./settings.js";
 
@@ -28,6 +27,7 @@ export class Agent extends EventTarget {
   #engine;
   #status = NEW;
   #holdsScreen = false;
+  #predictions = 0;
   /** The latest start. @type {{stopper: AbortController, ended: Promise<void>} | null} */
   #start = null;
   /** @type {{driver: Driver, state: State} | null} */
@@ -38,8 +38,7 @@ export class Agent extends EventTarget {
     super();
     this.#settings = settingsOf(options);
     const { runtimeUrl, threads } = this.#settings;
-    this.#engine = new SharedEngine({ runtimeUrl, threads, memoryBytes: memoryBytes() });
-    this.#engine.onRelease = () => this.#serving?.state.files.release();
+    this.#engine = new Engine({ runtimeUrl, threads });
   }
 
   get status() {
@@ -91,6 +90,7 @@ export class Agent extends EventTarget {
   /** Stop, and delete the models, logs and totals of this identity. It needs no network. */
   async erase() {
     await this.stop();
+    this.#engine.close();
     await State.erase(this.#settings.identity);
     this.#update(NEW);
   }
@@ -110,7 +110,12 @@ export class Agent extends EventTarget {
     if (model !== undefined && model !== "final" && model !== "latest") {
       throw new TypeError('model must be "final" or "latest"');
     }
-    return this.#engine.predict(await this.#withState((state) => state.models.request(examples, model)));
+    this.#predictions += 1;
+    try {
+      return await this.#engine.predict(await this.#withState((state) => state.models.request(examples, model)));
+    } finally {
+      this.#predictions -= 1;
+    }
   }
 
   /** Serve once no other tab does, until stopped or refused. @param {AbortController} stopper */
@@ -129,7 +134,7 @@ export class Agent extends EventTarget {
     }
     clearTimeout(waiting);
     stopper.abort();
-    this.#engine.release();
+    if (this.#predictions === 0) this.#engine.close();
     this.#update({ ...end, phase: null, progress: null });
   }
 

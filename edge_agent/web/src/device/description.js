@@ -16,23 +16,18 @@ const SYSTEMS = [
   ["Linux", "Linux"],
 ];
 
-/** Return the device's memory as the browser rounds it, or 0 if it does not tell. */
-export function memoryBytes() {
-  const { deviceMemory = 0 } = /** @type {Hints} */ (navigator);
-  return Math.round(deviceMemory * 2 ** 30);
-}
-
 /**
  * @param {{model?: string, country?: string}} given What the site knows better than the browser.
  * @param {number} threads
  * @returns {Promise<Device>}
  */
 export async function describe(given, threads) {
+  const { deviceMemory = 0 } = /** @type {Hints} */ (navigator);
   return {
     model: asText(given.model ?? (await modelName())),
     country: given.country ?? null,
     threads,
-    memory_bytes: memoryBytes(),
+    memory_bytes: Math.round(deviceMemory * 2 ** 30),
     time_zone: Intl.DateTimeFormat().resolvedOptions().timeZone,
   };
 }

@@ -4,18 +4,18 @@
  * `../protocol/session.js` decides what happens. This module turns messages and finished work into its events, and
  * carries out its actions. A `Driver` lasts for one start of an agent.
  *
+ * @import { Engine } from "../engine.js"
  * @import { Settings } from "../settings.js"
  * @import { Action, Event } from "../protocol/session.js"
  * @import { Assign, Bytes, Device, DownMessage, Log } from "../protocol/types.js"
  * @import { Blocker } from "./conditions.js"
- * @import { SharedEngine } from "./shared-engine.js"
  * @import { State } from "./state.js"
  * @import { Standing, Status } from "./status.js"
  *
  * @typedef {object} Host What the agent provides.
  * @property {Settings} settings
  * @property {State} state
- * @property {SharedEngine} engine
+ * @property {Engine} engine
  * @property {() => boolean} holdsScreen
  * @property {() => void} onChange Called when `status` may have changed.
  */
@@ -283,6 +283,6 @@ export class Driver {
     const { files, models } = this.#host.state;
     files.keepOnly(models.hashes).catch(() => {});
     this.#last.notes = work.notes;
-    this.#problem = log.outcome === "failed" ? `The server rejected this device's update: ${log.detail}.` : "";
+    this.#problem = log.outcome === "failed" ? `the server rejected its update (${log.detail})` : "";
   }
 }

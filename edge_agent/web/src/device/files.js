@@ -86,11 +86,6 @@ export class FileCache {
     const unwanted = [...stored].filter((sha256) => !kept.has(sha256));
     await Promise.all(unwanted.map((sha256) => this.#store.delete(`${PREFIX}${sha256}/`)));
   }
-
-  /** Give back the memory of the files in use. */
-  release() {
-    this.#checked.clear();
-  }
 }
 
 /** @param {BlobRef} ref @param {number} index */

@@ -59,7 +59,8 @@ export function standing(name) {
 
 /** Return the standing of a device whose last session failed. @param {string} message @returns {Standing} */
 export function unsuitable(message) {
-  return { state: "blocked", cause: "unsuitable", reason: message };
+  const reason = `The last session failed: ${message.replace(/\.$/, "")}.`;
+  return { state: "blocked", cause: "unsuitable", reason };
 }
 
 /** @param {Models | null} models @returns {ModelStatus} */

@@ -56,7 +56,7 @@ export class Download {
       if (blob) blobs[file.ref.sha256] = blob;
       else if (file.isResumed)
         Object.assign(blobs, await this.fetch([file.ref])); // its stored chunks were damaged
-      else throw new WorkError("A file of the model arrived damaged.", "a downloaded file does not match its hash");
+      else throw new WorkError("a file of the model arrived damaged", "a downloaded file does not match its hash");
     }
     this.#signal.throwIfAborted();
     return blobs;

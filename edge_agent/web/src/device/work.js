@@ -3,18 +3,18 @@
  *
  * Each step reports to the session logic by an event. After `halt`, nothing more is reported or stored.
  *
+ * @import { Engine } from "../engine.js"
  * @import { Examples } from "../data/types.js"
  * @import { Manifest } from "../manifest.js"
  * @import { Event } from "../protocol/session.js"
  * @import { Assign, BlobRef, Bytes, UpMessage } from "../protocol/types.js"
  * @import { SessionResult } from "../training/types.js"
- * @import { SharedEngine } from "./shared-engine.js"
  * @import { State } from "./state.js"
  * @import { Send } from "./transfers.js"
  *
  * @typedef {object} Context
  * @property {State} state
- * @property {SharedEngine} engine
+ * @property {Engine} engine
  * @property {(manifest: Manifest) => Examples | Promise<Examples>} examples
  * @property {number} minRows
  * @property {Send} send
@@ -126,7 +126,7 @@ export class Work {
   async #fetchManifest() {
     const ref = this.assign.manifest;
     if (ref.size_bytes > MAX_MANIFEST_BYTES) {
-      throw new WorkError("The model's manifest is too large.", "the manifest is too large");
+      throw new WorkError("the model's manifest is too large", "the manifest is too large");
     }
     const text = await (await this.download.fetch([ref]))[ref.sha256].text();
     this.#signal.throwIfAborted();
