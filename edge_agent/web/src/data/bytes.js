@@ -23,6 +23,11 @@ export async function readBytes(file, start = 0, end = file.size) {
   }
 }
 
+/** Return a few bytes as a text with one character each. @param {Uint8Array} bytes */
+export function textOf(bytes) {
+  return String.fromCharCode(...bytes);
+}
+
 /** Return the SHA-256 of some bytes or a text, in hexadecimal. @param {Uint8Array<ArrayBuffer> | string} content */
 export async function hashOf(content) {
   const bytes = typeof content === "string" ? new TextEncoder().encode(content) : content;
@@ -44,4 +49,17 @@ export async function hashInBlocks(content) {
     hashes.push(await hashOf(block));
   }
   return hashes.length === 1 ? hashes[0] : hashOf(hashes.join());
+}
+
+const CRC_TABLE = Int32Array.from({ length: 256 }, (_, byte) => {
+  let remainder = byte;
+  for (let bit = 0; bit < 8; bit++) remainder = remainder & 1 ? (remainder >>> 1) ^ 0xedb88320 : remainder >>> 1;
+  return remainder;
+});
+
+/** Return the CRC-32 of all bytes so far, given that of the `earlier` ones. @param {Uint8Array} bytes */
+export function crc32(bytes, earlier = 0) {
+  let crc = ~earlier;
+  for (let at = 0; at < bytes.length; at++) crc = CRC_TABLE[(crc ^ bytes[at]) & 255] ^ (crc >>> 8);
+  return ~crc >>> 0;
 }

@@ -56,11 +56,11 @@ function asNumber(key, { labels }, count, takesNumbers) {
 }
 
 /** Return the data's own names in sorted order, if it has any. Throw unless any other device would get the same.
- * @param {string[]} keys @param {Manifest} manifest @param {number} count */
-function namesInData(keys, manifest, count) {
+ * @param {string[]} keys @param {number} count */
+function namesInData(keys, count) {
   const names = [...new Set(keys)].sort(byCodePoint);
-  const isNumber = (/** @type {string} */ name) => asNumber(name, manifest, count, true) !== null;
-  if (names.every((name) => isNumber(name) || WHOLE_NUMBER.test(name))) return [];
+  const isNumber = (/** @type {string} */ name) => WHOLE_NUMBER.test(name) || (count === 2 && TRUTH.includes(name));
+  if (names.every(isNumber)) return [];
   const listing = shortened(names.join(", "));
   const fix = `Number them from 0 to ${count - 1}, or have the model exported with --classes`;
   if (names.some(isNumber)) throw misfit(`its labels mix numbers and names (${listing})`, fix);
@@ -76,7 +76,7 @@ export function classNumbers(labels, manifest) {
   const count = classCount(manifest);
   if (count === null) throw misfit("its labels are classes, but the model is no classifier", "Use an .npz file");
   const keys = labels.map(labelKey);
-  const names = manifest.class_names.length ? manifest.class_names : namesInData(keys, manifest, count);
+  const names = manifest.class_names.length ? manifest.class_names : namesInData(keys, count);
   /** @type {Map<string, number[]>} */
   const byName = new Map();
   for (const [number, key] of names.map(labelKey).entries()) byName.set(key, [...(byName.get(key) ?? []), number]);

@@ -1,6 +1,7 @@
 /** Reads one array in NumPy's `.npy` format: a header that is a Python dict, and then the bare values. */
 
 import { sizeOf } from "../../arrays.js";
+import { textOf } from "../bytes.js";
 import { range, transposed } from "../numbers.js";
 import { FormatError } from "./zip.js";
 
@@ -30,14 +31,14 @@ const VIEWS = {
 
 /** Return the header at the start of these bytes, or throw `FormatError`. @param {Uint8Array} bytes @returns {Header} */
 export function parseHeader(bytes) {
-  const start = String.fromCharCode(...bytes.subarray(0, MAX_HEADER_BYTES));
+  const start = textOf(bytes.subarray(0, MAX_HEADER_BYTES));
   if (!start.startsWith(MAGIC)) throw new FormatError("one of its .npy files is no array");
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
   const offset = view.getUint8(6) === 1 ? 10 + view.getUint16(8, true) : 12 + view.getUint32(8, true);
   const text = offset > start.length ? "" : start.slice(0, offset).replaceAll('"', "'");
   const type = /'descr'\s*:\s*(?:\[|'([<>|=]?)([^']+)')/.exec(text);
   const isFortran = /'fortran_order'\s*:\s*(True|False)/.exec(text);
-  const shape = /'shape'\s*:\s*\(([\dL,\s]*)\)/.exec(text); // Python 2 ended long integers with an L
+  const shape = /'shape'\s*:\s*\(\s*((?:\d{1,15}L?\s*,\s*)*(?:\d{1,15}L?\s*)?)\)/.exec(text); // Python 2 wrote 3L
   if (!type || !isFortran || !shape) throw new FormatError("the description of an array is damaged");
   return {
     offset,

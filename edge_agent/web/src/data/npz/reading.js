@@ -1,6 +1,6 @@
 /** Opens an `.npz` file, which is a ZIP archive of `.npy` arrays. Nothing in it is ever unpickled. */
 
-import { readBytes } from "../bytes.js";
+import { readBytes, textOf } from "../bytes.js";
 import { DataError } from "../errors.js";
 import { MAGIC, MAX_HEADER_BYTES, memoryBytes, objectionTo, parseHeader, storedBytes, valuesOf } from "./npy.js";
 import { FormatError, listMembers, readMember } from "./zip.js";
@@ -27,7 +27,7 @@ async function explained(read) {
 
 /** Name the cause if the file is no archive at all. @param {Blob} file */
 async function checkStart(file) {
-  const start = String.fromCharCode(...(await readBytes(file, 0, MAGIC.length)));
+  const start = textOf(await readBytes(file, 0, MAGIC.length));
   if (!start) throw new FormatError("it is empty");
   if (start === MAGIC) throw new FormatError("it is a single array, from numpy.save");
   if (!start.startsWith("PK")) throw new FormatError("it is another kind of file");

@@ -5,7 +5,7 @@
  * record. Reading past the end of a record throws `RangeError`.
  */
 
-import { BLOCK_BYTES, readBytes } from "../bytes.js";
+import { BLOCK_BYTES, crc32, readBytes } from "../bytes.js";
 import { DataError } from "../errors.js";
 
 /** @typedef {{name: string, flags: number, method: number, crc: number, packedBytes: number, sizeBytes: number,
@@ -21,19 +21,6 @@ const INFLATED_AT_ONCE_BYTES = 2 ** 14;
 
 /** The file is not laid out as it should be. The message is a clause that says how. */
 export class FormatError extends Error {}
-
-const CRC_TABLE = Int32Array.from({ length: 256 }, (_, byte) => {
-  let remainder = byte;
-  for (let bit = 0; bit < 8; bit++) remainder = remainder & 1 ? (remainder >>> 1) ^ 0xedb88320 : remainder >>> 1;
-  return remainder;
-});
-
-/** Return the CRC-32 of all bytes so far, given that of the `earlier` ones. @param {Uint8Array} bytes */
-export function crc32(bytes, earlier = 0) {
-  let crc = ~earlier;
-  for (let at = 0; at < bytes.length; at++) crc = CRC_TABLE[(crc ^ bytes[at]) & 255] ^ (crc >>> 8);
-  return ~crc >>> 0;
-}
 
 /** @param {Blob} file @param {number} start @param {number} sizeBytes */
 async function viewOf(file, start, sizeBytes) {

@@ -6,6 +6,7 @@
 import { readBytes } from "../bytes.js";
 import { DataError } from "../errors.js";
 import { factsOf } from "./formats.js";
+import { separateTurn } from "./orientation.js";
 
 /** @import { Picture } from "./resampling.js" */
 
@@ -56,9 +57,8 @@ function checkPixels(pixels) {
   }
 }
 
-/** @param {string | null} format */
+/** @param {string} format */
 function undecodable(format) {
-  if (!format) return new UnreadableError("The file is not a photo. Pick a JPEG, PNG or WebP file.");
   if (["HEIC", "AVIF", "TIFF"].includes(format)) {
     return new UnreadableError(`This browser cannot read this ${format} photo. Save it as JPEG or PNG.`);
   }
@@ -66,15 +66,19 @@ function undecodable(format) {
 }
 
 /** Return a bitmap's rows through a small canvas, as iOS allows none the size of a large photo.
- * @param {ImageBitmap} bitmap @returns {Picture} */
-function pictureOf(bitmap) {
-  const { width, height } = bitmap;
+ * @param {ImageBitmap} bitmap @param {number[]} turn See `separateTurn`. @returns {Picture} */
+function pictureOf(bitmap, [a, b, c, d]) {
+  // The far corner shows the turned size, and by how much the picture must move to be on the canvas.
+  const [cornerX, cornerY] = [a * bitmap.width + c * bitmap.height, b * bitmap.width + d * bitmap.height];
+  const [width, height] = [Math.abs(cornerX), Math.abs(cornerY)];
   const context = newCanvas(width, 1);
   async function read(/** @type {number} */ top, /** @type {number} */ rows) {
     if (context.canvas.height < rows) context.canvas.height = rows;
     context.fillStyle = "white";
     context.fillRect(0, 0, width, rows);
-    context.drawImage(bitmap, 0, -top);
+    context.setTransform(a, b, c, d, Math.max(-cornerX, 0), Math.max(-cornerY, 0) - top);
+    context.drawImage(bitmap, 0, 0);
+    context.resetTransform();
     return context.getImageData(0, 0, width, rows).data;
   }
   return { width, height, read };
@@ -87,15 +91,18 @@ function pictureOf(bitmap) {
  */
 export async function withPicture(content, use) {
   checkCanvas();
-  const { format, pixels } = factsOf(content);
-  if (!format) throw undecodable(format);
+  const facts = factsOf(content);
+  if (!facts) throw new UnreadableError("The file is not a photo. Pick a JPEG, PNG or WebP file.");
+  const { format, pixels, isComplete } = facts;
+  if (!isComplete) throw undecodable(format);
   checkPixels(pixels);
-  const bitmap = await createImageBitmap(new Blob([content]), { colorSpaceConversion: "none" }).catch(() => {
+  const stored = separateTurn(content, format);
+  const bitmap = await createImageBitmap(new Blob([stored.content]), { colorSpaceConversion: "none" }).catch(() => {
     throw undecodable(format);
   });
   try {
     checkPixels(bitmap.width * bitmap.height);
-    return await use(pictureOf(bitmap));
+    return await use(pictureOf(bitmap, stored.turn));
   } finally {
     bitmap.close();
   }

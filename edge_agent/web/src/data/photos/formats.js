@@ -1,63 +1,98 @@
-/** Reads a picture's format and size from its file, so that one which would exhaust the memory is never decoded. */
+/**
+ * Reads a picture's format and size from its file, and whether the file is complete.
+ *
+ * Both must be known before decoding: a small file may hold more pixels than a phone has memory for, and Firefox
+ * decodes a file that is cut short without an error, leaving the rest of the picture blank.
+ */
 
-/** @typedef {{format: string | null, pixels: number}} Facts `pixels` is 0 if the file does not show it. */
+import { textOf } from "../bytes.js";
 
-/** @param {Uint8Array} bytes @param {number} start @param {number} length */
-function textAt(bytes, start, length) {
-  return String.fromCharCode(...bytes.subarray(start, start + length));
+/** @typedef {{pixels: number, isComplete: boolean}} Facts `pixels` is 0 if the file does not show it. */
+/** @typedef {(bytes: Uint8Array, view: DataView) => Facts} Reader */
+
+/** Return whether `bytes` hold the `marker` anywhere. @param {Uint8Array} bytes @param {string} marker */
+function holds(bytes, marker) {
+  const [first, ...rest] = Array.from(marker, (character) => character.charCodeAt(0));
+  // Search from the end, where a sound file has it.
+  for (let at = bytes.lastIndexOf(first); at > 0; at = bytes.lastIndexOf(first, at - 1)) {
+    if (rest.every((byte, offset) => bytes[at + 1 + offset] === byte)) return true;
+  }
+  return false;
 }
 
-/** Walk a JPEG's segments to the frame header. That skips the thumbnail in its EXIF data. @param {DataView} view */
-function jpegPixels(view) {
+/** Walk the segments to the frame header, which skips the thumbnail in the EXIF data. @type {Reader} */
+function readJpeg(bytes, view) {
   for (let at = 2; ; ) {
     const marker = view.getUint8(at + 1);
     if (view.getUint8(at) !== 0xff || marker === 0xff) {
       at++; // filling between segments
     } else if (marker >> 4 === 0xc && ![0xc4, 0xc8, 0xcc].includes(marker)) {
-      return view.getUint16(at + 5) * view.getUint16(at + 7);
+      const pixels = view.getUint16(at + 5) * view.getUint16(at + 7);
+      return { pixels, isComplete: holds(bytes.subarray(at + 8), "\xff\xd9") };
     } else {
       at += 2 + view.getUint16(at + 2);
     }
   }
 }
 
-/** @param {DataView} view @param {string} kind The name of the first chunk. */
-function webpPixels(view, kind) {
+/** @type {Reader} */
+function readPng(bytes, view) {
+  return { pixels: view.getUint32(16) * view.getUint32(20), isComplete: holds(bytes, "IEND") };
+}
+
+/** @type {Reader} */
+function readGif(_, view) {
+  return { pixels: view.getUint16(6, true) * view.getUint16(8, true), isComplete: true };
+}
+
+/** The size is in the first chunk, of which there are three kinds. @type {Reader} */
+function readWebp(bytes, view) {
   const side = (/** @type {number} */ at, /** @type {number} */ bits, shift = 0) =>
     (view.getUint32(at, true) >>> shift) & (2 ** bits - 1);
-  if (kind === "VP8X") return (side(24, 24) + 1) * (side(27, 24) + 1);
-  if (kind === "VP8L") return (side(21, 14) + 1) * (side(21, 14, 14) + 1);
-  return side(26, 14) * side(26, 14, 16);
+  const [kind, isComplete] = [textOf(bytes.subarray(12, 16)), 8 + view.getUint32(4, true) <= bytes.length];
+  if (kind === "VP8X") return { pixels: (side(24, 24) + 1) * (side(27, 24) + 1), isComplete };
+  if (kind === "VP8L") return { pixels: (side(21, 14) + 1) * (side(21, 14, 14) + 1), isComplete };
+  return { pixels: side(26, 14) * side(26, 14, 16), isComplete };
 }
 
-/** Return the largest size that the `ispe` boxes of a HEIC or AVIF file state. @param {Uint8Array} bytes
- * @param {DataView} view */
-function heifPixels(bytes, view) {
-  const boxes = new TextDecoder("latin1").decode(bytes.subarray(0, 2 ** 16)).matchAll(/\0\0\0.ispe\0\0\0\0/g);
-  return Math.max(0, ...Array.from(boxes, ({ index }) => view.getUint32(index + 12) * view.getUint32(index + 16)));
+/** HEIC and AVIF state the size of each tile, and of the whole, in `ispe` boxes near the start. @type {Reader} */
+function readHeif(bytes, view) {
+  const boxes = textOf(bytes.subarray(0, 2 ** 14)).matchAll(/ispe\0\0\0\0/g);
+  const sizes = Array.from(boxes, ({ index }) => view.getUint32(index + 8) * view.getUint32(index + 12));
+  return { pixels: Math.max(0, ...sizes), isComplete: true };
 }
 
-/** @param {Uint8Array} bytes @param {DataView} view @returns {[string | null, () => number]} */
-function recognise(bytes, view) {
-  const start = textAt(bytes, 0, 16);
-  if (start.startsWith("\xff\xd8")) return ["JPEG", () => jpegPixels(view)];
-  if (start.startsWith("\x89PNG")) return ["PNG", () => view.getUint32(16) * view.getUint32(20)];
-  if (start.startsWith("GIF8")) return ["GIF", () => view.getUint16(6, true) * view.getUint16(8, true)];
-  if (start.startsWith("WEBP", 8)) return ["WebP", () => webpPixels(view, start.slice(12))];
-  if (/^.{4}ftypavi/s.test(start)) return ["AVIF", () => heifPixels(bytes, view)];
-  if (/^.{4}ftyp(hei|hev|mif1)/s.test(start)) return ["HEIC", () => heifPixels(bytes, view)];
-  if (start.startsWith("II*\0") || start.startsWith("MM\0*")) return ["TIFF", () => 0];
-  if (!start.startsWith("BM")) return [null, () => 0];
-  // The oldest kind of BMP has a header of 12 bytes, with sides of 16 bits.
-  return ["BMP", () => (bytes[14] === 12 ? 0 : Math.abs(view.getInt32(18, true) * view.getInt32(22, true)))];
+/** @type {Reader} */
+function readBmp(bytes, view) {
+  const isOldest = view.getUint32(14, true) === 12; // the size of a header that has sides of 16 bits
+  const pixels = isOldest
+    ? view.getUint16(18, true) * view.getUint16(20, true)
+    : view.getInt32(18, true) * view.getInt32(22, true);
+  return { pixels: Math.abs(pixels), isComplete: view.getUint32(2, true) <= bytes.length };
 }
 
-/** @param {Uint8Array} bytes The whole file. @returns {Facts} */
+/** Each format's name, how its files start, and its reader. @type {[string, RegExp, Reader][]} */
+const FORMATS = [
+  ["JPEG", /^\xff\xd8/, readJpeg],
+  ["PNG", /^\x89PNG/, readPng],
+  ["WebP", /^RIFF.{4}WEBP/s, readWebp],
+  ["GIF", /^GIF8/, readGif],
+  ["BMP", /^BM/, readBmp],
+  ["AVIF", /^.{4}ftypavi/s, readHeif],
+  ["HEIC", /^.{4}ftyp(hei|hev|mif1)/s, readHeif],
+  ["TIFF", /^(II\*\0|MM\0\*)/, () => ({ pixels: 0, isComplete: true })],
+];
+
+/** Return what a whole file says of its picture, or null if it is in none of the formats.
+ * @param {Uint8Array} bytes @returns {(Facts & {format: string}) | null} */
 export function factsOf(bytes) {
-  const [format, pixels] = recognise(bytes, new DataView(bytes.buffer, bytes.byteOffset, bytes.length));
+  const start = textOf(bytes.subarray(0, 16));
+  const known = FORMATS.find(([, pattern]) => pattern.test(start));
+  if (!known) return null;
+  const [format, , read] = known;
   try {
-    return { format, pixels: pixels() };
+    return { format, ...read(bytes, new DataView(bytes.buffer, bytes.byteOffset, bytes.length)) };
   } catch {
-    return { format, pixels: 0 }; // the file ends too soon, which its decoder will report
+    return { format, pixels: 0, isComplete: false }; // it ends within its header
   }
 }
