@@ -13,6 +13,6 @@
 
 export { Agent } from "./agent.js";
 export { DEFAULT_MIN_ROWS } from "./data/index.js";
-export { checkNpz } from "./data/npz/check.js";
+export { checkNpz, pickRows } from "./data/npz/check.js";
 export { shrinkPhoto } from "./data/photos/shrink.js";
 export { forget, JoinError, join, joined, leave, preview, sample } from "./device/joining.js";

@@ -1,0 +1,73 @@
+/** The heading, the messages that stand in for a task, and the buttons that start, pause and leave. */
+
+import { find, findAs, setText } from "../dom.js";
+import { attempt, confirmThen, showMessage } from "./dialogs.js";
+
+/** @import { Controller } from "../controller.js" */
+
+const ERASED = "Everything that this page had stored on this device is erased.";
+
+/** Return the heading, and why nothing can start, if so. @param {Controller} controller */
+function situation({ membership, task, operator, departure, busyWith, hasAgreed, choices }) {
+  if (busyWith === "leaving") return ["Leaving…", "Erasing everything."];
+  if (membership.refusal) return ["This device cannot take part", membership.refusal];
+  if (!membership.hasJoined && !membership.link) {
+    if (departure === "told") return ["You have left", ERASED];
+    const untold = "The server could not be reached, so it still lists this device, but gets nothing more from it.";
+    if (departure === "untold") return ["You have left", `${ERASED} ${untold}`];
+    return ["Help train a model", "To take part, open the link or scan the QR code that you were given."];
+  }
+  if (!task && membership.isOffline) {
+    return ["No connection", "The server cannot be reached. Check the connection. This page keeps trying."];
+  }
+  const asks = `${operator} asks you to help train ${choices.agreed && membership.hasJoined ? "a new" : "a"} model`;
+  if (!task) return [asks, "There is no task yet. Leave this page open: it shows the task as soon as there is one."];
+  if (task.lacks.length) {
+    const cause = `A browser cannot train this task, which needs: ${task.lacks.join(", ")}.`;
+    return [asks, `${cause} Tell ${operator}. Nothing of yours has been sent for it.`];
+  }
+  return [hasAgreed ? `You help ${operator} train a model` : asks, ""];
+}
+
+/** @param {Controller} controller */
+export function showFrame(controller) {
+  const { membership, data } = controller;
+  const [start, pause, leave] = [findAs(HTMLButtonElement, "#start"), find("#pause"), find("#leave")];
+
+  start.addEventListener("click", async () => {
+    const hadAgreed = controller.hasAgreed;
+    await attempt(() => controller.start());
+    if (!pause.hidden) pause.focus();
+    if (!hadAgreed) scrollTo(0, 0);
+  });
+  pause.addEventListener("click", async () => {
+    await attempt(() => controller.pause());
+    start.focus();
+  });
+  leave.addEventListener("click", () => {
+    const kept = "Updates that were already sent stay in the shared model. To come back, you may need a new link.";
+    const erased = "This erases the photos, files and model that this page keeps. Your own originals are not touched.";
+    const detail = membership.identity ? `${erased} ${kept}` : erased;
+    confirmThen({ question: "Leave and erase everything?", detail, yes: "Leave" }, async () => {
+      await controller.leave();
+      find("h1").focus();
+    });
+  });
+  find("#message button").addEventListener("click", () => showMessage(""));
+
+  return () => {
+    const [heading, obstacle] = situation(controller);
+    const isOn = controller.hasAgreed && !controller.choices.isPaused;
+    const isOffered = !membership.refusal && (membership.hasJoined || membership.link !== null);
+    setText(find("h1"), heading);
+    setText(find("#notice-text"), obstacle);
+    find("#notice").hidden = !obstacle;
+    find("#app").hidden = controller.busyWith === "leaving";
+    const spare = `This browser has already joined as ${membership.identity?.name}, so the new link was not used.`;
+    setText(find("#remark"), membership.hasSpareLink && membership.hasJoined ? spare : "");
+    start.hidden = !isOffered || isOn || controller.hasFinished;
+    start.disabled = Boolean(obstacle || controller.busyWith);
+    pause.hidden = !isOn || controller.hasFinished;
+    leave.hidden = !membership.identity && data.isEmpty;
+  };
+}
