@@ -130,11 +130,27 @@ def serve(
         summary_path = open_folder(fleet_dir).path / SERVING_FILE if uses_folder(access, fleet_dir) else None
         route = stack.enter_context(coordinating(access, fleet_dir))
         coordinator = Coordinator(task, out, *route, is_broker_new=is_broker_new, summary_path=summary_path)
-        announce = None  # a function that logs the dashboard's address
+        coordinate(coordinator, out, dashboard)
+    return Run(out)
+
+
+def coordinate(
+    coordinator: Coordinator, out: Path, dashboard: str | bool = True, on_start: Callable[[], None] = lambda: None
+) -> None:
+    """Serve a coordinator's run with its dashboard. Raise `KeyboardInterrupt` if a signal comes before a stop rule.
+
+    `on_start` is called once devices can check in.
+    """
+    with ExitStack() as stack:
+        announcements = [on_start]
         if dashboard and str(dashboard).lower() != "off":
             address = None if dashboard is True else str(dashboard)
-            announce = stack.enter_context(server.serving(out, address, coordinator.health))
+            announcements.insert(0, stack.enter_context(server.serving(out, address, coordinator.health)))
+
+        def announce() -> None:
+            for announcement in announcements:
+                announcement()
+
         with stopping_on_signals(coordinator.stop):
-            if coordinator.serve(announce) is None:  # a signal came before any stop rule was met
+            if coordinator.serve(announce) is None:
                 raise KeyboardInterrupt
-    return Run(out)

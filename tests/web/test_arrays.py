@@ -202,7 +202,7 @@ def test_labels_become_the_same_classes(base):
         ["cat", " Cat ", "DOG", "owl", "'owl", '="dog"', "ｃａｔ"],  # noqa: RUF001
         [0, 1, 2, "1", "02", "2.0", "1,0", "1.000", "2e+00", -100, 3, 1.5, "+1", "-0"],
         ["true", "FALSE", True, 0],
-        ["Straße", "STRASSE", "ΟΔΟΣ", "οδος", "big  cat", "big\ncat", "\U0001f600", "\uf8ff", "é", "e\u0301"],  # noqa: RUF001
+        ["Straße", "STRASSE", "ΟΔΟΣ", "οδος", "big  cat", "big\ncat", "\U0001f600", "\uf8ff", "é", "e\u0301"],
     ]
     names = [(), (), ("cat", "dog", "owl"), ("1", "2", "3"), ("0", "1", "2"), ("cat", "Cat", "dog"), ("no", "yes")]
     for _ in range(1500):

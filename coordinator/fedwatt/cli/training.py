@@ -144,15 +144,34 @@ def simulate(task: Path, out: Path, threads: int | None, as_json: bool) -> None:
 @click.option("--out", type=PATH, metavar="RUN", help="A new folder to keep the run in. [default: runs/demo-TIME]")
 @click.option("--devices", type=click.IntRange(1, 64), default=5, show_default=True, help="How many agents to start.")
 @click.option("--broker", metavar="URL", help="An MQTT broker to use. [default: start one on a free loopback port]")
+@click.option("--browsers", type=click.IntRange(0, 16), default=0, help="Print this many links, and wait for them.")
+@click.option("--host", help="This machine's address, at which to serve their page to phones. [default: loopback]")
+@click.option("--page-url", metavar="URL", help="The https:// address of a tunnel or proxy to their page.")
+@click.option("--page-port", type=click.IntRange(1, 65535), help="The port of their page. [default: 8480]")
 @allow_plain_option
 @json_option
-def demo(out: Path | None, devices: int, broker: str | None, allow_plain: bool, as_json: bool) -> None:
-    """Run the whole system on this machine: export, broker, coordinator and agents."""
+def demo(
+    out: Path | None,
+    devices: int,
+    broker: str | None,
+    browsers: int,
+    host: str | None,
+    page_url: str | None,
+    page_port: int | None,
+    allow_plain: bool,
+    as_json: bool,
+) -> None:
+    """Run the whole system on this machine: export, broker, coordinator, agents and any browsers."""
+    if (host or page_url or page_port) and not browsers:
+        raise click.UsageError("--host, --page-url and --page-port are for browsers; add --browsers 1")
+    if host and page_url:
+        raise click.UsageError("give --host to serve phones directly, or --page-url for a tunnel, but not both")
     require("demo")
+    from fedwatt.demo.browsers import Browsers
     from fedwatt.demo.launcher import run_demo
 
     out = out or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
     with interruptible():
-        run_demo(out, devices, broker, allow_plain)
+        run_demo(out, devices, broker, allow_plain, Browsers(browsers, host, page_url, page_port, as_json))
     show_report(out, as_json)
     log.info("The agents were timed on this machine and priced as phones. The run and its model are in %s", out)

@@ -3,7 +3,7 @@
 import logging
 import secrets
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.resources import files
 from itertools import cycle
 from pathlib import Path
@@ -11,7 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import fedwatt
+from fedwatt.demo.browsers import AfterBrowsers, Browsers
 from fedwatt.demo.children import Children
+from fedwatt.running import coordinate
+from fedwatt_coordinator.fleet.serving import SERVING_FILE
+from fedwatt_coordinator.service import Coordinator
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.link import Link
@@ -23,34 +27,36 @@ PHONES = ("Pixel 3", "Pixel 7", "Fairphone 5", "Pixel 9 Pro", "Pixel 5", "Fairph
 COUNTRIES = ("France", "India", "United States", "Brazil", "Poland", "Kenya", "Japan", "Australia", "Sweden")
 
 
-def _write_data(folder: Path, devices: int) -> None:
+def _write_data(folder: Path, names: list[str]) -> None:
     """Split the sample of Fashion-MNIST into a file for each device, and one of held-out data."""
     with files(__package__).joinpath("fashion_sample.npz").open("rb") as file, np.load(file) as sample:
         np.savez(folder / "test.npz", x=sample["test_x"], y=sample["test_y"])
-        shards = zip(np.array_split(sample["x"], devices), np.array_split(sample["y"], devices), strict=True)
-    for number, (x, y) in enumerate(shards, start=1):
-        np.savez(folder / f"phone-{number}.npz", x=x, y=y)
+        shards = zip(names, *(np.array_split(sample[key], len(names)) for key in "xy"), strict=True)
+    for name, x, y in shards:
+        np.savez_compressed(folder / f"{name}.npz", x=x, y=y)
 
 
-def _task(folder: Path, devices: int) -> fedwatt.Task:
+def _task(folder: Path, devices: int, browsers: Browsers) -> fedwatt.Task:
     """Return the demo's task, whose bundle and held-out data are in `folder`."""
     # With enough devices, start one more than a round waits for, so that the report shows what over-selection wastes.
     goal = devices - 1 if devices > 4 else devices
+    server: dict[str, object] = {"concurrency": devices, "aggregation_goal": goal}
+    if browsers.count:  # each round waits for every device, or a browser would always be the one that is too slow
+        server = {"concurrency": devices + browsers.count, "selector": AfterBrowsers(browsers.names)}
     return fedwatt.Task(
         bundle=folder / "bundle",
         eval_data=folder / "test.npz",
         local={"batch_size": 32, "steps": 60, "lr": 0.03, "momentum": 0.9},
-        server={"concurrency": devices, "aggregation_goal": goal, "session_timeout_s": 60},
-        stop={"target": 0.85, "max_versions": 20, "max_hours": 0.1},
+        server=server | {"session_timeout_s": 60},
+        stop={"target": 0.85, "max_versions": 20, "max_hours": 24 if browsers.count else 0.1},
     )
 
 
-def _start_agents(children: Children, folder: Path, devices: int, broker_url: str, options: list[str]) -> None:
+def _start_agents(children: Children, folder: Path, names: list[str], broker_url: str, options: list[str]) -> None:
     """Start the agents, each posing as another phone in another country. All get the command-line `options`."""
     # The machine that shows the demo is in use, so the agents must not wait for it to be idle.
     options = [*options, "--require", "none", "--threads", "1", "--stop-with-parent"]
-    for number, phone, country in zip(range(1, devices + 1), cycle(PHONES), cycle(COUNTRIES)):
-        name = f"phone-{number}"
+    for name, phone, country in zip(names, cycle(PHONES), cycle(COUNTRIES)):
         identity = ["--id", name, "--device-model", phone, "--country", country]
         paths = ["--data", folder / f"{name}.npz", "--state", folder / name]
         children.start(name, "fedwatt_agent", "run", *identity, *paths, *options, broker_url=broker_url)
@@ -65,14 +71,15 @@ def _export(folder: Path) -> None:
     log.info("the bundle is within %.1e of PyTorch", fedwatt.export(*build(), folder / "bundle").max_abs_diff)
 
 
-def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool) -> None:
+def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool, browsers: Browsers) -> None:
     """Run the demo into the new folder `out`. Raise KeyboardInterrupt if a signal ends it early."""
     if out.is_file() or (out.is_dir() and any(out.iterdir())):
         raise FedwattError(f"{out}: it is not empty; choose a new folder for --out")
     # A fleet name of its own keeps the demo apart from real agents on the user's broker.
     topics = Topics(f"demo-{secrets.token_hex(4)}")
-    with tempfile.TemporaryDirectory(prefix="fedwatt-demo-") as scratch, closing(Children(Path(scratch))) as children:
-        folder = Path(scratch)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedwatt-demo-")))
+        children = stack.enter_context(closing(Children(folder)))
         if broker_url is None:
             output = children.start("broker", "fedwatt.demo.broker").stdout
             broker_url = output.readline().strip() if output else ""
@@ -82,13 +89,16 @@ def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool)
         with closing(Link(broker, topics, topics.fleet)) as probe:
             probe.open()  # fail now if the broker cannot be reached
         log.info("the broker is %s", broker)
-        _write_data(folder, devices)
+        phones = [f"phone-{number}" for number in range(1, devices + 1)]
+        _write_data(folder, phones + browsers.names)
+        page_folder = stack.enter_context(browsers.serving(folder, topics.fleet, broker)) if browsers.count else None
         options = ["--fleet", topics.fleet]
         if allow_plain:
             options.append("--allow-plain")
-        _start_agents(children, folder, devices, broker_url, options)
+        _start_agents(children, folder, phones, broker_url, options)
         _export(folder)
         if failure := children.failure():
             raise failure
-        task = _task(folder, devices)
-        fedwatt.serve(task, out, broker=broker_url, fleet=topics.fleet, allow_plain=allow_plain, progress=False)
+        summary_path = page_folder.path / SERVING_FILE if page_folder else None
+        coordinator = Coordinator(_task(folder, devices, browsers), out, broker, topics, summary_path=summary_path)
+        coordinate(coordinator, out, on_start=lambda: browsers.invite(page_folder) if page_folder else None)
