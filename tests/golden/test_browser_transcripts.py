@@ -74,9 +74,12 @@ def test_a_browser_has_the_recorded_exchange(tmp_path, start_mosquitto, browser,
     broker = start_mosquitto(
         f"allow_anonymous true\nlistener {port} 127.0.0.1\nprotocol websockets\nsocket_domain ipv4"
     )
-    with Site(data=tmp_path) as site, closing(Listener(broker.port)) as listener:
-        with closing(BrowserFleet(tmp_path, broker.url, Tab(browser, site), f"ws://127.0.0.1:{port}/")) as fleet:
-            found = comparable(transcript_of(CASES[name](fleet, listener))[0])
+    with (
+        Site(data=tmp_path) as site,
+        closing(Listener(broker.port)) as listener,
+        closing(BrowserFleet(tmp_path, broker.url, Tab(browser, site), f"ws://127.0.0.1:{port}/")) as fleet,
+    ):
+        found = comparable(transcript_of(CASES[name](fleet, listener))[0])
     golden = comparable(json.loads((RECORDINGS / f"{name}.json").read_text()))
 
     graph = json.loads((BUNDLES / "stateful/manifest.json").read_text())["files"]["evaluate.onnx"]["sha256"]

@@ -54,6 +54,8 @@ export class Driver {
   #events = [];
   /** @type {ReturnType<typeof setTimeout> | undefined} */
   #timer;
+  /** How many sessions in a row have not completed. */
+  #misses = 0;
   #hasEnded = false;
 
   /**
@@ -115,11 +117,14 @@ export class Driver {
   /** Tell the session logic how the conditions, the screen and the stored model stand now. */
   follow() {
     const { state, settings, holdsScreen } = this.#host;
+    const wasHidden = this.#blockers.includes("hidden");
     this.#blockers = this.#conditions.blockers(settings.require);
     if (state.store.isFull) this.#blockers.unshift("storage");
     this.#dispatch({ kind: "model", final: state.models.final?.tag ?? null });
     this.#dispatch({ kind: "screen", isHeld: holdsScreen() && !this.#blockers.includes("hidden") });
     this.#dispatch({ kind: "obstacles", obstacles: obstaclesOf(this.#blockers) });
+    // The backoff after one miss is shorter than the time that a new instance takes.
+    if (wasHidden && !this.#blockers.includes("hidden") && this.#misses > 1) this.#endBackoff();
   }
 
   /** Try again whatever the owner may have mended. */
@@ -127,11 +132,7 @@ export class Driver {
     this.#host.state.store.flush();
     this.#link.connect();
     if (this.#logic.run) this.#ask(this.#logic.run);
-    if (this.#problem && !this.#work) {
-      this.#problem = "";
-      // The coordinator makes a device wait after a failure, unless it comes back as a new instance.
-      this.#dispatch({ kind: "renamed", instance: randomHex(8) });
-    }
+    if (this.#problem) this.#endBackoff();
   }
 
   /** @returns {Status} */
@@ -161,6 +162,13 @@ export class Driver {
     if (this.#blockers.length > 0) return standing(this.#blockers[0]);
     if (this.#problem) return unsuitable(this.#problem);
     return standing(run ? "waiting" : "no_run");
+  }
+
+  /** Check in as a new instance. The coordinator then ends the wait that it imposes after failed sessions. */
+  #endBackoff() {
+    if (this.#work) return;
+    this.#problem = "";
+    this.#dispatch({ kind: "renamed", instance: randomHex(8) });
   }
 
   #followLink() {
@@ -278,6 +286,7 @@ export class Driver {
   #halt(log) {
     const work = this.#work;
     this.#work = null;
+    this.#misses = log.outcome === "completed" ? 0 : this.#misses + 1;
     work?.halt();
     if (!work?.upload) return;
     const { files, models } = this.#host.state;

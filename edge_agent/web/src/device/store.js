@@ -118,7 +118,8 @@ export class Store {
       throw error;
     }
     const request = ask(transaction.objectStore(VALUES));
-    transaction.commit(); // without waiting for this page, which may be unloading
+    // A write must not wait for this page, which may be unloading. Chromium would end a read of a large value too soon.
+    if (mode === "readwrite") transaction.commit();
     return new Promise((resolve, reject) => {
       transaction.oncomplete = () => resolve(request.result);
       transaction.onabort = () => reject(transaction.error);
