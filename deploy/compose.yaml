@@ -18,6 +18,8 @@ x-service: &service
 x-fedwatt: &fedwatt
   <<: *service
   network_mode: service:network
+  ulimits:
+    nofile: 65536
   environment:
     FEDWATT_PORT: ${FEDWATT_PORT:-8883}
     XDG_STATE_HOME: /work/state # for the secret noise buffers of a task with [privacy]
@@ -37,8 +39,6 @@ services:
   broker:
     <<: *fedwatt
     command: [broker]
-    ulimits:
-      nofile: 65536
 
   coordinator:
     <<: *fedwatt

@@ -18,6 +18,12 @@ install_fedwatt '[coordinator,export]'
 link_program fedwatt "$programs"
 link_program fedwatt-power "$programs"
 
+# With this folder there, every user of the installation finds the page's third-party files in it.
+mkdir -p "$venv/share/fedwatt/page"
+if ! command -v npm >/dev/null || ! "$venv/bin/fedwatt" setup-page >&2; then
+    say "The page for browsers may lack its files. If you need it, install npm and run: sudo fedwatt setup-page"
+fi
+
 make_user "$home"
 install -d -m 700 -o "$user" -g "$user" "$home"
 runuser -u "$user" -- mkdir -p "$home/tasks"

@@ -239,6 +239,7 @@ def test_the_server_gets_sound_units_that_are_not_enabled(board):
     succeeded(board.run(DEPLOY / "server/install.sh"))
     torch, fedwatt = board.pip_calls()
     assert "whl/cpu torch==2." in torch and fedwatt == "install .[coordinator,export]"
+    assert board.path("/opt/fedwatt/share/fedwatt/page").is_dir()
     succeeded(board.run("fedwatt"))
     board.verify("fedwatt-broker.service")
     board.verify("fedwatt-coordinator@first.service")

@@ -39,6 +39,10 @@ def code_of(link):
     return link.partition("#")[2]
 
 
+def mqtt_string(text):
+    return len(text.encode()).to_bytes(2, "big") + text.encode()
+
+
 class Visitor:
     """Speaks HTTP to a page, and trusts only the certificates in the file `authority`."""
 

@@ -69,10 +69,12 @@ def _changed_page(
     page = old or Page()
     if url is not None:
         page = replace(page, url=checked_url(url))
+        if page.url.startswith("http:"):  # no proxy is in between, so the port follows the address
+            page = replace(page, port=None)
     if port is not None:
-        # With no proxy in between, the address follows the port.
+        # On localhost, the address also follows the port.
         is_direct = url is None and page.url.startswith("http://localhost:")
-        page = replace(page, url=f"http://localhost:{port}/", port=None) if is_direct else replace(page, port=port)
+        page = replace(page, url=f"http://localhost:{port}/" if is_direct else page.url, port=port)
     if operator is not None:
         page = replace(page, operator=checked_operator(operator))
     if cert is not None:

@@ -20,7 +20,8 @@ from fedwatt_common.console import PATH, json_option, print_json
 def setup_page(source: Path | None, as_json: bool) -> None:
     """Install onnxruntime-web and MQTT.js, which the page for browsers needs.
 
-    They go into the folder that FEDWATT_PAGE_FILES names, or else into ~/.local/share/fedwatt/page.
+    They go into the folder that FEDWATT_PAGE_FILES names, or else into share/fedwatt/page: that of the Python
+    environment if it is there, and otherwise that of ~/.local.
     """
     require("coordinator")
     from fedwatt_coordinator.gateway import vendor

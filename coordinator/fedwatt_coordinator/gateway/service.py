@@ -79,13 +79,20 @@ class Gateway:
     def _keep_serving(self) -> None:
         while not self._stopping.is_set():
             try:
-                if self._folder.register().page and not is_locked(self._folder.gateway_folder):
+                if self._page() and not is_locked(self._folder.gateway_folder):
                     self._take_over()
                 elif not self._first_try.done():
                     raise FedwattError(f"{self._folder.path}: it has no page, or another process serves that")
-            except (FedwattError, OSError) as error:
+            except Exception as error:  # whatever it is, this thread must live to try again
                 self._report(error)
             self._stopping.wait(STANDBY_S)
+
+    def _page(self) -> Page | None:
+        """Return the page's settings, or None if there are none or the register is unreadable, which others report."""
+        try:
+            return self._folder.register().page
+        except (FedwattError, OSError):
+            return None
 
     def _take_over(self) -> None:
         """Hold the gateway's lock, and serve each setting of the page in turn."""
@@ -99,7 +106,7 @@ class Gateway:
             return
         with lock:
             state.clear(self._folder)
-            while not self._stopping.is_set() and (page := self._folder.register().page):
+            while not self._stopping.is_set() and (page := self._page()):
                 try:
                     asyncio.run(self._serve(page))
                 except (FedwattError, OSError) as error:
@@ -124,6 +131,8 @@ class Gateway:
             bridge = Bridge(directory, Topics(self._folder.register().name), self._broker_for, listener.max_members)
             site = Site(page, listener, Api(self._folder, directory, self._samples), bridge)
             self._find_vendor_files(site, page)
+            if self._stopping.is_set():
+                return
             server = uvicorn.Server(_configuration(site, tls))
             serving, saving = (
                 asyncio.create_task(server.serve([listener])),
@@ -147,6 +156,8 @@ class Gateway:
                 await asyncio.wait([serving], timeout=1)  # lets the last messages out
                 listener.abort_overdue(math.inf)
                 await serving
+            if saving.done():
+                saving.result()  # raises what ended it
 
     def _find_vendor_files(self, site: Site, page: Page) -> None:
         """Give the site its third-party files, or report that they are missing. They may be installed at any time."""

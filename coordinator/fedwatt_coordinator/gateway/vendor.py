@@ -11,6 +11,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tarfile
 import tempfile
 import zlib
@@ -96,9 +97,14 @@ _OFFLINE_FIX = (
 
 
 def default_root() -> Path:
-    """Return the folder that holds each version's files: the one that the environment names, or the user's own."""
+    """Return the folder that holds each version's files.
+
+    It is the one that the environment names, or the installation's if an installer has made that, or the user's own.
+    """
     if named := os.environ.get(ROOT_VARIABLE):
         return Path(named).expanduser()
+    if (shared := Path(sys.prefix, "share", "fedwatt", "page")).is_dir():
+        return shared
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "fedwatt", "page")
 
 
