@@ -50,10 +50,8 @@ export function drawFlips(count, local, random) {
 export function drawWindows(count, local, random) {
   const { crop } = local;
   if (!crop) return null;
-  return Array.from({ length: count }, () => {
-    const side = Math.sqrt(1 - crop * random());
-    return [random() * (1 - side), random() * (1 - side), side];
-  });
+  const sides = Array.from({ length: count }, () => Math.sqrt(1 - crop * random()));
+  return sides.map((side) => [random() * (1 - side), random() * (1 - side), side]);
 }
 
 /** For each pixel along an axis, return the two that it lies between when a `share` is stretched to the full length.

@@ -6,7 +6,7 @@
  */
 
 import { zeros } from "../arrays.js";
-import { augment, drawFlips, drawWindows, isOwnTarget } from "../data/index.js";
+import { augment, checkAugmentation, drawFlips, drawWindows, isOwnTarget } from "../data/index.js";
 import { named } from "../runtime/index.js";
 import { flippedKey } from "./feature_cache.js";
 import { prefixRowsAtOnce } from "./memory.js";
@@ -48,6 +48,7 @@ export class Feed {
 
   /** Return the batches of `data`, with the recipe's flips and crops. @param {Rows} data @param {Recipe} recipe @param {number} seed @returns {Take} */
   forTraining(data, recipe, seed) {
+    checkAugmentation(this.#bundle.manifest, recipe);
     const random = new Random([seed, AUGMENTATION_STREAM]);
     const uniform = () => random.uniform();
     return (rows) => {
