@@ -169,7 +169,7 @@ def test_the_same_photos_are_labelled_and_held_out(in_chromium, manifest, tmp_pa
         (outcome,) = in_chromium([case("load", manifest, photos=photos, labels=labels, holdout=0.3)])
         assert_same_batch(outcome["value"]["batch"], data.take(np.arange(20)))
         assert_same_batch(outcome["value"]["heldOut"], held.take(np.arange(held.size)))
-    assert [each["index"] for each in outcome["value"]["skipped"]] == [0]
+    assert outcome["value"]["note"].startswith("Photo 1 is left out. The file is not a photo.")
 
 
 def test_a_photo_is_decoded_once_and_forgotten_when_it_is_removed(in_chromium, manifest):

@@ -91,7 +91,7 @@ export const PREFIX_GRAPH = "prefix.onnx";
 const COLUMN = { limit: null, allows_nan: false, padding: null, is_mask: false };
 const LABELS = { axis: null, ignored: null, is_cross_entropy: false, threshold: null, also_ignored: [] };
 const IMAGES = { channels_last: false, margin_rounding: "even" };
-const PREDICTION = {
+export const PREDICTION_DEFAULTS = {
   names: [],
   output: 0,
   batch_axis: 0,
@@ -149,7 +149,7 @@ function filledManifest(given) {
     scoring: given.scoring ? filledScoring(given.scoring) : null,
     images: given.images ? filled(IMAGES, given.images) : null,
     prefix: given.prefix ? { ...given.prefix, features: given.prefix.features.map(filledColumn) } : null,
-    prediction: given.prediction ? filled(PREDICTION, given.prediction) : null,
+    prediction: given.prediction ? filled(PREDICTION_DEFAULTS, given.prediction) : null,
   };
 }
 

@@ -38,3 +38,9 @@ export function misfit(cause, fix) {
 export function shortened(text, maxLength = 200) {
   return text.length > maxLength ? `${text.slice(0, maxLength)}…` : text;
 }
+
+/** Tell the device's owner of the photos that were left out. @param {import("./types.js").Skipped[]} skipped */
+export function describeSkipped([first, ...others]) {
+  const which = others.length ? `and ${others.length} more are` : "is";
+  return `Photo ${first.index + 1} ${which} left out. ${first.cause}`;
+}

@@ -81,7 +81,7 @@ function detailOf(cause, minRows, fix) {
 }
 
 /** Return the error for data that is below the floor. @param {number} minRows */
-export function tooLittleData(minRows) {
+function tooLittleData(minRows) {
   return new TooLittleDataError(
     `Training needs at least ${minRows} labelled examples, so that an update does not reveal any one. Add more.`,
     detailOf("its labelled data has", minRows, "give it more data"),

@@ -3,6 +3,7 @@
 import { sizeOf } from "../arrays.js";
 import { DataError } from "../data/errors.js";
 import { copyInto, range, transposed } from "../data/numbers.js";
+import { PREDICTION_DEFAULTS } from "../manifest.js";
 
 /** @import { NdArray } from "../arrays.js" */
 /** @import { Manifest, Prediction } from "../manifest.js" */
@@ -39,23 +40,15 @@ function runsOf(values, length) {
 /** Say how to read the first output of a bundle that was exported before manifests stated that.
  * @param {Manifest} manifest @param {NdArray} output @returns {Prediction} */
 function guessPrediction({ labels }, output) {
-  const plain = {
-    names: [],
-    output: 0,
-    batch_axis: 0,
-    class_axis: null,
-    lowest: 0,
-    probabilities: false,
-    per_token: false,
-  };
-  if (!labels) return { ...plain, kind: "values" };
+  if (!labels) return { ...PREDICTION_DEFAULTS, kind: "values" };
   // The threshold is 0.5 for a probability, and 0 for a logit.
-  if (labels.threshold !== null) return { ...plain, kind: "yes_no", probabilities: labels.threshold !== 0 };
+  if (labels.threshold !== null)
+    return { ...PREDICTION_DEFAULTS, kind: "yes_no", probabilities: labels.threshold !== 0 };
   const axis = labels.axis ?? output.shape.length - 1;
   const probabilities = runsOf(arranged(output, 0, axis).values, output.shape[axis]).every(
     (scores) => scores.every((score) => score >= 0) && Math.abs(scores.reduce((sum, each) => sum + each) - 1) <= 2e-5,
   );
-  return { ...plain, kind: "classes", class_axis: axis, probabilities };
+  return { ...PREDICTION_DEFAULTS, kind: "classes", class_axis: axis, probabilities };
 }
 
 /** Return flat values as nested lists of this shape. @param {(string | number)[]} values @param {number[]} shape

@@ -1,6 +1,6 @@
 /** Runs the worker's jobs, and keeps the runtime, the bundle and the data between them while they stay the same. */
 
-import { checkData, DataLoader, hasRows, holdOut } from "../data/index.js";
+import { checkData, DataLoader, describeSkipped, hasRows, holdOut } from "../data/index.js";
 import { usesData } from "../protocol/messages.js";
 import { Runtime } from "../runtime/index.js";
 import { planned } from "./batches.js";
@@ -44,7 +44,7 @@ export class Workspace {
     this.#session = session;
 
     const [data, heldOut] = usesData(assign)
-      ? await this.#rows(request, bundle, memoryBytes, checkpoint)
+      ? await this.#rows(request, bundle, memoryBytes, checkpoint, session.notes)
       : [null, null];
     const scored = heldOut && hasRows(heldOut, manifest, minRows) ? heldOut : null;
     if (heldOut && !scored) session.notes.push(`No score is sent, as fewer than ${minRows} rows are held out.`);
@@ -86,12 +86,14 @@ export class Workspace {
    * Return the rows to train on and the rows to score. Throw if no order of the rows could meet the row floor.
    *
    * @param {SessionRequest} request @param {Bundle} bundle @param {number} memoryBytes @param {Checkpoint} checkpoint
+   * @param {string[]} notes Gets a sentence if photos are left out.
    * @returns {Promise<[Rows, Rows | null]>}
    */
-  async #rows({ assign, examples, minRows }, { manifest, features }, memoryBytes, checkpoint) {
+  async #rows({ assign, examples, minRows }, { manifest, features }, memoryBytes, checkpoint, notes) {
     if (!examples) throw new Error("this session needs examples");
     const { recipe } = assign;
     const whole = await this.#loader.load(examples, manifest, checkpoint);
+    if (whole.skipped.length) notes.push(describeSkipped(whole.skipped));
     await features.prepare(whole, featureCacheBytes(memoryBytes));
     const [training, heldOut] = holdOut(whole, recipe.holdout, manifest.min_batch);
     if (!assign.only_scores && !assign.final) {

@@ -2,7 +2,16 @@
 
 import { TYPED_ARRAYS } from "../../src/arrays.js";
 import { classNumbers } from "../../src/data/classes.js";
-import { augment, DataError, DataLoader, hasRows, holdOut, loadInputs, rowLengths } from "../../src/data/index.js";
+import {
+  augment,
+  DataError,
+  DataLoader,
+  describeSkipped,
+  hasRows,
+  holdOut,
+  loadInputs,
+  rowLengths,
+} from "../../src/data/index.js";
 import { checkNpz } from "../../src/data/npz/check.js";
 import { range } from "../../src/data/numbers.js";
 import { shrinkPhoto } from "../../src/data/photos/shrink.js";
@@ -45,7 +54,7 @@ const JOBS = {
       heldOut: heldOut?.take(all(heldOut)).map(jsonOf) ?? null,
       lengths: [...rowLengths(manifest, data)],
       meetsFloor: (given.floors ?? []).map((floor) => hasRows(data, manifest, floor)),
-      skipped: data.skipped,
+      note: data.skipped.length ? describeSkipped(data.skipped) : null,
     };
   },
   async reload({ sessions }, manifest) {
