@@ -67,10 +67,12 @@ export class Driver {
     this.#host = host;
     this.#stopper = stopper;
     this.#conditions = conditions;
-    const { journal } = host.state;
+    const journal = delta ? host.state.journal : { ...host.state.journal, upload: null };
+    // A resumed session keeps its instance, so the coordinator need not wait to see whether the old one still lives.
+    const instance = journal.upload?.assign.instance ?? randomHex(8);
     const needsApproval = Boolean(host.settings.approves);
-    const settings = { device, needsApproval, instance: randomHex(8), capabilities: CAPABILITIES, random: Math.random };
-    this.#logic = new SessionLogic(settings, delta ? journal : { ...journal, upload: null }, now_s());
+    const settings = { device, needsApproval, instance, capabilities: CAPABILITIES, random: Math.random };
+    this.#logic = new SessionLogic(settings, journal, now_s());
     this.#link = new Link(host.settings.identity, {
       onChange: () => this.#followLink(),
       onMessage: (message) => this.#receive(message),

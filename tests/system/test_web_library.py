@@ -1,0 +1,315 @@
+"""The browser library in Chromium, on a site of its own, under a real gateway, broker and coordinator."""
+
+import re
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import pytest
+
+from fedwatt_wire.messages import CHUNK_BYTES
+from tests.support.browser import Browser
+from tests.support.fleet import Fleet
+from tests.support.gateway import WebFleet, web_fleet
+from tests.support.samples import blobs
+from tests.support.tab import Network, PageError, Tab
+from tests.support.waiting import is_gone, until
+from tests.support.web import ROOT, Site
+
+X, Y = blobs(200, 0)
+# Headless Chromium is always visible, charging and on an unknown network, so these stand in for its readings.
+READINGS = """
+const battery = Object.assign(new EventTarget(), {charging: true});
+navigator.getBattery = async () => battery;
+globalThis.set = (key, value) => {
+  const [target, event] = {
+    charging: [battery, "chargingchange"],
+    type: [navigator.connection, "change"],
+    visibilityState: [document, "visibilitychange"],
+  }[key];
+  Object.defineProperty(target, key, {value, configurable: true});
+  target.dispatchEvent(new Event(event));
+};"""
+
+
+@dataclass
+class World:
+    """One device, "phone", which has joined `web` by `link` and reaches it through `network`."""
+
+    web: WebFleet
+    fleet: Fleet
+    site: Site
+    network: Network
+    tab: Tab
+    link: str
+    identity: dict
+
+    def serve(self, versions, **keys):
+        keys = {"local": {"steps": 2}, "server": {"concurrency": 1}, "stop": {"max_versions": versions}} | keys
+        self.fleet.task(**keys)
+        return self.fleet.serve("--dashboard", "off")
+
+    def logged(self, count):
+        """Wait until so many of the device's sessions have its log, and return them."""
+        until(lambda: sum(not row["imputed"] for row in self.fleet.sessions("phone")) >= count)
+        return self.fleet.sessions("phone")[:count]
+
+    def assert_totals_are_the_ledgers(self, tab):
+        until(lambda: not self.fleet.rows("SELECT * FROM sessions WHERE imputed"))
+        [totals] = self.fleet.rows("SELECT SUM(energy_j) AS energy_j, SUM(co2e_g) AS co2e_g FROM sessions")
+        totals = {figure: pytest.approx(total) for figure, total in totals.items()}
+        tab.reaches(**totals, sessions=self.fleet.outcomes()["accepted"], is_imputed=True)
+
+
+@pytest.fixture
+def world(tmp_path, browser, mlp_bundle):
+    with (
+        web_fleet(tmp_path, is_tls=False) as web,
+        closing(Fleet(tmp_path, None, mlp_bundle.folder)) as fleet,
+        closing(Network(web.url)) as network,
+        Site(data=tmp_path) as site,
+    ):
+        fleet.data("phone", X, Y)
+        tab, link = Tab(browser, site), web.link("phone").replace(web.url, network.url)
+        identity = tab.run("return library.join(value)", link)
+        tab.create(identity=identity, url="/data/phone.npz")
+        yield World(web, fleet, site, network, tab, link, identity)
+    print(fleet.output)  # shown if the test failed
+
+
+def use_large_model(world, exported):
+    """Train a model whose weights take over 50 chunks, and return their size."""
+    bundle = exported("fashion_cnn")
+    world.fleet.bundle, rng = bundle.folder, np.random.default_rng(0)
+    world.fleet.data("phone", rng.integers(256, size=(32, 1, 28, 28), dtype=np.uint8), rng.integers(10, size=32))
+    return bundle.manifest.files["weights.bin"].size_bytes
+
+
+def chunks_in(tab):
+    return [key for key in tab.stored_keys() if key.startswith("chunk/")]
+
+
+def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
+    tab, network, size_bytes = world.tab, world.network, use_large_model(world, exported)
+    coordinator = world.serve(1, local={"steps": 1})
+    network.fail_after("down", size_bytes // 3)
+    tab.start()
+    assert 0.2 < tab.reaches(cause="offline", phase="download")["progress"] < 0.4
+
+    # The same session goes on when the network is back. After a reload another does, with the chunks that had come.
+    network.fail_after("down", size_bytes // 3)
+    network.is_down = False
+    until(lambda: network.is_down)
+    assert 0.5 < tab.reaches(cause="offline", phase="download")["progress"] < 0.75
+    tab.reload()
+    network.fail_after("up", size_bytes // 2)
+    network.is_down = False
+    tab.start()
+    tab.reaches(cause="offline", phase="upload")
+    assert network.passed_bytes["down"] < 1.2 * size_bytes
+
+    # A finished delta outlives a reload. The data is gone, so it cannot have been computed again.
+    tab.reload()
+    network.is_down = False
+    tab.start(url="/data/nothing.npz")
+    coordinator.ends()
+    first, second = world.fleet.sessions("phone")
+    assert first["device_outcome"] in ("dropped", "died")
+    assert (second["outcome"], second["device_outcome"], second["steps"]) == ("accepted", "completed", 1)
+    assert second["download_bytes"] < size_bytes / 2
+    assert network.passed_bytes["up"] < 1.2 * size_bytes
+    world.assert_totals_are_the_ledgers(tab)
+
+    tab.stop()
+    tab.reload()
+    network.fail()
+    tab.create(url="/data/phone.npz")
+    tab.run("await agent.load()")
+    world.assert_totals_are_the_ledgers(tab)
+    assert (tab.status["model"], len(tab.predict())) == ("final", 32)
+    assert len(chunks_in(tab)) < 2.2 * size_bytes / CHUNK_BYTES  # the bundle with its weights, and the final weights
+
+
+def test_each_interruption_ends_its_session_and_reaches_the_ledger(world, tmp_path):
+    tab, fleet = world.tab, world.fleet
+    world.serve(1)
+    tab.run(READINGS)
+    tab.start(isHeld=True, approved=False, require=["charging", "unmetered"])
+    tab.reaches(state="blocked", cause="declined")
+    until(lambda: "idle: declined: " in str(fleet.rows("SELECT state FROM devices")))
+    assert not fleet.sessions("phone")
+    tab.run("tab.approved = true; agent.retry(); agent.holdsScreen = true")
+
+    tab.reaches(phase="compute")
+    tab.run("set('visibilityState', 'hidden')")
+    tab.reaches(state="blocked", cause="hidden")
+    [hidden] = world.logged(1)
+    assert (hidden["outcome"], hidden["detail"]) == ("dropped", "its page is hidden")
+    assert hidden["screen_s"] >= hidden["compute_s"] > 0
+    tab.run("set('charging', false); set('type', 'cellular'); set('visibilityState', 'visible')")
+    tab.reaches(cause="battery")
+    tab.run("set('charging', true)")
+    tab.reaches(cause="metered")
+    until(lambda: fleet.rows("SELECT state FROM devices") == [{"state": "idle: on a metered network"}])
+    tab.run("agent.require = []")
+
+    # The browser is killed in the next session, once that is stored.
+    tab.reaches(phase="compute")
+    tab.stored_keys()
+    processes = psutil.Process(tab.browser.driver.service.process.pid).children(recursive=True)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    until(lambda: all(map(is_gone, processes)))
+    with closing(Browser(tmp_path / "profile")) as browser:
+        tab = Tab(browser, world.site)
+        [identity] = tab.run("return library.joined()")
+        tab.start(identity=identity, url="/data/phone.npz")
+        tab.reaches(state="finished")
+        assert [row["device_outcome"] for row in world.logged(3)] == ["dropped", "died", "completed"]
+        world.assert_totals_are_the_ledgers(tab)
+
+
+def test_an_ended_lease_unfit_data_a_second_tab_and_a_revocation(world):
+    tab, fleet, driver = world.tab, world.fleet, world.tab.browser.driver
+    np.savez(fleet.folder / "secret.npz", x=X, y=Y + 31330)
+    coordinator = world.serve(1000, server={"concurrency": 1, "session_timeout_s": 1})
+    tab.start(isHeld=True, url="/data/secret.npz")
+    [late] = world.logged(1)
+    assert (late["outcome"], late["device_outcome"]) == ("timed_out", "timed_out")
+    coordinator.terminate()
+    coordinator.wait()
+
+    coordinator = world.serve(1000)
+    tab.run("tab.release()")
+    assert "3133" in tab.reaches(cause="unsuitable")["reason"]
+    until(lambda: "failed" in fleet.outcomes())
+    assert "3133" not in str([row["detail"] for row in fleet.sessions("phone")])
+    tab.run("tab.url = '/data/phone.npz'; agent.retry()")
+    until(lambda: tab.status["sessions"] > 0)
+    coordinator.terminate()
+    coordinator.wait()
+
+    first = driver.current_window_handle
+    driver.switch_to.new_window("window")
+    other = Tab(tab.browser, world.site)
+    other.start(identity=world.identity, url="/data/phone.npz")
+    other.reaches(state="blocked", cause="other_tab")
+    second = driver.current_window_handle
+    driver.switch_to.window(first)
+    tab.stop()
+    assert not tab.run("return tab.seen.some((status) => status.cause === 'replaced')")
+    sessions = tab.status["sessions"]
+    driver.switch_to.window(second)
+    assert other.reaches(state="waiting")["sessions"] == sessions
+
+    world.web.revoke("phone")
+    assert "revoked" in other.reaches(state="refused", cause="revoked")["reason"]
+    attempts = world.network.attempts
+    other.run("dispatchEvent(new Event('online')); agent.retry(); await new Promise((done) => setTimeout(done, 500))")
+    assert world.network.attempts == attempts
+
+
+def test_full_storage_ends_the_session_and_loses_no_chunk(world, exported):
+    size_bytes, send = use_large_model(world, exported), world.tab.browser.driver.execute_cdp_cmd
+    coordinator = world.serve(1, local={"steps": 1}, stop={"max_versions": 1, "deliver": False})
+    with Site(data=world.fleet.folder) as site:  # a new origin, as Chromium remembers for 30 s that one has room
+        origin = {"origin": site.url.rstrip("/")}
+        send("Storage.overrideQuotaForOrigin", origin | {"quotaSize": size_bytes // 2})
+        tab = Tab(world.tab.browser, site)
+        tab.start(identity=world.identity, url="/data/phone.npz")
+        assert "storage is full" in tab.reaches(state="blocked", cause="storage")["reason"]
+        [full] = world.logged(1)
+        assert (full["outcome"], full["detail"]) == ("dropped", "its storage is full")
+
+        send("Storage.overrideQuotaForOrigin", origin)
+        tab.run("agent.retry()")
+        coordinator.ends()
+    assert world.fleet.sessions("phone")[1]["download_bytes"] < size_bytes * 0.7
+    world.assert_totals_are_the_ledgers(tab)
+
+
+def test_residuals_and_local_tensors_outlive_a_reload(world):
+    tab, fleet = world.tab, world.fleet
+    # It notes what each session is given and leaves, in storage that a reload keeps.
+    spy = """
+        const {Engine} = await import("/web/src/engine.js"), {refOf} = await import("/web/src/protocol/blobs.js");
+        const hashes = (of) => Promise.all([of.residual, of.local].map(async (is) => is && (await refOf(is)).sha256));
+        const {run} = Engine.prototype;
+        Engine.prototype.run = async function (request, ...rest) {
+          const result = await run.call(this, request, ...rest);
+          sessionStorage[request.assign.version] = JSON.stringify([await hashes(request), await hashes(result)]);
+          return result;
+        };"""
+    keys = {"compression": {"upload": "int8", "download": "fp16"}, "personal": {"local": "4"}}
+    keys["local"] = {"steps": 20, "lr": 0.1}
+    tab.run(spy)
+    tab.start()
+    world.serve(1, **keys, stop={"max_versions": 1, "deliver": False}).ends()
+    assert (tab.status["model"], len(tab.predict())) == ("latest", len(Y))
+    tab.reload()
+    tab.run(spy)
+    tab.start()
+    world.serve(3, **keys).ends()
+
+    (nothing, first), (given, second), (given_next, _) = (
+        tab.run("return JSON.parse(sessionStorage[value])", version) for version in range(3)
+    )
+    assert nothing == [None, None]
+    assert given[1] == first[1] != second[1]  # a resumed run starts its error feedback afresh
+    assert given_next == second
+    assert None not in second
+    assert len([key for key in tab.stored_keys() if key.startswith("residual/")]) == 2
+    assert tab.reaches(state="finished")["model_run"] == fleet.report()["run"]
+    assert np.mean([row["predicted"] for row in tab.predict()] == Y) > 0.9
+
+
+def test_joining_can_be_repeated_and_leaving_erases_all(world):
+    tab, network, web = world.tab, world.network, world.web
+    address, _, code = world.link.partition("#")
+    assert tab.run("return library.join(value)", f" {address}#{code[:5].swapcase()} \n{code[5:]}\n") == world.identity
+    assert tab.run("return library.preview(value)", world.link)["name"] == "phone"
+
+    def reason_of(call, value):
+        with pytest.raises(PageError) as refusal:
+            tab.run(f"await library.{call}(value)", value)
+        return refusal.value.reason
+
+    # The answer to a join is lost after the gateway has spent the link.
+    link = web.link("second").replace(web.url, network.url)
+    tab.run("const real = fetch; globalThis.fetch = async (...all) => { await real(...all); throw new TypeError(); }")
+    assert reason_of("join", link) == "offline"
+    tab.reload()
+    assert tab.run("return library.preview(value)", link)["name"] == "second"
+    second = tab.run("return library.join(value)", link)
+    assert tab.run("return library.joined()") == [second, world.identity]
+    assert [reason_of("join", bad) for bad in (address, "phone", f"{address}#%")] == ["malformed"] * 3
+
+    for mistake, cause in ({"minrows": 1}, "no option"), ({"require": ["idle"]}, "charging or unmetered"):
+        with pytest.raises(PageError, match=cause):
+            tab.run("new library.Agent({examples() {}, runtimeUrl: '/', ...value})", {"identity": second} | mistake)
+    tab.start()
+    with pytest.raises(PageError, match="no model yet"):
+        tab.predict()
+
+    network.fail()
+    assert reason_of("leave", world.identity) == "offline"
+    network.is_down = False
+    tab.run("await library.leave(value)", world.identity)
+    until(lambda: tab.status["state"] in ("stopped", "refused"))
+    assert reason_of("preview", world.identity) == "revoked"
+    assert tab.run("return library.joined()") == [second]
+    assert tab.run("return (await indexedDB.databases()).map(({name}) => name)") == ["fedwatt"]
+
+
+def test_the_guides_example_trains_and_predicts(world):
+    [example] = re.findall(r"```js\n(.*?)```", (ROOT / "docs/how-to/embed-in-a-site.md").read_text(), re.DOTALL)
+    (world.fleet.folder / "example.js").write_text(example.replace("fedwatt-web", "/web/src/index.js"))
+    world.tab.run(READINGS)  # or a laptop would have to be charging
+    script = (
+        "globalThis.example = await import('/data/example.js'); globalThis.agent = await example.takePart(...value)"
+    )
+    world.tab.run(script, [world.link, X.tolist(), Y.tolist()])
+    world.serve(1, local={"steps": 60, "lr": 0.1}).ends()
+    assert world.tab.run("return example.classify(agent, value)", X[0].tolist()) == Y[0]
