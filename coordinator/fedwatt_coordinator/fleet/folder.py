@@ -218,8 +218,8 @@ class FleetFolder:
 
     def _save(self, register: Register) -> None:
         text = to_json(register, indent=1).encode()
+        self._parsed = text, register  # first, so that no other thread has to parse it
         self.write(self.register_file, text)
-        self._parsed = text, register
         self._write_broker_files(register)
 
     def _write_broker_files(self, register: Register) -> None:

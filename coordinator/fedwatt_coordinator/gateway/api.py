@@ -102,7 +102,7 @@ class Api:
     async def _identify(self, request: Request) -> tuple[Member | IssuedLink, _Credentials]:
         """Return the member or the usable link that a request proves, and its credentials, or raise `Refusal`."""
         try:
-            given, browsers = await _read(request), await self._directory.browsers()
+            given, browsers = await _read(request), self._directory.browsers()
             if given.code is not None:
                 proven = browsers.look_up(given.code, given.password, time.time())
             elif given.user is not None and given.password is not None:
@@ -124,7 +124,7 @@ class Api:
             raise Refusal("busy", "The server has had too many requests from here. Try again in a moment.")
 
     async def _preview(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:
-        register = (await self._directory.browsers()).register
+        register = self._directory.browsers().register
         is_invitation = isinstance(proven, IssuedLink) and proven.devices is not None
         preview = {
             "operator": register.page.asker if register.page else "",
@@ -139,7 +139,7 @@ class Api:
         if given.code is None or not PASSWORD.fullmatch(given.password or ""):
             raise _malformed("it needs a code, and a random password of 22 to 256 ASCII characters without spaces")
         member = await self._directory.join(given.code, str(given.password))
-        fleet = (await self._directory.browsers()).register.name
+        fleet = self._directory.browsers().register.name
         return JSONResponse({"name": member.name, "fleet": fleet, "user": member.user}, headers=HEADERS)
 
     async def _leave(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:

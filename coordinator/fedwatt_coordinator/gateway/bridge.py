@@ -89,7 +89,6 @@ class Bridge:
         self._directory, self._topics, self._broker_for, self._max_members = directory, topics, broker_for, max_members
         self._logins: dict[str, _Login] = {}  # by user name
         self._rates, self._warn = Rates(LOGINS_PER_S, LOGIN_BURST), RateLimitedLog(log).warn
-        self._signing = anyio.CapacityLimiter(2)  # so that a crowd's certificates do not take every thread
 
     def drop_revoked(self, browsers: Browsers) -> None:
         """Hang up on the members that are no longer enrolled."""
@@ -107,7 +106,7 @@ class Bridge:
         browser, name = _Browser(socket, connection), None
         try:
             connect = Connect.parse(await browser.receive())
-            member = (await self._directory.browsers()).log_in(connect.user or "", connect.password or "")
+            member = self._directory.browsers().log_in(connect.user or "", connect.password or "")
             name = member.name
             await self._serve_member(browser, member, connect)
         except Refusal as refusal:
@@ -152,7 +151,7 @@ class Bridge:
         """Log in to the broker as this member, and yield the stream after its CONNACK. Raise `Refusal` on failure."""
         async with AsyncExitStack() as stack:
             try:
-                broker = await anyio.to_thread.run_sync(self._broker_for, member, limiter=self._signing)
+                broker = self._broker_for(member)
                 connect = replace(connect, user=broker.username, password=broker.password)
                 with anyio.fail_after(BROKER_WITHIN_S):
                     stream = await _open(broker)

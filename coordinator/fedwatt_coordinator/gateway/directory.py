@@ -37,23 +37,21 @@ def unavailable() -> Refusal:
 
 
 class Directory:
-    """Reads and changes the register without blocking the event loop."""
+    """Reads the register when it has changed, and saves changes from a thread, as that waits for locks and the disk."""
 
     def __init__(self, folder: FleetFolder) -> None:
         self._folder, self._warn = folder, RateLimitedLog(log).warn
         self._stamp, self._browsers = self._read()
-        self._reading, self._has_requests, self._batch = asyncio.Lock(), asyncio.Event(), _Batch()
+        self._has_requests, self._batch = asyncio.Event(), _Batch()
 
-    async def browsers(self) -> Browsers:
+    def browsers(self) -> Browsers:
         """Return the links and the browsers as they are on disk now. Raise `Refusal` if they cannot be read."""
         if stamp_of(self._folder.register_file) != self._stamp:
-            async with self._reading:
-                if stamp_of(self._folder.register_file) != self._stamp:
-                    try:
-                        self._stamp, self._browsers = await asyncio.to_thread(self._read)
-                    except (FedwattError, OSError) as error:
-                        self._warn("read", f"browsers cannot join or log in for now: {error}")
-                        raise unavailable() from None
+            try:
+                self._stamp, self._browsers = self._read()
+            except (FedwattError, OSError) as error:
+                self._warn("read", f"browsers cannot join or log in for now: {error}")
+                raise unavailable() from None
         return self._browsers
 
     async def join(self, code: str, password: str) -> Member:

@@ -11,6 +11,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 from fedwatt_wire import FedwattError
@@ -18,6 +19,7 @@ from fedwatt_wire import FedwattError
 MAX_GUESTS, MAX_MEMBERS = 2_000, 10_000  # connections that have not logged in to MQTT, and those that have
 FIRST_REQUEST_WITHIN_S = 10.0
 MAX_GUEST_BYTES = 2**18  # what a guest may send between two responses
+ACCEPTS_PER_TURN = 4
 RESERVED_FILES = 512  # for the rest of the process, which may be a coordinator
 
 
@@ -75,6 +77,9 @@ class Listener(socket.socket):
     """Listens on a host and a port. An empty host means every interface.
 
     If there are too many guests, each new one takes the place of the one that has made no progress for longest.
+
+    The event loop would accept a whole crowd in one turn, and then miss everyone's deadlines. So it gets a few in each
+    turn, and the others wait in the system's queue, where no deadline runs.
     """
 
     def __init__(self, host: str, port: int) -> None:
@@ -94,16 +99,14 @@ class Listener(socket.socket):
         # A member takes a second socket, to the broker.
         share = max(1, (_raise_file_limit() - RESERVED_FILES) // 4)
         self.max_guests, self.max_members = min(MAX_GUESTS, share), min(MAX_MEMBERS, share)
-        self._has_evicted = False
+        self._turn = cycle([True] * ACCEPTS_PER_TURN + [False])
 
     def accept(self) -> tuple[socket.socket, Any]:
-        if self._has_evicted:  # let the event loop close that socket before it accepts another
-            self._has_evicted = False
+        if not next(self._turn):
             raise BlockingIOError
         accepted, peer = super().accept()
         if len(self.guests) >= self.max_guests:
             next(iter(self.guests.values())).abort()
-            self._has_evicted = True
         connection = Connection(self, accepted, peer[:2])
         self.connections[connection.ends] = self.guests[connection.ends] = connection
         return connection, peer

@@ -148,7 +148,7 @@ class Gateway:
                     if tls:
                         tls.refresh()
                     with suppress(Refusal):  # the register cannot be read, and the directory has said so
-                        bridge.drop_revoked(browsers := await directory.browsers())
+                        bridge.drop_revoked(browsers := directory.browsers())
                         if browsers.register.page != page:
                             break
             finally:
