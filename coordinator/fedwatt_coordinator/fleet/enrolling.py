@@ -83,8 +83,8 @@ def with_revoked(register: Register, typed: Collection[str], includes_joined: bo
     The browsers that an invitation has admitted stay, unless `includes_joined`.
     """
     names = {name.removesuffix(SUFFIX) for name in typed}
-    known = {each.name for each in (*register.members, *register.links)} | register.unused_codes.keys()
-    if unknown := names - known:
+    known = {member.name for member in register.members} | {link.name for link in register.links}
+    if unknown := names - known - register.unused_codes.keys():
         raise FedwattError(f"no device {min(unknown)!r} was enrolled; `fedwatt status` lists them")
     hashes = {link.sha256 for link in register.links if link.name in names}
     users = {each.user for each in register.members if each.name in names or (includes_joined and each.link in hashes)}

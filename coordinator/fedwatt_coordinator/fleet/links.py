@@ -53,7 +53,8 @@ class Browsers:
     def __init__(self, register: Register) -> None:
         self._register = register
         self._links = {link.sha256: link for link in register.links}
-        self._names = {each.name for each in (*register.members, *register.codes, *register.links)}
+        self._names = {each.name for each in register.members} | {each.name for each in register.links}
+        self._names.update(code.name for code in register.codes)
         self._by_user: dict[str, Member] = {}
         self._by_secrets: dict[tuple[str | None, str | None], Member] = {}
         self._joined = Counter[str | None]()

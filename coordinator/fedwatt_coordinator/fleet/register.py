@@ -143,9 +143,10 @@ class Register:
 
     def withdrawing(self, names: Collection[str]) -> "Register":
         """Return the register with the unused codes and one-time links for these devices withdrawn."""
-        withdrawn = {each for each in (*self.unused_codes.values(), *self.unused_links.values()) if each.name in names}
-        links = (replace(link, is_revoked=True) if link in withdrawn else link for link in self.links)
-        return replace(self, codes=tuple(code for code in self.codes if code not in withdrawn), links=tuple(links))
+        old_codes = {code for name, code in self.unused_codes.items() if name in names}
+        old_links = {link for name, link in self.unused_links.items() if name in names}
+        links = (replace(link, is_revoked=True) if link in old_links else link for link in self.links)
+        return replace(self, codes=tuple(code for code in self.codes if code not in old_codes), links=tuple(links))
 
     def revoking(self, users: Collection[str]) -> "Register":
         """Return the register with the members that have these `user` names revoked."""
