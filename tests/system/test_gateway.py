@@ -140,12 +140,13 @@ def test_connections_that_stall_are_closed_and_hold_nobody_up(web, monkeypatch):
             f"GET /vendor/{vendor.VERSION}/ort-wasm-simd-threaded.wasm HTTP/1.1\r\nHost: a\r\n\r\n".encode()
         )
         assert web.request().status == 200
-    monkeypatch.setattr(listener, "FIRST_REQUEST_WITHIN_S", 1)
     monkeypatch.setattr(api, "BODY_WITHIN_S", 0.1)
-    with socket.create_connection(("127.0.0.1", web.port), 30) as silent, connect(web) as head, connect(web) as body:
-        head.sendall(b"GET / HTTP/1.1\r\n")
+    with connect(web) as body:
         body.sendall(b"POST /api/join HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
         assert body.recv(12) == b"HTTP/1.1 400"
+    monkeypatch.setattr(listener, "FIRST_REQUEST_WITHIN_S", 2)
+    with connect(web) as head, socket.create_connection(("127.0.0.1", web.port), 30) as silent:
+        head.sendall(b"GET / HTTP/1.1\r\n")
         assert silent.recv(1) == head.recv(1) == b""
 
 

@@ -194,8 +194,10 @@ def test_the_will_is_sent_unless_the_browser_disconnects_in_form(web, stack, mon
     assert all_until_closed(first) == b"" and coordinator.heard_before("up/a/second") == ["up/a/bye"]
     second.close_socket()
     assert coordinator.heard_before("up/a/bye") == []
-    monkeypatch.setattr(bridge, "SILENCE_S", 1)
-    assert all_until_closed(logged_in()) == b"" and coordinator.heard_before("up/a/bye") == []
+    silent = logged_in()
+    monkeypatch.setattr(bridge, "SILENCE_S", 0.3)
+    silent.send(publish("up/a/hello"))
+    assert all_until_closed(silent) == b"" and coordinator.heard_before("up/a/bye") == ["up/a/hello"]
 
 
 def test_what_exceeds_a_limit_is_hung_up_on(web, stack, monkeypatch):

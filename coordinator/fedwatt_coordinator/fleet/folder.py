@@ -123,12 +123,6 @@ class FleetFolder:
             self._save(register)
         return register
 
-    def set_page(self, page: Page | None) -> Register:
-        """Change where browsers reach the fleet, or with None stop serving them, and return the register."""
-        with self.changing() as change:
-            change.register = change.register.with_page(page)
-        return change.register
-
     def enroll(self, names: Sequence[str], out: Path, over_websockets: bool = False) -> dict[str, Path]:
         """Enrol devices with keys made here, write their identity files into `out`, and return those by name."""
         with self._locked():
