@@ -72,6 +72,7 @@ class Builder:
         self._sizes: dict[Any, tuple[str, int]] = {}  # for each symbolic size, a value and an axis that have it
         self._stacks: dict[str, Sequence[str]] = {}  # the parts of each result of `stack`
         self._known: dict[Any, Any] = {}  # the names of the operators and constants emitted so far
+        self._values: dict[str, torch.Tensor] = {}  # of each constant
 
     def ops(self, count: int, op_type: str, *inputs: str, **attributes: Any) -> list[str]:
         """Add a node of the operator `op_type` that has `count` outputs, and return their names, which start with v."""
@@ -87,15 +88,22 @@ class Builder:
 
     def constant(self, values: Any, dtype: torch.dtype = torch.int64) -> str:
         """Add a constant to the graph, and return its name, which starts with c."""
-        array = torch.as_tensor(values, dtype=dtype).detach().numpy()
+        tensor = torch.as_tensor(values, dtype=dtype).detach()
+        array = tensor.numpy()
         key = array.dtype, array.shape, array.tobytes()
         if key not in self._known:
             self._known[key] = f"{self.prefix}c{len(self.constants)}"
             self.constants.append(numpy_helper.from_array(array, self._known[key]))
+            self._values[self._known[key]] = tensor
         return str(self._known[key])
 
     def cast(self, name: str, source: torch.dtype, target: torch.dtype) -> str:
-        """Return the value `name`, cast from the type `source` to `target` if the two differ."""
+        """Return the value `name`, cast from the type `source` to `target` if the two differ.
+
+        A constant of float64, which is what NumPy makes, is cast now. The browser's WebGPU build lacks that type.
+        """
+        if source == torch.float64 and name in self._values:
+            return self.constant(self._values[name], target)
         return name if source == target else self.op("Cast", name, to=onnx_type(target))
 
     def barrier(self, name: str, rank: int) -> str:

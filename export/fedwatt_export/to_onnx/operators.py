@@ -107,7 +107,14 @@ def reduce(op_type: str, net: Builder, out: Tensor, x: Any, dims: Any = None, ke
 
 def arg_extreme(op_type: str, net: Builder, out: Tensor, x: Any, dim: int | None = None, keepdim: bool = False) -> str:
     """Apply ArgMax or ArgMin along `dim`, or over the flattened tensor."""
-    source = net.get(x, torch.float64 if value_of(x).dtype.itemsize == 8 else torch.float32)
+    dtype = value_of(x).dtype
+    if dtype in (torch.int32, torch.int64):
+        # GPUs search only floats, which would round large integers. So search for the first place of the extreme value.
+        axes = [] if dim is None else [net.constant([dim])]
+        extreme = net.op(op_type.replace("Arg", "Reduce"), net.get(x), *axes)
+        op_type, source = "ArgMax", net.cast(net.op("Equal", net.get(x), extreme), torch.bool, torch.float32)
+    else:
+        source = net.get(x, torch.promote_types(dtype, torch.float32))
     if dim is None:
         return net.op("Reshape", net.op(op_type, net.op("Reshape", source, net.constant([-1]))), net.vector(out.shape))
     return net.op(op_type, source, axis=dim, keepdims=int(keepdim))
@@ -135,11 +142,28 @@ lowers(aten.sub.Tensor, aten.sub.Scalar)(partial(scaled_sum, "Sub"))
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def rounded_quotient(net: Builder, out: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> str:
     """Lower a division whose result is rounded down ("floor"), towards zero ("trunc"), or not at all."""
-    dtype = out.dtype if out.is_floating_point() else torch.float64
-    quotient = net.op("Div", net.get(a, dtype), net.get(b, dtype))
+    if not out.is_floating_point():
+        return _integer_quotient(net, out, a, b, is_floored=rounding_mode == "floor")
+    quotient = net.op("Div", net.get(a, out.dtype), net.get(b, out.dtype))
     if rounding_mode == "trunc":
         quotient = net.op("Mul", net.op("Sign", quotient), net.op("Floor", net.op("Abs", quotient)))
-    return net.cast(net.op("Floor", quotient) if rounding_mode == "floor" else quotient, dtype, out.dtype)
+    return net.op("Floor", quotient) if rounding_mode == "floor" else quotient
+
+
+def _integer_quotient(net: Builder, out: Tensor, a: Any, b: Any, is_floored: bool) -> str:
+    """Divide integers exactly. ONNX rounds towards zero, so a floored quotient is 1 less if that has rounded it up."""
+    dtype = _wide(out.dtype)
+    dividend, divisor, zero = net.get(a, dtype), net.get(b, dtype), net.constant(0, dtype)
+    if not isinstance(b, int) or b == 0:
+        # Older releases of ONNX Runtime crash on a division by 0, so that divides by 1.
+        divisor = net.op("Add", divisor, net.cast(net.op("Equal", divisor, zero), torch.bool, dtype))
+    quotient = net.op("Div", dividend, divisor)
+    if is_floored:
+        remainder = net.op("Sub", dividend, net.op("Mul", quotient, divisor))
+        has_other_sign = net.op("Xor", net.op("Less", remainder, zero), net.op("Less", divisor, zero))
+        is_rounded_up = net.op("And", has_other_sign, net.op("Not", net.op("Equal", remainder, zero)))
+        quotient = net.op("Sub", quotient, net.cast(is_rounded_up, torch.bool, dtype))
+    return net.cast(quotient, dtype, out.dtype)
 
 
 @lowers(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
