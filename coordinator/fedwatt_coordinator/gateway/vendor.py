@@ -54,14 +54,12 @@ PACKAGES = (
         "onnxruntime-web",
         "1.31.1",
         {
-            "dist/ort.wasm.min.mjs": Blob("c21d9c326d453a4a61398270c804d5979e118540597cb0c07f7b3d64e6098234", 53725),
             "dist/ort-wasm-simd-threaded.mjs": Blob(
                 "30ed0b5cd1182ede931fea448afb567d4dc705ec957af09f108a2be5f770dac3", 24738
             ),
             "dist/ort-wasm-simd-threaded.wasm": Blob(
                 "4b884c203b0fa48d057be3332c65513ff85aa3c5bddd6946acc0fab7ecda001d", 14848852
             ),
-            "dist/ort.jspi.min.mjs": Blob("722bdee68871a7787afbd667ea2d65a1261f635455b601bc8a1a4e65f22ea46d", 70904),
             "dist/ort-wasm-simd-threaded.jspi.mjs": Blob(
                 "eeb051cdbdb9f6edd8992cb4f81ad3c94ad01e4d8f767ffb415143e8afc41fc5", 51321
             ),

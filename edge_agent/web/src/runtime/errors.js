@@ -22,21 +22,34 @@ export class GraphError extends RuntimeError {}
 export class CheckError extends RuntimeError {}
 
 /** The runtime could not allocate memory. Neither it nor the data is at fault. */
-export class OutOfMemoryError extends RuntimeError {}
+export class OutOfMemoryError extends RuntimeError {
+  constructor() {
+    super("ONNX Runtime ran out of memory; close other pages, or use smaller batches");
+  }
+}
 
 // How ONNX Runtime, C++, WebGPU and the browsers' JavaScript engines say that they have no memory.
 const NO_MEMORY = /failed to allocate|bad_?alloc|out of (device )?memory|allocation failed|cannot enlarge memory/i;
-// Export names a node whose job is to fail on bad data "check N: " and then the message for the person.
-const FAILED_CHECK = /Name:'check \d+: (.*?)' Status Message/;
+// A check is a node that fails on bad data, by reshaping one value to several. Its name has the message for the person.
+const NAMED_CHECK = /Name:'check \d+: (.*?)' Status Message/;
+const SOME_CHECK = /cannot be reshaped .*Input shape:\{1\}, requested shape:\{\d+\}/;
 
-/** Return the `RuntimeError` that stands for anything that ONNX Runtime throws. @param {unknown} error */
-export function explained(error) {
+/**
+ * Return the `RuntimeError` that stands for anything that ONNX Runtime throws.
+ * @param {unknown} error
+ * @param {readonly string[]} checks The messages of the graph's checks, as the plain build names no failing node.
+ */
+export function explained(error, checks = []) {
   if (error instanceof RuntimeError) return error;
   const text = String(error instanceof Error ? error.message : error).replace(/\s+/g, " ");
-  const failedCheck = FAILED_CHECK.exec(text);
-  if (failedCheck) return new CheckError(failedCheck[1], "the model cannot run on this device's data");
-  if (NO_MEMORY.test(text)) {
-    return new OutOfMemoryError("ONNX Runtime ran out of memory; close other pages, or use smaller batches");
-  }
+  const cause = NAMED_CHECK.exec(text)?.[1] ?? (SOME_CHECK.test(text) && eitherOf(checks));
+  if (cause) return new CheckError(cause, "the model cannot run on this device's data");
+  if (NO_MEMORY.test(text)) return new OutOfMemoryError();
   return new GraphError(`ONNX Runtime failed: ${text}`, "ONNX Runtime could not run the model");
+}
+
+/** Join messages of the form "cause; fix" that have the same fix. @param {readonly string[]} messages */
+function eitherOf(messages) {
+  const causes = messages.slice(0, -1).map((message) => message.replace(/;[^;]*$/, ""));
+  return [...causes, ...messages.slice(-1)].join(", or ");
 }

@@ -8,7 +8,7 @@ import { readContent } from "./tensors.js";
 /**
  * @import {NdArray} from "../arrays.js"
  * @import {Manifest, StepKind} from "../manifest.js"
- * @import {Graph, Runtime, Trainer} from "../runtime/index.js"
+ * @import {Graph, Prefix, Runtime, Trainer} from "../runtime/index.js"
  * @import {Files} from "./types.js"
  */
 
@@ -17,7 +17,7 @@ export class Bundle {
   files = {};
   features = new FeatureCache();
   #runtime;
-  /** @type {Map<string, Graph>} */ #graphs = new Map();
+  /** @type {Map<string, Graph | Prefix>} */ #graphs = new Map();
   /** @type {Map<StepKind, Uint8Array>} */ #trainingGraphs = new Map();
   /** @type {(NdArray | null)[] | null} */ #frozen = null;
 
@@ -67,9 +67,9 @@ export class Bundle {
     for (const graph of this.#graphs.values()) await graph.close();
   }
 
-  /** @param {string} key @param {() => Promise<Graph>} open */
+  /** @template {Graph | Prefix} T @param {string} key @param {() => Promise<T>} open */
   async #kept(key, open) {
-    const graph = this.#graphs.get(key) ?? (await open());
+    const graph = /** @type {T | undefined} */ (this.#graphs.get(key)) ?? (await open());
     this.#graphs.set(key, graph);
     return graph;
   }

@@ -75,6 +75,8 @@ export class Workspace {
   async #open(manifest, files, settings) {
     this.#runtime ??= await Runtime.load(settings);
     if (!this.#bundle || JSON.stringify(this.#bundle.manifest) !== JSON.stringify(manifest)) {
+      await this.#runtime.requireExactIntegers(manifest);
+      await this.#runtime.unload();
       await this.#bundle?.close();
       this.#bundle = new Bundle(this.#runtime, manifest);
     }
