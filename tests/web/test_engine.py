@@ -12,7 +12,7 @@ import pytest
 
 from fedwatt_agent.data import hold_out
 from fedwatt_agent.prediction.predictor import Predictor
-from fedwatt_wire import capabilities
+from fedwatt_coordinator.service.summary import BROWSER_CAPABILITIES
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.compression import as_received, decode
 from fedwatt_wire.messages import Compression, LocalConfig, Personalisation
@@ -151,6 +151,18 @@ def test_other_models_train_score_and_predict_as_in_python(twins, exported, name
     assign = device.assign({"steps": 3, "batch_size": 6, "momentum": 0.5, "holdout": 0.4}, statistics=STATISTICS)
     assert assert_same(device, assign).offer.score.from_parts
     assert_predicts_the_same(device, assign)
+
+
+@pytest.mark.parametrize("name", ["contrastive", "largest_error", "smoothed_binary_labels"])
+def test_a_loss_that_is_no_mean_of_batches_is_scored_as_in_python(twins, tmp_path, name):
+    from fedwatt_export import export
+    from tests.support import losses
+
+    case = losses.build(name)
+    bundle = export(case.model, case.example(), tmp_path / "bundle", case.loss, runtimes=["onnx"]).bundle
+    device = twins(bundle, (case.x.numpy(), case.y.numpy()))
+    update = assert_same(device, device.assign({"holdout": 0.6}, only_scores=True, statistics=STATISTICS))
+    assert update.offer.score.count > 128, "the rows must fill more than one batch"
 
 
 def assert_predicts_the_same(device, assign, weights=None):
@@ -356,7 +368,11 @@ def test_the_session_after_a_fault_works(twins, mlp_bundle, fault):
     }
 
 
-def test_the_stated_capabilities_are_pythons_without_what_a_browser_lacks(page):
-    lacking = {"privacy.masking", "bundle.table", "planning"}
-    stated = call_in_page(page, "engine_faults.js", "capabilities", None)
-    assert set(stated) == set(capabilities.supported(["onnx"], [])) - lacking
+def test_after_a_failed_allocation_the_next_session_plans_for_less(twins, mlp_bundle):
+    device = twins(mlp_bundle, blobs(40, 0), memory_bytes=10**8)
+    assign = device.assign({"steps": 10**9})
+    assert device.call("limitsAroundFailedAllocation", assign, "engine_faults.js") == [10**8, 6 * 10**7]
+
+
+def test_the_coordinator_knows_the_capabilities_that_a_browser_states(page):
+    assert set(call_in_page(page, "engine_faults.js", "capabilities", None)) == set(BROWSER_CAPABILITIES)

@@ -1,6 +1,7 @@
 /** Interrupts an `Engine`'s endless session in several ways, for the tests in tests/web. */
 
 import { CAPABILITIES, Engine } from "../../src/engine.js";
+import { asSessionError } from "../../src/training/errors.js";
 import { engineWith, requestFor } from "./engine_device.js";
 
 /** Call `interrupt` once training is under way, and then run a short session. Count the workers that were started. */
@@ -40,6 +41,28 @@ export const hang = (call) =>
     worker.terminate();
     controller.abort();
   });
+
+/** Return the memory that the worker is allowed in a session whose allocation fails, and in the next. */
+export async function limitsAroundFailedAllocation(call) {
+  const limits = [];
+  const RealWorker = Worker;
+  globalThis.Worker = class extends EventTarget {
+    postMessage({ settings }) {
+      limits.push(settings.memoryBytes);
+      const failure = asSessionError(new RangeError("Array buffer allocation failed"), false);
+      this.dispatchEvent(new MessageEvent("message", { data: { kind: "failure", failure } }));
+    }
+    terminate() {}
+  };
+  try {
+    const engine = new Engine({ runtimeUrl: "/vendor/", memoryBytes: call.memoryBytes });
+    for (let session = 0; session < 2; session++) await engine.run(await requestFor(call)).catch(() => {});
+    engine.close();
+    return limits;
+  } finally {
+    globalThis.Worker = RealWorker;
+  }
+}
 
 /** Return the detail of the error of a session that is run although `screen` would refuse it. */
 export async function withoutScreening(call) {
