@@ -368,6 +368,15 @@ def test_the_session_after_a_fault_works(twins, mlp_bundle, fault):
     }
 
 
+def test_a_runtime_that_did_not_arrive_is_fetched_again(twins, site, mlp_bundle):
+    device = twins(mlp_bundle, blobs(40, 0), memory_bytes=10**8)
+    site.broken.add("/vendor/ort-wasm-simd-threaded.wasm")
+    device.browser.driver.execute_cdp_cmd("Network.clearBrowserCache", {})
+    assert failure(device, device.assign())["kind"] == "unavailable"
+    site.broken.clear()
+    assert_same(device, device.assign())
+
+
 def test_after_a_failed_allocation_the_next_session_plans_for_less(twins, mlp_bundle):
     device = twins(mlp_bundle, blobs(40, 0), memory_bytes=10**8)
     assign = device.assign({"steps": 10**9})

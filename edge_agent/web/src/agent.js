@@ -37,8 +37,8 @@ export class Agent extends EventTarget {
   constructor(options) {
     super();
     this.#settings = settingsOf(options);
-    const { runtimeUrl, threads } = this.#settings;
-    this.#engine = new Engine({ runtimeUrl, threads });
+    const { runtimeUrl, threads, memoryBytes } = this.#settings;
+    this.#engine = new Engine({ runtimeUrl, threads, memoryBytes });
   }
 
   get status() {

@@ -36,7 +36,7 @@ export class Engine {
   /** @type {ReturnType<typeof setTimeout> | undefined} */ #idleTimer;
 
   /**
-   * @param {Omit<RuntimeSettings, "runtimeUrl"> & {runtimeUrl: string | URL, memoryBytes?: number}} options
+   * @param {Omit<RuntimeSettings, "runtimeUrl"> & {runtimeUrl: string | URL, memoryBytes?: number | null}} options
    *   `runtimeUrl` is the folder of onnxruntime-web's files, and `memoryBytes` the most that a session may take.
    */
   constructor({ runtimeUrl, threads, gpu, memoryBytes }) {

@@ -12,6 +12,7 @@
  * @property {string | URL} runtimeUrl The folder that serves ONNX Runtime's files.
  * @property {number} [minRows] The fewest distinct rows on which an update or a score may rest.
  * @property {number} [threads] A page that is not cross-origin isolated has only one.
+ * @property {number | null} [memoryBytes] The most that a session may take. The default depends on the device.
  * @property {{model?: string, country?: string}} [device] For pricing, in place of what the browser tells.
  * @property {readonly Condition[]} [require] The training conditions, by default all.
  * @property {(run: string) => boolean | Promise<boolean>} [approves] Asked before the first session of each run.
@@ -37,6 +38,7 @@ const parseConditions = is.listOf(is.oneOf(...CONDITIONS));
 const parseValues = is.object({
   minRows: is.orElse(is.wholeBetween(1, 2 ** 53), DEFAULT_MIN_ROWS),
   threads: is.orElse(is.wholeBetween(1, 1024), 1),
+  memoryBytes: is.optional(is.positiveUpTo(2 ** 53)),
   require: is.orElse(parseConditions, CONDITIONS),
   device: is.orElse(
     is.object({
@@ -46,12 +48,22 @@ const parseValues = is.object({
     {},
   ),
 });
-const KEYS = ["identity", "examples", "runtimeUrl", "minRows", "threads", "device", "require", "approves"];
+const KEYS = [
+  "identity",
+  "examples",
+  "runtimeUrl",
+  "minRows",
+  "threads",
+  "memoryBytes",
+  "device",
+  "require",
+  "approves",
+];
 
 /** Check the options, and fill in the defaults. Throw a `TypeError` that names any mistake. @param {AgentOptions} options */
 export function settingsOf(options) {
   if (!isSecureContext) throw new Error(INSECURE);
-  const { minRows, threads, require, device } = checked("Agent's options", parseValues, options);
+  const { minRows, threads, memoryBytes, require, device } = checked("Agent's options", parseValues, options);
   const { examples, approves, runtimeUrl } = options;
   const unknown = Object.keys(options).find((key) => !KEYS.includes(key));
   if (unknown) throw new TypeError(`Agent has no option "${unknown}"; it has ${KEYS.join(", ")}`);
@@ -68,6 +80,7 @@ export function settingsOf(options) {
     runtimeUrl: new URL(String(runtimeUrl).replace(/\/?$/, "/"), document.baseURI).href,
     minRows,
     threads: crossOriginIsolated ? threads : 1,
+    memoryBytes,
     require,
     device: { model: device.model ?? undefined, country: device.country?.trim().toUpperCase() },
   };
