@@ -63,12 +63,15 @@ class Tab:
         """Return the agent's predictions for its own examples."""
         return self.run("return agent.predict(await tab.examples())")
 
-    def stored_keys(self):
-        script = """
+    def with_store(self, script):
+        """Run a script that also sees the agent's `store`."""
+        opening = """
             const {Store} = await import("/web/src/device/store.js");
-            const store = new Store(`fedwatt ${value.user} ${value.broker}`);
-            return store.keys("").finally(() => store.close());"""
-        return self.run(script, self._options["identity"])
+            const store = new Store(`fedwatt ${value.user} ${value.broker}`);"""
+        return self.run(f"{opening} try {{ {script} }} finally {{ await store.close(); }}", self._options["identity"])
+
+    def stored_keys(self):
+        return self.with_store("return await store.keys('')")
 
 
 class Network:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from fedwatt_wire.messages import CHUNK_BYTES
-from tests.support.browser import Browser
+from tests.support.browser import Browser, Firefox
 from tests.support.fleet import Fleet
 from tests.support.gateway import WebFleet, web_fleet
 from tests.support.samples import blobs
@@ -230,7 +230,7 @@ def test_full_storage_ends_the_session_and_loses_no_chunk(world, exported):
     world.assert_totals_are_the_ledgers(tab)
 
 
-def test_residuals_and_local_tensors_outlive_a_reload(world):
+def test_residuals_and_local_tensors_outlive_a_reload_and_damaged_files(world):
     tab, fleet = world.tab, world.fleet
     # It notes what each session is given and leaves, in storage that a reload keeps.
     spy = """
@@ -250,7 +250,10 @@ def test_residuals_and_local_tensors_outlive_a_reload(world):
     assert (tab.status["model"], len(tab.predict())) == ("latest", len(Y))
     tab.reload()
     tab.run(spy)
+    tab.with_store("for (const key of await store.keys('chunk/')) await store.put(key, (await store.get(key)).fill(1))")
     tab.start()
+    with pytest.raises(PageError, match="lost some of the model"):
+        tab.predict()
     world.serve(3, **keys).ends()
 
     (nothing, first), (given, second), (given_next, _) = (
@@ -303,13 +306,43 @@ def test_joining_can_be_repeated_and_leaving_erases_all(world):
     assert tab.run("return (await indexedDB.databases()).map(({name}) => name)") == ["fedwatt"]
 
 
-def test_the_guides_example_trains_and_predicts(world):
+def test_of_two_browsers_with_one_identity_one_is_refused(world):
+    driver = world.tab.browser.driver
+    world.serve(1)
+    world.tab.start(approved=False)
+    world.tab.reaches(cause="declined")
+    driver.switch_to.new_window("window")
+    with Site() as site:  # another origin has storage and locks of its own
+        Tab(world.tab.browser, site).start(identity=world.identity, approved=False)
+
+    def causes():
+        for window in driver.window_handles:
+            driver.switch_to.window(window)
+            yield world.tab.status["cause"]
+
+    until(lambda: sorted(causes()) == ["declined", "replaced"])
+
+
+def test_the_guides_example_trains_and_predicts_in_firefox(tmp_path, mlp_bundle):
+    if not Firefox.program():
+        pytest.skip("firefox is not installed")
     [example] = re.findall(r"```js\n(.*?)```", (ROOT / "docs/how-to/embed-in-a-site.md").read_text(), re.DOTALL)
-    (world.fleet.folder / "example.js").write_text(example.replace("fedwatt-web", "/web/src/index.js"))
-    world.tab.run(READINGS)  # or a laptop would have to be charging
-    script = (
-        "globalThis.example = await import('/data/example.js'); globalThis.agent = await example.takePart(...value)"
-    )
-    world.tab.run(script, [world.link, X.tolist(), Y.tolist()])
-    world.serve(1, local={"steps": 60, "lr": 0.1}).ends()
-    assert world.tab.run("return example.classify(agent, value)", X[0].tolist()) == Y[0]
+    caller = """
+        export default async function ([link, rows, labels]) {
+          const agent = await takePart(link, rows, labels);
+          while (agent.status.state !== "finished") await new Promise((go) => agent.addEventListener("change", go));
+          return Promise.all(rows.slice(0, 50).map((row) => classify(agent, row)));
+        }"""
+    (tmp_path / "example.js").write_text(example.replace("fedwatt-web", "/web/src/index.js") + caller)
+    with (
+        web_fleet(tmp_path, is_tls=False) as web,
+        closing(Fleet(tmp_path, None, mlp_bundle.folder)) as fleet,
+        Site(data=tmp_path) as site,
+        closing(Firefox(tmp_path / "profile")) as firefox,
+    ):
+        fleet.task(local={"steps": 60, "lr": 0.1}, server={"concurrency": 1}, stop={"max_versions": 2})
+        coordinator = fleet.serve("--dashboard", "off")
+        predicted = site.run(firefox, "/data/example.js", [web.link("phone"), X.tolist(), Y.tolist()])
+        coordinator.ends()
+    assert np.mean(predicted == Y[:50]) > 0.85
+    assert [(row["outcome"], row["runtime"]) for row in fleet.sessions("phone")] == [("accepted", "web/wasm")] * 2

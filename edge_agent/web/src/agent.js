@@ -21,7 +21,7 @@ const REOPEN_EVERY_S = 5;
 /** @type {Status} */
 const NEW = Object.freeze({ ...standing("stopped"), ...NO_ACTIVITY, ...EMPTY_JOURNAL.totals, ...modelStatus(null) });
 
-/** A device in a browser. Once started, it trains whenever it is asked and able. It fires "change" with each new `status`. */
+/** A device in a browser, which trains whenever it is asked and able. It fires "change" with each new `status`. */
 export class Agent extends EventTarget {
   #settings;
   #engine;
@@ -160,7 +160,11 @@ export class Agent extends EventTarget {
     }
   }
 
-  /** Open the stored state, and keep trying while the browser refuses. Return null if stopped. @param {AbortSignal} signal */
+  /**
+   * Open the stored state, and keep trying while the browser refuses. Return null if stopped.
+   *
+   * @param {AbortSignal} signal
+   */
   async #openState(signal) {
     while (!signal.aborted) {
       try {
@@ -196,8 +200,7 @@ export class Agent extends EventTarget {
 /** Wait for so long, or until the signal is aborted. @param {number} duration_s @param {AbortSignal} signal */
 function pause(duration_s, signal) {
   return new Promise((resolve) => {
-    if (signal.aborted) resolve(null);
-    signal.addEventListener("abort", resolve, { signal: AbortSignal.timeout(duration_s * 1000) });
-    setTimeout(resolve, duration_s * 1000);
+    signal.onabort = resolve;
+    setTimeout(resolve, signal.aborted ? 0 : duration_s * 1000);
   });
 }

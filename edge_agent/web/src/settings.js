@@ -11,7 +11,7 @@
  * @property {(manifest: Manifest) => Examples | Promise<Examples>} examples Called for each session.
  * @property {string | URL} runtimeUrl The folder that serves ONNX Runtime's files.
  * @property {number} [minRows] The fewest distinct rows on which an update or a score may rest.
- * @property {number} [threads] A page that is not cross-origin isolated has only one.
+ * @property {number} [threads] By default half of the cores, up to 4. It is 1 without cross-origin isolation.
  * @property {number | null} [memoryBytes] The most that a session may take. The default depends on the device.
  * @property {{model?: string, country?: string}} [device] For pricing, in place of what the browser tells.
  * @property {readonly Condition[]} [require] The training conditions, by default all.
@@ -24,6 +24,7 @@
 import { DEFAULT_MIN_ROWS } from "./data/index.js";
 import { CONDITIONS } from "./device/conditions.js";
 import * as is from "./protocol/schema.js";
+import { threadCount } from "./runtime/threads.js";
 
 export const INSECURE = "This page must be opened over HTTPS, as browsers allow training only on a secure page.";
 
@@ -37,7 +38,7 @@ const parseIdentity = is.object({
 const parseConditions = is.listOf(is.oneOf(...CONDITIONS));
 const parseValues = is.object({
   minRows: is.orElse(is.wholeBetween(1, 2 ** 53), DEFAULT_MIN_ROWS),
-  threads: is.orElse(is.wholeBetween(1, 1024), 1),
+  threads: is.optional(is.wholeBetween(1, 1024)),
   memoryBytes: is.optional(is.positiveUpTo(2 ** 53)),
   require: is.orElse(parseConditions, CONDITIONS),
   device: is.orElse(
@@ -60,7 +61,11 @@ const KEYS = [
   "approves",
 ];
 
-/** Check the options, and fill in the defaults. Throw a `TypeError` that names any mistake. @param {AgentOptions} options */
+/**
+ * Check the options, and fill in the defaults. Throw a `TypeError` that names any mistake.
+ *
+ * @param {AgentOptions} options @returns {Settings}
+ */
 export function settingsOf(options) {
   if (!isSecureContext) throw new Error(INSECURE);
   const { minRows, threads, memoryBytes, require, device } = checked("Agent's options", parseValues, options);
@@ -72,19 +77,18 @@ export function settingsOf(options) {
   if (typeof runtimeUrl !== "string" && !(runtimeUrl instanceof URL)) {
     throw new TypeError("runtimeUrl must be the URL of the folder that serves ONNX Runtime's files");
   }
-  /** @type {Settings} */
-  const settings = {
+  const folder = new URL(String(runtimeUrl).replace(/\/?$/, "/"), document.baseURI).href;
+  return {
     identity: checkIdentity(options.identity),
     examples,
     approves,
-    runtimeUrl: new URL(String(runtimeUrl).replace(/\/?$/, "/"), document.baseURI).href,
+    runtimeUrl: folder,
     minRows,
-    threads: crossOriginIsolated ? threads : 1,
+    threads: threadCount(threads ?? undefined, folder),
     memoryBytes,
     require,
     device: { model: device.model ?? undefined, country: device.country?.trim().toUpperCase() },
   };
-  return settings;
 }
 
 /** @param {unknown} identity @returns {Identity} */

@@ -18,7 +18,11 @@ export function messageOf(error) {
   return error instanceof Error ? error.message : String(error);
 }
 
-/** Return what the coordinator is told. An unforeseen error may quote the data, so it gets no words. @param {unknown} error */
+/**
+ * Return what the coordinator is told. An unforeseen error may quote the data, so it gets no words.
+ *
+ * @param {unknown} error
+ */
 export function detailOf(error) {
   if (error instanceof WorkError || error instanceof SessionError) return error.detail;
   return "the browser agent failed; its page says why";

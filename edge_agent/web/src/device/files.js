@@ -33,7 +33,11 @@ export class FileCache {
     return file.lacking.size === 0 ? this.finish(file) : null;
   }
 
-  /** Return a file if it is in use, or else as much as is stored. @param {BlobRef} ref @returns {Promise<Blob | PartialFile>} */
+  /**
+   * Return a file if it is in use, or else as much as is stored.
+   *
+   * @param {BlobRef} ref @returns {Promise<Blob | PartialFile>}
+   */
   async open(ref) {
     const checked = this.#checked.get(ref.sha256);
     if (checked) return checked;
@@ -52,14 +56,22 @@ export class FileCache {
     return { ref, bytes, lacking, isResumed: lacking.size < indices.length };
   }
 
-  /** Add a chunk, and return whether it is on disk. @param {PartialFile} file @param {number} index @param {Bytes} data */
+  /**
+   * Add a chunk, and return whether it is on disk.
+   *
+   * @param {PartialFile} file @param {number} index @param {Bytes} data
+   */
   write(file, index, data) {
     file.bytes.set(data, index * CHUNK_BYTES);
     file.lacking.delete(index);
     return this.#store.put(keyOf(file.ref, index), data);
   }
 
-  /** Check a complete file, and return it. If it does not match its hash, delete it and return null. @param {PartialFile} file */
+  /**
+   * Check a complete file, and return it. If it does not match its hash, delete it and return null.
+   *
+   * @param {PartialFile} file
+   */
   async finish({ ref, bytes }) {
     if ((await refOf(bytes)).sha256 !== ref.sha256) {
       await this.#store.delete(`${PREFIX}${ref.sha256}/`);

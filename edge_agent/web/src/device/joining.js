@@ -52,7 +52,11 @@ export class JoinError extends Error {
   }
 }
 
-/** Return who asks, and for what. It spends nothing. @param {string | Identity} linkOrIdentity @returns {Promise<Preview>} */
+/**
+ * Return who asks, and for what. It spends nothing.
+ *
+ * @param {string | Identity} linkOrIdentity @returns {Promise<Preview>}
+ */
 export async function preview(linkOrIdentity) {
   if (typeof linkOrIdentity !== "string") return jsonOf(await askAs(linkOrIdentity, "preview"));
   const { address, code, key } = parseLink(linkOrIdentity);
@@ -87,7 +91,11 @@ export async function sample(identity) {
   return ask(addressOf(identity), "sample", loginOf(identity), SAMPLE_S);
 }
 
-/** Have the gateway revoke an identity, and then `forget` it. If the gateway is away, all is kept. @param {Identity} identity */
+/**
+ * Have the gateway revoke an identity, and then `forget` it. If the gateway is away, all is kept.
+ *
+ * @param {Identity} identity
+ */
 export async function leave(identity) {
   try {
     await askAs(identity, "leave");
@@ -162,7 +170,11 @@ async function ask(address, endpoint, request, timeout_s = ANSWER_S) {
   throw new JoinError(reason, message);
 }
 
-/** Parse an answer. One that is not JSON came from a proxy or a Wi-Fi portal, and not the gateway. @param {Blob} body */
+/**
+ * Parse an answer. One that is not JSON came from a proxy or a Wi-Fi portal, and not the gateway.
+ *
+ * @param {Blob} body
+ */
 async function jsonOf(body) {
   try {
     return { ...JSON.parse(await body.text()) };

@@ -69,7 +69,11 @@ export class Store {
     }
   }
 
-  /** Delete every value whose key starts with `prefix`. If that fails, they only take up room. @param {string} prefix */
+  /**
+   * Delete every value whose key starts with `prefix`. If that fails, they only take up room.
+   *
+   * @param {string} prefix
+   */
   async delete(prefix) {
     for (const key of this.#unsaved.keys()) if (key.startsWith(prefix)) this.#unsaved.delete(key);
     await this.#transact("readwrite", (values) => values.delete(startingWith(prefix))).catch(() => {});

@@ -34,7 +34,11 @@ export class Tensors {
     await written;
   }
 
-  /** Return a run's local tensors, or null. @param {string} run @param {Manifest} manifest @param {number[]} positions */
+  /**
+   * Return a run's local tensors, or null.
+   *
+   * @param {string} run @param {Manifest} manifest @param {number[]} positions
+   */
   async readLocal(run, manifest, positions) {
     return positions.length > 0 ? this.#bytes(localKey(run, manifest, positions)) : null;
   }

@@ -4,6 +4,13 @@
  * @import { BlobRef, Bytes, Chunk, UpMessage, Want } from "../protocol/types.js"
  * @import { FileCache, PartialFile } from "./files.js"
  * @typedef {(message: UpMessage) => Promise<void>} Send
+ *
+ * @typedef {object} Transfer
+ * @property {Receiver} receiver
+ * @property {PartialFile[]} files
+ * @property {Promise<boolean>[]} writes Those of its chunks to the cache.
+ * @property {number} step The progress that one chunk makes.
+ * @property {() => void} end
  */
 
 import { chunkCount } from "../protocol/blobs.js";
@@ -22,7 +29,7 @@ export class Download {
   #cache;
   #send;
   #signal;
-  /** @type {{receiver: Receiver, files: PartialFile[], writes: Promise<boolean>[], step: number, end(): void} | null} */
+  /** @type {Transfer | null} */
   #transfer = null;
 
   /** @param {FileCache} cache @param {Send} send @param {AbortSignal} signal */
@@ -79,7 +86,11 @@ export class Download {
     this.#ask();
   }
 
-  /** Fetch the chunks that these files lack, and wait until they are stored. @param {PartialFile[]} files @param {number} total */
+  /**
+   * Fetch the chunks that these files lack, and wait until they are stored.
+   *
+   * @param {PartialFile[]} files @param {number} total
+   */
   async #receive(files, total) {
     const receiver = new Receiver(files);
     if (receiver.isComplete) return;

@@ -132,7 +132,11 @@ export class Link {
     });
   }
 
-  /** Pass a message on, unless it is invalid. @param {MqttClient} client @param {string} topic @param {Uint8Array} payload */
+  /**
+   * Pass a message on, unless it is invalid.
+   *
+   * @param {MqttClient} client @param {string} topic @param {Uint8Array} payload
+   */
   #receive(client, topic, payload) {
     if (client !== this.#client || this.#isClosed) return;
     let message;
@@ -145,7 +149,11 @@ export class Link {
     this.#listener.onMessage(message);
   }
 
-  /** Drop a client, and plan the next attempt. Jitter keeps a fleet from coming back at once. @param {MqttClient} client */
+  /**
+   * Drop a client, and plan the next attempt. Jitter keeps a fleet from coming back at once.
+   *
+   * @param {MqttClient} client
+   */
   #lose(client) {
     if (client !== this.#client) return;
     if (this.isOnline && performance.now() - this.#onlineSince_ms > STABLE_S * 1000) this.#retry_s = FIRST_RETRY_S;

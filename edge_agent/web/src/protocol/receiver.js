@@ -79,7 +79,11 @@ export class Receiver {
     return true;
   }
 
-  /** Move these to the end of the awaited chunks, and return the messages that ask for them. @param {Request[]} asked */
+  /**
+   * Move these to the end of the awaited chunks, and return the messages that ask for them.
+   *
+   * @param {Request[]} asked
+   */
   #ask(asked) {
     this.#awaited = [...this.#awaited.filter((request) => !asked.includes(request)), ...asked];
     /** @type {Want[]} */

@@ -279,7 +279,11 @@ export class SessionLogic {
     return { training: objection, upload: objection, delivery: objection };
   }
 
-  /** Make a change. If that alters the obstacles, drop a session that they stop, and check in. @param {() => void} change */
+  /**
+   * Make a change. If that alters the obstacles, drop a session that they stop, and check in.
+   *
+   * @param {() => void} change
+   */
   #changeAvailability(change) {
     const before = JSON.stringify(this.#availability);
     change();

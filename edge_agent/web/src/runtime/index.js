@@ -23,6 +23,7 @@ import { readGraphFile } from "./graph_file.js";
 import { findIntegerFault } from "./integer_check.js";
 import { findError, solve } from "./known_answer.js";
 import { Prefix } from "./prefix.js";
+import { threadCount } from "./threads.js";
 import { Trainer } from "./trainer.js";
 
 export { CheckError, GraphError, LoadError, OutOfMemoryError, RuntimeError, UnusableError } from "./errors.js";
@@ -41,19 +42,6 @@ export { Graph, named, Prefix, Trainer };
  * @property {readonly (NdArray | null)[]} frozen Null for a tensor that no graph reads.
  * @property {Prefix} [prefix] From `openPrefix`. A step then takes its features in place of the inputs.
  */
-
-const MAX_DEFAULT_THREADS = 4;
-
-/**
- * Return how many threads to use. The default is half of the cores, up to 4: the other half of a phone's are usually
- * slow ones, for which each operator would wait. Threads need shared memory, and a script of the page's own origin.
- * @param {number | undefined} asked @param {string} runtimeUrl
- */
-export function threadCount(asked, runtimeUrl) {
-  if (!globalThis.crossOriginIsolated || new URL(runtimeUrl).origin !== location.origin) return 1;
-  const cores = navigator.hardwareConcurrency || 1;
-  return Math.max(Math.min(Math.floor(asked || Math.min(cores / 2, MAX_DEFAULT_THREADS)), cores), 1);
-}
 
 /** Return whether the build with WebGPU has all the types that a graph uses. @param {GraphFile} file */
 function suitsWebGpuBuild({ types }) {
