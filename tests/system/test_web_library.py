@@ -102,6 +102,7 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     network.is_down = False
     until(lambda: network.is_down)
     assert 0.5 < tab.reaches(cause="offline", phase="download")["progress"] < 0.75
+    assert chunks_in(tab)
     tab.reload()
     network.fail_after("up", size_bytes // 2)
     network.is_down = False
@@ -110,6 +111,7 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     assert network.passed_bytes["down"] < 1.2 * size_bytes
 
     # A finished delta outlives a reload. The data is gone, so it cannot have been computed again.
+    assert "delta" in tab.stored_keys()
     tab.reload()
     network.is_down = False
     tab.start(url="/data/nothing.npz")
@@ -128,6 +130,7 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     tab.run("await agent.load()")
     world.assert_totals_are_the_ledgers(tab)
     assert (tab.status["model"], len(tab.predict())) == ("final", 32)
+    assert "delta" not in tab.stored_keys()
     assert len(chunks_in(tab)) < 2.2 * size_bytes / CHUNK_BYTES  # the bundle with its weights, and the final weights
 
 

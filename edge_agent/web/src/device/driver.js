@@ -84,8 +84,7 @@ export class Driver {
   /** @param {Host} host @param {AbortController} stopper */
   static async create(host, stopper) {
     const { settings, state } = host;
-    const stored = state.journal.upload && (await state.files.read(state.journal.upload.offer.delta));
-    const delta = stored && new Uint8Array(await stored.arrayBuffer());
+    const delta = state.journal.upload && (await state.tensors.readDelta(state.journal.upload.offer.delta));
     return new Driver(host, stopper, await describe(settings.device, settings.threads), await Conditions.open(), delta);
   }
 
@@ -291,7 +290,8 @@ export class Driver {
     this.#misses = log.outcome === "completed" ? 0 : this.#misses + 1;
     work?.halt();
     if (!work?.upload) return;
-    const { files, models } = this.#host.state;
+    const { files, models, tensors } = this.#host.state;
+    tensors.forgetDelta();
     files.keepOnly(models.hashes).catch(() => {});
     this.#last.notes = work.notes;
     this.#problem = log.outcome === "failed" ? `the server rejected its update (${log.detail})` : "";

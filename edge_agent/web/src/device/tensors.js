@@ -1,10 +1,12 @@
 /**
- * The tensors that a device carries from one session to the next: the residual of error feedback, and local tensors.
+ * The tensors that a session leaves: its delta until that is sent, the residual of error feedback, and local tensors.
  *
  * @import { Manifest } from "../manifest.js"
- * @import { Assign, Bytes } from "../protocol/types.js"
+ * @import { Assign, BlobRef, Bytes } from "../protocol/types.js"
  * @import { Store } from "./store.js"
  */
+
+import { refOf } from "../protocol/blobs.js";
 
 const MAX_RUNS = 20; // beyond this, the local tensors of the run that trained longest ago are deleted
 
@@ -14,6 +16,21 @@ export class Tensors {
   /** @param {Store} store */
   constructor(store) {
     this.#store = store;
+  }
+
+  /** Return the stored delta if it is the one with this hash, or else null. @param {BlobRef} ref */
+  async readDelta(ref) {
+    const delta = await this.#bytes("delta").catch(() => null);
+    return delta && (await refOf(delta)).sha256 === ref.sha256 ? delta : null;
+  }
+
+  /** Store a delta in one write, as a reload cuts off any that are still queued. @param {Bytes} delta */
+  keepDelta(delta) {
+    return this.#store.put("delta", delta);
+  }
+
+  forgetDelta() {
+    return this.#store.delete("delta");
   }
 
   /** Return the residual that a session is to add to its delta, or null. @param {Assign} assign */

@@ -104,7 +104,7 @@ export class Work {
       this.#signal.throwIfAborted();
       // The offer does not wait for these writes, so that a finished delta is sent even if the storage is full.
       this.#keepTensors(manifest, result).catch(() => {});
-      state.files.add(delta, result.delta);
+      state.tensors.keepDelta(result.delta);
       this.offer(delta, result.delta);
       this.#report({ kind: "trained", offer: { ...result.offer, delta } });
     });
