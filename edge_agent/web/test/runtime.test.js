@@ -8,10 +8,10 @@ import { ONNX_TYPES } from "../src/runtime/api.js";
 import { CheckError, explained, GraphError, OutOfMemoryError } from "../src/runtime/errors.js";
 import { isSoftware } from "../src/runtime/gpu.js";
 import { readGraphFile } from "../src/runtime/graph_file.js";
-import { threadCount } from "../src/runtime/index.js";
 import { findIntegerFault } from "../src/runtime/integer_check.js";
 import { findError } from "../src/runtime/known_answer.js";
 import { MersenneTwister } from "../src/runtime/mersenne_twister.js";
+import { threadCount } from "../src/runtime/threads.js";
 
 const SEEDED = { seed: 19, numRuns: 300 };
 
