@@ -31,6 +31,7 @@ import { detailOf, messageOf } from "./errors.js";
 import { modelStatus, standing, unsuitable } from "./status.js";
 import { Work } from "./work.js";
 
+const RECEIPTS_S = 2;
 const FLUSH_EVERY_S = 10; // how often to try again to save what full storage would not take
 
 export class Driver {
@@ -109,9 +110,18 @@ export class Driver {
       clearInterval(flusher);
       this.#dispatch({ kind: "stopping" });
       this.#hasEnded = true;
+      await this.#awaitReceipts();
       clearTimeout(this.#timer);
       await this.#link.close();
       await store.flush();
+    }
+  }
+
+  /** Give the last logs a moment to be answered, or the totals would lack their cost until the next start. */
+  async #awaitReceipts() {
+    const deadline_s = now_s() + RECEIPTS_S;
+    while (this.#logic.awaitsReceipt && this.#link.isOnline && !this.refusal && now_s() < deadline_s) {
+      await new Promise((resolve) => setTimeout(resolve, 20));
     }
   }
 
@@ -215,7 +225,7 @@ export class Driver {
 
   /** Give the session logic an event, and carry out its actions before it gets the next. @param {Event} event */
   #dispatch(event) {
-    if (this.#hasEnded) return;
+    if (this.#hasEnded && event.kind !== "receipt") return;
     this.#events.push(event);
     if (this.#events.length > 1) return;
     try {

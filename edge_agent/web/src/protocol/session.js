@@ -139,6 +139,11 @@ export class SessionLogic {
     return Math.min(this.#hello_s, this.#session?.deadline_s ?? Infinity, this.#session?.repeat_s ?? Infinity);
   }
 
+  /** Whether a log of the current run has had no receipt yet. */
+  get awaitsReceipt() {
+    return [...this.#logs.values()].some((log) => log.run === this.run);
+  }
+
   /** The phase of the open session, or null. */
   get phase() {
     return this.#session?.meter.phase ?? null;
