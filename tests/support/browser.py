@@ -23,9 +23,9 @@ class Browser:
         options = webdriver.ChromeOptions()
         options.binary_location = shutil.which("chromium")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-        flags = ["--headless", f"--user-data-dir={profile}", "--no-first-run", *OFFLINE, *flags]
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        flags = ["--headless", f"--user-data-dir={profile}", "--no-first-run", only_loopback, *OFFLINE, *flags]
         flags += SOFTWARE_WEBGPU if has_webgpu else ["--disable-gpu"]
-        flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         if os.geteuid() == 0:
             flags.append("--no-sandbox")
         for flag in flags:

@@ -45,7 +45,7 @@ def _what_is_sent(task: Task, *, has_statistics: bool) -> Iterator[str]:
         yield "How many examples you have, and how well the model fits them."
         if task.local.holdout and has_statistics:
             yield "The model's errors on some of your examples, which can show how many you have of each class."
-    yield "This device's model, memory and time zone, and the time and bytes that each round took."
+    yield "This device's make and model, its memory and time zone, and the time and bytes that each round took."
 
 
 def _protection(task: Task) -> str | None:

@@ -114,6 +114,7 @@ export class Controller extends EventTarget {
     this.#update();
     return this.#inTurn(async () => {
       try {
+        if (!this.membership.hasJoined && this.data.sample) await this.data.removeFile("sample"); // another member's
         await this.membership.join();
         if (!this.membership.hasJoined) return;
         await this.#choose({ agreed: task, operator, isPaused: false });
@@ -244,7 +245,7 @@ export class Controller extends EventTarget {
       queueMicrotask(() => (shouldRun ? agent.start() : agent.stop()));
     }
     this.wakeLock.want(shouldRun && this.#servesLiveRun());
-    if (agent) agent.holdsScreen = this.wakeLock.isHeld;
+    if (agent && agent.holdsScreen !== this.wakeLock.isHeld) agent.holdsScreen = this.wakeLock.isHeld;
     if (!this.#isClosed) this.dispatchEvent(new Event("change"));
   }
 

@@ -31,6 +31,8 @@ async function main() {
   let isReplaced = false;
   find("#use-this-tab").addEventListener("click", () => location.reload());
   addEventListener("hashchange", () => (isReplaced ? location.reload() : attempt(() => controller.openLink())));
+  // A page that comes back from the browser's history has missed what other tabs did meanwhile.
+  addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
   await takeOver(() => {
     isReplaced = true;
     controller.close();

@@ -28,7 +28,7 @@ export class Membership {
   identity = null;
   /** A link that has not been used here. @type {string | null} */
   link = null;
-  /** Whether the person opened another link although they have joined. It waits in case they leave. */
+  /** Whether the person opened another link although they have joined. If it is valid, it waits in case they leave. */
   hasSpareLink = false;
   /** The server's last answer. @type {Preview | null} */
   offer = null;
@@ -94,7 +94,7 @@ export class Membership {
         return forget(identity);
       });
     }
-    if (!this.hasSpareLink && identity) this.#dropLink();
+    if (this.refusal) this.#dropLink();
     [this.identity, this.offer, this.refusal, this.hasSpareLink] = [null, null, "", false];
     return isTold;
   }
@@ -103,9 +103,8 @@ export class Membership {
   async #setLinkAside(link) {
     const answer = await ask(link);
     if (answer instanceof JoinError && !isRefusal(answer)) return;
-    const isOwn = !(answer instanceof JoinError) && answer.name === this.identity?.name;
-    if (isOwn) this.#dropLink();
-    else this.hasSpareLink = true;
+    this.hasSpareLink = answer instanceof JoinError || answer.name !== this.identity?.name;
+    if (answer instanceof JoinError || !this.hasSpareLink) this.#dropLink();
   }
 
   #dropLink() {

@@ -6,10 +6,10 @@
  * other classes neither uses nor erases it until the person says which.
  */
 
-import { checkNpz, shrinkPhoto } from "../src/index.js";
+import { checkNpz, DEFAULT_MIN_ROWS, shrinkPhoto } from "../src/index.js";
 import { counted } from "./format.js";
 import { explain } from "./problems.js";
-import { folded, photoClasses, rowsNeeded } from "./task.js";
+import { folded, photoClasses, photosNeeded } from "./task.js";
 
 /** @import { Examples, TaskSummary } from "../src/index.js" */
 /** @import { DataFile, Photo, Store } from "./store.js" */
@@ -86,7 +86,7 @@ export class OwnData extends EventTarget {
 
   /** How many more photos are needed. */
   get shortfall() {
-    return this.#task ? Math.max(0, rowsNeeded(this.#task) - this.photos.length) : 0;
+    return this.#task ? Math.max(0, photosNeeded(this.#task) - this.photos.length) : 0;
   }
 
   /** @returns {"file" | "photos" | "sample" | null} */
@@ -140,16 +140,19 @@ export class OwnData extends EventTarget {
     const [task, purpose] = [this.#task, this.#purposes.file];
     return this.#edit(`Reading ${name}…`, async () => {
       if (!task) return;
-      const [rows, needed] = [await checkNpz(npz, task.arrays, task.labels), rowsNeeded(task)];
-      if (rows < needed) throw new Error(`${name} has ${counted(rows, "example")}, and training needs ${needed}.`);
+      const rows = await checkNpz(npz, task.arrays, task.labels);
+      if (rows < DEFAULT_MIN_ROWS) {
+        throw new Error(`${name} has ${counted(rows, "example")}, and training needs ${DEFAULT_MIN_ROWS}.`);
+      }
       // A stored File may only point to the original, which the person is free to delete. So store a copy.
       const copy = await new Response(npz.stream()).blob();
       await this.#store.put("files", [{ id, name, npz: copy, rows, purpose }]);
     });
   }
 
-  removeFile() {
-    return this.#edit("", () => this.#store.remove("files", [{ id: "file" }]));
+  /** @param {DataFile["id"]} id */
+  removeFile(id) {
+    return this.#edit("", () => this.#store.remove("files", [{ id }]));
   }
 
   async useEarlier() {
@@ -161,7 +164,7 @@ export class OwnData extends EventTarget {
   async eraseEarlier() {
     const { photos, file } = this.earlier;
     await this.removePhotos(photos);
-    if (file) await this.removeFile();
+    if (file) await this.removeFile("file");
   }
 
   /** Erase all that the page has stored, once the edits that are under way have ended. */

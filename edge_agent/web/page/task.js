@@ -31,9 +31,15 @@ export function folded(name) {
   return name.normalize("NFKC").trim().toLowerCase();
 }
 
-/** Return the fewest rows that leave the row floor for training, after the task's holdout. @param {TaskSummary} task */
-export function rowsNeeded(task) {
-  return Math.ceil(DEFAULT_MIN_ROWS / (1 - task.holdout));
+/**
+ * Return how many photos are likely to leave the row floor for training. Each photo is held out by chance, so this
+ * allows for two standard deviations. If it is still too few, the library says so.
+ * @param {TaskSummary} task
+ */
+export function photosNeeded({ holdout }) {
+  let count = DEFAULT_MIN_ROWS;
+  while (count * (1 - holdout) - 2 * Math.sqrt(count * holdout * (1 - holdout)) < DEFAULT_MIN_ROWS) count++;
+  return count;
 }
 
 /** Return whether agreeing to one task covers the other. @param {TaskSummary} agreed @param {TaskSummary} offered */

@@ -15,11 +15,11 @@ function summary({ activity, file, sample, photos, shortfall, classes }, hasSamp
   if (!shortfall) return `${counted(photos.length, "photo")}. That is enough, though more will teach the model more.`;
   if (sample || hasSample) {
     const uses = `It trains on a sample${sample ? ` of ${counted(sample.rows, "example")}` : ""} from the server.`;
-    if (!classes.size) return `${uses} You need add nothing.`;
+    if (!classes.size) return `${uses} You do not need to add anything.`;
     return `${uses} To use your own instead, add ${counted(shortfall, photos.length ? "more photo" : "photo")}.`;
   }
   if (!classes.size) return "Choose the file of examples to train on.";
-  if (!photos.length) return `Add at least ${counted(shortfall, "photo")} in all, each to its class.`;
+  if (!photos.length) return `Add at least ${counted(shortfall, "photo")} in all, to as many classes as you can.`;
   return `${counted(photos.length, "photo")} so far. Add at least ${shortfall} more.`;
 }
 
@@ -39,7 +39,7 @@ function drawEarlier(data) {
 export function showData(controller) {
   const { data, membership } = controller;
   onFiles(find("#choose-file"), ([file]) => attempt(() => data.setFile("file", file.name, file)));
-  find("#remove-file").addEventListener("click", () => attempt(() => data.removeFile()));
+  find("#remove-file").addEventListener("click", () => attempt(() => data.removeFile("file")));
   find("#use-earlier").addEventListener("click", () => attempt(() => data.useEarlier()));
   find("#erase-earlier").addEventListener("click", () => {
     const detail = "Photos that you took on this page exist nowhere else.";
@@ -51,6 +51,7 @@ export function showData(controller) {
     find("#data").hidden = !task || task.lacks.length > 0;
     if (!task) return;
     setText(find("#data-count"), summary(data, Boolean(membership.offer?.has_sample)));
+    setText(find("#choose-file span"), data.file ? "Choose another" : "Choose an .npz file");
     find("#remove-file").hidden = !data.file;
     drawEarlier(data);
   };

@@ -21,12 +21,12 @@ function situation({ membership, task, operator, departure, busyWith, hasAgreed,
     return ["No connection", "The server cannot be reached. Check the connection. This page keeps trying."];
   }
   const asks = `${operator} asks you to help train ${choices.agreed && membership.hasJoined ? "a new" : "a"} model`;
-  if (!task) return [asks, "There is no task yet. Leave this page open: it shows the task as soon as there is one."];
+  if (!task) return [asks, "There is no task yet. Keep this page open: it shows the task as soon as there is one."];
   if (task.lacks.length) {
-    const cause = `A browser cannot train this task, which needs: ${task.lacks.join(", ")}.`;
-    return [asks, `${cause} Tell ${operator}. Nothing of yours has been sent for it.`];
+    const advice = `Tell ${operator} that browsers lack: ${task.lacks.join(", ")}.`;
+    return [asks, `A browser cannot train this task, so there is nothing for you to do. ${advice}`];
   }
-  return [hasAgreed ? `You help ${operator} train a model` : asks, ""];
+  return [hasAgreed ? `You are helping ${operator} train a model` : asks, ""];
 }
 
 /** @param {Controller} controller */
@@ -45,8 +45,9 @@ export function showFrame(controller) {
     start.focus();
   });
   leave.addEventListener("click", () => {
-    const kept = "Updates that were already sent stay in the shared model. To come back, you may need a new link.";
-    const erased = "This erases the photos, files and model that this page keeps. Your own originals are not touched.";
+    const kept = "What was already learnt stays in the shared model. To come back, you may need a new link.";
+    const erased =
+      "This erases all that this page keeps, including photos taken on it. Your originals are not touched.";
     const detail = membership.identity ? `${erased} ${kept}` : erased;
     confirmThen({ question: "Leave and erase everything?", detail, yes: "Leave" }, async () => {
       await controller.leave();
@@ -63,7 +64,7 @@ export function showFrame(controller) {
     setText(find("#notice-text"), obstacle);
     find("#notice").hidden = !obstacle;
     find("#app").hidden = controller.busyWith === "leaving";
-    const spare = `This browser has already joined as ${membership.identity?.name}, so the new link was not used.`;
+    const spare = `This browser has already joined as “${membership.identity?.name}”, so the new link was not used.`;
     setText(find("#remark"), membership.hasSpareLink && membership.hasJoined ? spare : "");
     start.hidden = !isOffered || isOn || controller.hasFinished;
     start.disabled = Boolean(obstacle || controller.busyWith);

@@ -78,7 +78,7 @@ export function showProgress(controller) {
     setText(find("#rounds"), sessions.toLocaleString("en-US"));
     setText(find("#energy"), energy(energy_j));
     setText(find("#co2e"), mass(co2e_g));
-    const basis = is_imputed ? "Imputed from typical phones, as this one's own figures are unknown." : "An estimate.";
+    const basis = is_imputed ? "Imputed from typical devices, as this one's own figures are unknown." : "An estimate.";
     setText(find("#basis"), `${basis} The lit screen is counted while this page keeps it on.`);
     setText(find("#notes"), notes.join(" "));
     const told = toldConditions();

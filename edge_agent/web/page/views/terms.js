@@ -6,8 +6,8 @@ import { size } from "../format.js";
 /** @import { TaskSummary } from "../../src/index.js" */
 /** @import { Controller } from "../controller.js" */
 
-/** The download of onnxruntime-web, which a task's summary leaves out. */
-const RUNTIME_BYTES = 4e6;
+/** The library and the runtime, which a task's summary leaves out: between their size with WebGPU and without. */
+const RUNTIME_BYTES = 4.5e6;
 
 /** @param {string} selector @param {string[]} sentences */
 function list(selector, sentences) {

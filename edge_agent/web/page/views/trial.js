@@ -7,6 +7,7 @@ import { explain } from "../problems.js";
 
 /** @import { Agent, NdArray, TaskSummary } from "../../src/index.js" */
 /** @import { Controller } from "../controller.js" */
+/** @typedef {Agent["predict"]} Predict */
 
 const ROWS_AT_ONCE = 5;
 const VALUES_SHOWN = 8;
@@ -23,7 +24,8 @@ function inWords(value) {
 /** @param {Node[]} pictures @param {{predicted: unknown, probability?: unknown}} answer @param {string[]} remarks */
 function answerItem(pictures, { predicted, probability }, ...remarks) {
   const notes = typeof probability === "number" ? [confidence(probability), ...remarks] : remarks;
-  const words = make("div", {}, make("b", {}, inWords(predicted)), make("span", { class: "faint" }, notes.join(" · ")));
+  const says = make("span", {}, "It says ", make("b", {}, inWords(predicted)));
+  const words = make("div", {}, says, make("span", { class: "faint" }, notes.join(" · ")));
   return make("li", {}, ...pictures, words);
 }
 
@@ -46,21 +48,30 @@ function picturesOf({ shape, data }, row) {
   return [canvas];
 }
 
-/** @param {Agent} agent @param {File} file */
-async function tryPhoto(agent, file) {
+/** Return which model is this task's, if any. The library would prefer an earlier run's final one. @param {Controller} controller */
+function modelOf({ agent, task, hasAgreed }) {
+  if (!agent || !hasAgreed) return null;
+  const { model, model_run, run, version } = agent.status;
+  if (model_run === task?.run) return model;
+  return model && run === task?.run && version !== null ? "latest" : null;
+}
+
+/** @param {Predict} predict @param {File} file */
+async function tryPhoto(predict, file) {
   const { photo, thumbnail } = await shrinkPhoto(file);
-  const [answer] = await agent.predict({ photos: [photo] });
+  const [answer] = await predict({ photos: [photo] });
   return [answerItem([imageOf(thumbnail, "Your photo")], answer)];
 }
 
-/** @param {Agent} agent @param {TaskSummary} task @param {Blob} npz */
-async function tryRows(agent, task, npz) {
+/** @param {Predict} predict @param {TaskSummary} task @param {Blob} npz */
+async function tryRows(predict, task, npz) {
   const { rows, inputs, target } = await pickRows(npz, task.arrays, ROWS_AT_ONCE);
-  const answers = await agent.predict({ arrays: inputs });
+  const answers = await predict({ arrays: inputs });
   return answers.map((answer, at) => {
     const label = Number(target.data[at]);
-    const truth = target.data.length === rows.length ? `: ${inWords(task.class_names?.[label] ?? label)}` : "";
-    const remark = truth ? `the answer in row ${rows[at] + 1}${truth}` : `row ${rows[at] + 1}`;
+    const hasOneLabel = target.data.length === rows.length;
+    const truth = hasOneLabel ? ` is really ${inWords(task.class_names?.[label] ?? label)}` : "";
+    const remark = `example ${rows[at] + 1}${truth}`;
     return answerItem(picturesOf(Object.values(inputs)[0], at), answer, remark);
   });
 }
@@ -71,12 +82,12 @@ export function showTrial(controller) {
   const message = find("#trial-message");
   let latest = 0;
 
-  /** Show the answers, unless another trial has begun meanwhile. @param {(agent: Agent) => Promise<Node[]>} trial */
+  /** Show the answers, unless another trial has begun meanwhile. @param {(predict: Predict) => Promise<Node[]>} trial */
   async function show(trial) {
-    const { agent } = controller;
-    if (!agent) return;
+    const [{ agent }, model] = [controller, modelOf(controller)];
+    if (!agent || !model) return;
     const turn = clear("Asking the model…");
-    const outcome = await trial(agent).catch(explain);
+    const outcome = await trial((examples) => agent.predict(examples, { model })).catch(explain);
     if (turn !== latest) return;
     clear(typeof outcome === "string" ? outcome : "");
     if (typeof outcome === "string") message.classList.add("problem");
@@ -91,17 +102,17 @@ export function showTrial(controller) {
     return ++latest;
   }
 
-  onFiles(find("#trial-photo"), ([file]) => show((agent) => tryPhoto(agent, file)));
+  onFiles(find("#trial-photo"), ([file]) => show((predict) => tryPhoto(predict, file)));
   find("#trial-rows").addEventListener("click", () => {
     const [{ task }, file] = [controller, data.file ?? data.sample];
-    if (task && file) show((agent) => tryRows(agent, task, file.npz));
+    if (task && file) show((predict) => tryRows(predict, task, file.npz));
   });
 
   return () => {
-    const { agent, task } = controller;
+    const { task } = controller;
     const [takesPhotos, hasRows] = [Boolean(task?.takes_photos), Boolean(data.file ?? data.sample)];
-    const model = agent?.status.model_run === task?.run && agent?.status.model;
-    find("#trial").hidden = !controller.hasAgreed || !model || !(takesPhotos || hasRows);
+    const model = modelOf(controller);
+    find("#trial").hidden = !model || !(takesPhotos || hasRows);
     if (find("#trial").hidden) clear("");
     find("#trial-photo").hidden = !takesPhotos;
     find("#trial-rows").hidden = !hasRows;
