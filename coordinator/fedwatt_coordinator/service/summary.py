@@ -9,7 +9,7 @@ from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import capabilities
 from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.frozen import blobs_of
-from fedwatt_wire.manifest import session_files
+from fedwatt_wire.manifest import session_files, suffix_file
 from fedwatt_wire.prediction import PREDICT_GRAPH
 from fedwatt_wire.prefix import with_halves
 
@@ -20,7 +20,9 @@ BROWSER_CAPABILITIES = tuple(name for name in capabilities.supported(["onnx"], (
 def summary_of(run: Run, run_id: str) -> TaskSummary:
     """Return what the page must know of a run before any session."""
     task, manifest = run.task, run.bundle.manifest
-    names = [*with_halves(manifest, session_files("onnx", task.local)), PREDICT_GRAPH]
+    names = [*session_files("onnx", task.local), PREDICT_GRAPH]
+    if manifest.prefix:  # a browser then fetches only the halves of each graph
+        names = [name for name in with_halves(manifest, names) if suffix_file(name) not in manifest.files]
     blobs = blobs_of(manifest, [name for name in names if name in manifest.files])
     download_bytes = encoded_bytes(manifest, task.compression.download)
     return TaskSummary(
