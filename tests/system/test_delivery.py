@@ -138,6 +138,23 @@ def test_a_device_that_hangs_or_is_too_old_does_not_keep_the_coordinator(fleet):
     assert [(row["device"], row["outcome"]) for row in deliveries(fleet)] == [("hung", "timed_out")]
 
 
+def test_a_device_that_restarts_as_the_run_ends_still_gets_it(fleet):
+    fleet.task(**ONE_VERSION)
+    fleet.serve()
+    trainer = fleet.puppet("trainer")
+    assign = trainer.expect("assign")
+    page = fleet.puppet("page", instance="first", capabilities=["final_model"])
+    until(lambda: "page" in online(fleet))
+    page.more["instance"] = "second"
+    page.hello()
+    until(lambda: "page" not in online(fleet))
+    trainer.upload(assign, bytes(assign["weights"]["size_bytes"]))
+    trainer.log(assign)
+    delivery = page.expect("assign")
+    assert (delivery["instance"], delivery["version"]) == ("second", 1)
+    assert delivery["final"]
+
+
 def test_ctrl_c_breaks_off_a_delivery_and_leaves_a_finished_run(fleet):
     fleet.task(**ONE_VERSION)
     serving, puppet = fleet.serve(), fleet.puppet("slow")

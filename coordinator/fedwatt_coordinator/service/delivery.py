@@ -15,7 +15,7 @@ green schedule a device makes its personal model in its window, and the coordina
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
@@ -95,18 +95,23 @@ class Deliveries:
         self._is_in_window: dict[str, bool] = {}
         self._awaited: set[str] = set()  # the devices whose window is still to come, or not yet over
         self._day_ends_s = 0.0
+        self._restarting: dict[str, float] = {}  # until when to wait for each device that is taking its name back
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._heard_s or self._waiting or self._awaited)
+        return bool(self._heard_s or self._waiting or self._awaited or self._restarting)
 
     @property
     def has_worked(self) -> bool:
         """Whether any delivery was opened."""
         return bool(self._tries)
 
-    def begin(self, now_s: float) -> None:
-        """Start to deliver the run's latest version, to the devices that are online and to any that come."""
+    def begin(self, now_s: float, restarting: Iterable[str] = ()) -> None:
+        """Start to deliver the run's latest version, to the devices that are online and to any that come.
+
+        The `restarting` devices are waited for, as they count as online only once they have taken their names back.
+        """
+        self._restarting = dict.fromkeys(restarting, now_s + MAX_SILENCE_S)
         self._tag, self._day_ends_s = final_tag(self._run), now_s + DAY_S
         # Those that have trained go first, and so have the first claim on the budget.
         self._waiting = dict.fromkeys(sorted(self._hellos, key=lambda device: device not in self._with_bundle))
@@ -135,10 +140,12 @@ class Deliveries:
         self._tag = None
         self._waiting.clear()
         self._awaited.clear()
+        self._restarting.clear()
 
     def check_in(self, device: str, hello: Hello, *, is_in_window: bool) -> None:
         """Take in a device's check-in. Without a green schedule, it always `is_in_window`."""
         self._hellos[device] = hello
+        self._restarting.pop(device, None)
         if is_in_window or device in self._is_in_window:
             self._is_in_window[device] = is_in_window
         self._update_budget(device)
@@ -210,6 +217,7 @@ class Deliveries:
         """Give up on the devices that are dead or stuck, start on those that wait, and repeat what may be lost."""
         if self._tag is None:
             return
+        self._restarting = {device: until_s for device, until_s in self._restarting.items() if now_s < until_s}
         for session in list(self._sessions):
             if now_s - self._heard_s[session.lease.device] > MAX_SILENCE_S:
                 self._close(session, "timed_out", "it fell silent while it was sent the final model")

@@ -146,7 +146,7 @@ class Driver:
         """Start to send out the final model. Under a green schedule, plan a new day for the personal models."""
         if self._task.schedule and self._task.personal:
             self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch)
-        self.deliveries.begin(self.now_s())
+        self.deliveries.begin(self.now_s(), self._names.contested)
 
     def close(self) -> None:
         """Send the last messages and log the last version. Warn of a [devices.NAME] table that was never used."""

@@ -65,6 +65,11 @@ class Names:
         self._takeovers_s.setdefault(name, now_s + TAKEOVER_S)
         return "waits"
 
+    @property
+    def contested(self) -> set[str]:
+        """The names for which a newcomer is waiting."""
+        return set(self._takeovers_s)
+
     def holder(self, name: str) -> str | None:
         """Return the instance that holds the name, or None if that is not known."""
         return self._names[name].holder if name in self._names else None
