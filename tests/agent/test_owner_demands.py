@@ -1,16 +1,22 @@
+import shutil
+from contextlib import closing
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 
 from fedwatt_agent import session
 from fedwatt_agent.privacy.account import Account
 from fedwatt_agent.privacy.demands import Demands, OwnerDeclinedError
+from fedwatt_agent.runtimes.selection import RuntimeSelection
+from fedwatt_agent.service.cache import Cache
+from fedwatt_agent.service.worker import Worker
 from fedwatt_privacy.accounting import epsilon_for, mu_for
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import LocalConfig, Log, Offer, Personalisation, PersonalScores, Release, Score, Usage
 from fedwatt_wire.privacy import Masking, Mechanism, Terms
-from tests.support.samples import BLOB, DEVICE, assign
+from tests.support.samples import BLOB, DEVICE, assign, blobs
 
 KEEPERS = tuple(f"k{digit}:{digit * 64}" for digit in "abc")
 MU = mu_for(2, 1e-5)
@@ -56,6 +62,20 @@ def test_training_that_would_show_the_number_of_rows_is_declined_without_any_pin
     ):
         with pytest.raises(OwnerDeclinedError, match="how many rows"):
             Demands().check(each)
+
+
+def test_buffers_that_clipping_would_not_cover_are_declined_before_the_download(tmp_path, awkward_bundle):
+    cache, manifest, (x, y) = Cache(tmp_path / "cache"), awkward_bundle.manifest, blobs(40, 0)
+    shutil.copy(awkward_bundle.folder / "manifest.json", cache.path(awkward_bundle.manifest_blob))
+    np.savez(tmp_path / "a.npz", x=x, y=y)
+    shared = work(NOISY, manifest=awkward_bundle.manifest_blob)
+    buffers = tuple(range(len(manifest.parameters), len(manifest.weights)))
+    with closing(Worker("a", tmp_path / "a.npz", cache, tmp_path, RuntimeSelection(1, "onnx", "cpu"), 8, {})) as worker:
+        for each in shared, replace(shared, personal=Personalisation(buffers[1:])):
+            with pytest.raises(OwnerDeclinedError, match="cannot cover buffers"):
+                worker.screen(each)
+        worker.screen(replace(shared, personal=Personalisation(buffers)))
+        worker.screen(replace(shared, privacy=masked()))
 
 
 def take(folder, max_epsilon, assignment):

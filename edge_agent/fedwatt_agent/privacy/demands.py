@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from fedwatt_agent.training.loop import TrainingError
+from fedwatt_wire.local_tensors import Split
+from fedwatt_wire.manifest import Manifest
 from fedwatt_wire.messages import DECLINED, Assign
 from fedwatt_wire.privacy import keeper_key
 
@@ -24,6 +26,17 @@ def can_mask() -> bool:
         return int(metadata.version("cryptography").partition(".")[0]) >= FIRST_RELEASE_WITH_HPKE
     except metadata.PackageNotFoundError:
         return False
+
+
+def check_buffers(assign: Assign, manifest: Manifest) -> None:
+    """Raise `OwnerDeclinedError` if an update under differential privacy would hold buffers, which are not clipped.
+
+    The coordinator refuses such a task too, but the device's account must not rest on that.
+    """
+    if not (assign.privacy and assign.privacy.mechanism):
+        return
+    if Split(manifest, assign.personal.local if assign.personal else ()).shared.buffers:
+        raise OwnerDeclinedError("differential privacy cannot cover buffers that training changes")
 
 
 @dataclass(frozen=True)

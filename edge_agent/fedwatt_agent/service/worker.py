@@ -16,6 +16,7 @@ from fedwatt_agent.data.text.batches import bundled_tokenizer, check_first_text
 from fedwatt_agent.data.text.token_store import TokenStore
 from fedwatt_agent.device.final_model import ModelStore
 from fedwatt_agent.device.memory import MemoryLimits
+from fedwatt_agent.privacy.demands import check_buffers
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
 from fedwatt_agent.service.job import Job
@@ -80,7 +81,7 @@ class Worker:
         return job
 
     def screen(self, assign: Assign) -> None:
-        """Raise if the session is sure to fail on this data, to use fewer rows than --min-rows, or to lack memory.
+        """Raise if the session is sure to fail on this data, to break --min-rows or its terms, or to lack memory.
 
         The agent calls this before it downloads the model, which spares a download that would be wasted.
         """
@@ -95,6 +96,7 @@ class Worker:
             manifest = self.cache.manifest(assign)
             row_floor.check_steps(assign.recipe, manifest.min_batch, self.min_rows)
             check_first_text(self.source, manifest)
+            check_buffers(assign, manifest)
         self.trainers.screen(assign, self.cache.manifest(assign))
 
     def _check_source(self, source: Source) -> None:
