@@ -1,6 +1,8 @@
 """The page's address, over TLS and in front of a real Mosquitto: its files, its API and its limits."""
 
+import asyncio
 import gzip
+import http.client
 import json
 import logging
 import re
@@ -12,7 +14,7 @@ from contextlib import closing
 
 import pytest
 
-from fedwatt_coordinator.gateway import api, listener, vendor
+from fedwatt_coordinator.gateway import api, listener, service, vendor
 from fedwatt_coordinator.gateway.assets import web_folder
 from fedwatt_coordinator.gateway.certificate import trial_certificate
 from tests.support.gateway import OPERATOR, Visitor, WebClient, code_of, web_fleet
@@ -148,6 +150,31 @@ def test_connections_that_stall_are_closed_and_hold_nobody_up(web, monkeypatch):
     with connect(web) as head, socket.create_connection(("127.0.0.1", web.port), 30) as silent:
         head.sendall(b"GET / HTTP/1.1\r\n")
         assert silent.recv(1) == head.recv(1) == b""
+
+
+def test_a_response_is_not_over_while_much_of_it_is_still_to_be_sent(tmp_path, monkeypatch):
+    """Its connection would be closed as idle, and a slow phone would lose the rest. Here the phone pauses."""
+    monkeypatch.setattr(service, "KEEP_ALIVE_S", 0.1)
+    monkeypatch.setattr(asyncio.constants, "SSL_SHUTDOWN_TIMEOUT", 0.1, raising=False)  # Python 3.10 has none
+    (sample := tmp_path / "sample.npz").write_bytes(bytes(480_000))
+    with web_fleet(tmp_path, samples={"a": sample}) as web, socket.socket() as phone:
+        identity = web.join(web.link("a"))
+        accept = listener.Listener.accept
+
+        def accept_with_the_buffer_of_a_slow_link(self):
+            connection, peer = accept(self)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**14)
+            return connection, peer
+
+        monkeypatch.setattr(listener.Listener, "accept", accept_with_the_buffer_of_a_slow_link)
+        phone.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**14)
+        phone.connect(("127.0.0.1", web.port))
+        with closing(http.client.HTTPConnection("127.0.0.1")) as client:
+            client.sock = web.tls.wrap_socket(phone, server_hostname="127.0.0.1")
+            client.request("POST", "/api/sample", json.dumps({key: identity[key] for key in ("user", "password")}))
+            response = client.getresponse()
+            time.sleep(1)
+            assert response.read() == sample.read_bytes()
 
 
 def test_a_renewed_certificate_is_taken_up_and_a_damaged_one_is_not(tmp_path, caplog):

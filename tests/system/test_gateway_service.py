@@ -15,6 +15,9 @@ from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.supervisor import find_mosquitto
 from fedwatt_coordinator.gateway import vendor
 from fedwatt_coordinator.gateway.service import Gateway
+from fedwatt_coordinator.gateway.state import await_gateway
+from fedwatt_wire import FedwattError
+from fedwatt_wire.files import lock_folder
 from tests.support.brokers import free_port
 from tests.support.fleet import Fleet, Process, assert_one_message, command
 from tests.support.gateway import Visitor, WebClient, code_of, page_files
@@ -92,6 +95,18 @@ def test_a_coordinator_serves_the_page_with_its_task_and_hands_it_over(server):
         coordinator.ends(130)
         until(lambda: client.is_out and is_up(visitor))
         assert visitor.post("preview", user=identity["user"], password=identity["password"])["task"] is None
+
+
+def test_a_gateway_that_cannot_serve_leaves_the_page_to_one_that_can(server, caplog):
+    """Under systemd, only the broker's unit may open port 443. A broker that cannot be used stands in for that."""
+    visitor = Visitor(server.operate("init", "--page-port", free_port())["page"]["url"])
+    folder = FleetFolder(server.folder / "fleet")
+    with Gateway(folder, "wss://127.0.0.1").running():
+        until(lambda: "cannot pass browsers on" in caplog.text)
+        with pytest.raises(FedwattError, match="cannot pass browsers on"), lock_folder(folder.path, "taken"):
+            await_gateway(folder)
+        with Gateway(folder).running():
+            until(lambda: is_up(visitor))
 
 
 def test_the_guides_caddyfile_serves_the_page_and_its_websocket(server, monkeypatch):

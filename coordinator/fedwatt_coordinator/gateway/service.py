@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from fedwatt_common.logs import event
 from fedwatt_coordinator.fleet.folder import FleetFolder
@@ -37,7 +38,8 @@ POLL_S = 0.1  # how soon a running gateway notices a revocation, other settings 
 STANDBY_S = 0.5  # how soon one that is not running notices a new page, a free port, or that the other has gone
 PING_EVERY_S = 25.0  # proxies close WebSockets that are quiet for a minute
 # A proxy keeps idle connections for up to two minutes, and a request fails if we close one just as it is used again.
-KEEP_ALIVE_S, PROXY_KEEP_ALIVE_S = 5, 130
+KEEP_ALIVE_S, PROXY_KEEP_ALIVE_S = 20, 130
+MAX_UNSENT_BYTES = 2**14
 
 
 class Gateway:
@@ -95,7 +97,10 @@ class Gateway:
             return None
 
     def _take_over(self) -> None:
-        """Hold the gateway's lock, and serve each setting of the page in turn."""
+        """Hold the gateway's lock, and serve each setting of the page in turn.
+
+        A fault ends that, as the fleet's other gateway may not have it: only one of them may be allowed port 443.
+        """
         self._folder.gateway_folder.mkdir(mode=0o700, exist_ok=True)
         if os.geteuid() == 0:
             owner = self._folder.path.stat()
@@ -111,7 +116,8 @@ class Gateway:
                     asyncio.run(self._serve(page))
                 except (FedwattError, OSError) as error:
                     self._report(error, page)
-                    self._stopping.wait(STANDBY_S)
+                    self._stopping.wait(STANDBY_S)  # with the lock, so that a waiting command reads the message
+                    return
 
     def _report(self, error: Exception, page: Page | None = None) -> None:
         if page:
@@ -183,12 +189,24 @@ class Gateway:
         return Broker(broker.scheme, broker.host, broker.port, tls=broker.tls)  # without the coordinator's password
 
 
+class _Http(H11Protocol):
+    """Counts a response as sent only once little of it is left in this process.
+
+    By default asyncio holds up to 512 KiB for TLS, and drops what is left 30 s after the connection is closed as idle.
+    A slow phone would lose the end of every large file.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
+
+
 def _configuration(site: Site, tls: ServerTls | None) -> uvicorn.Config:
     return uvicorn.Config(
         site,
         interface="asgi3",
         lifespan="off",
-        http="h11",
+        http=_Http,
         ws="websockets-sansio",
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,  # weights do not compress
