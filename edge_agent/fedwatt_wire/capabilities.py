@@ -20,10 +20,11 @@ A key that is added to `LocalConfig` needs no change here. Its default must mean
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import get_args
 
 from fedwatt_wire.manifest import BUNDLE_FEATURES, Manifest
-from fedwatt_wire.messages import Compression, Encoding, LocalConfig, Personalisation
+from fedwatt_wire.messages import Compression, Device, Encoding, Hello, LocalConfig, Personalisation
 from fedwatt_wire.statistics import Statistic
 
 # The capabilities assumed for a device that lists none, such as an agent of release 0.1.0. Never add to this set: those
@@ -34,7 +35,8 @@ PROTOCOL_1 = frozenset(
     | {"runtime.onnx", "runtime.executorch", "bundle.table", "planning"}
 )
 _COORDINATOR_KEYS = ("lr_schedule", "warmup_versions")  # of `LocalConfig`; a device gets only the resulting rate
-FINAL_MODEL, PRIVACY, MASKING, PLANNING = "final_model", "privacy.terms", "privacy.masking", "planning"
+FINAL_MODEL, PRIVACY, MASKING = "final_model", "privacy.terms", "privacy.masking"
+TABLE, PLANNING = "bundle.table", "planning"
 
 
 def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, ...]:
@@ -46,6 +48,16 @@ def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, 
     names += [f"score.{statistic}" for statistic in get_args(Statistic)]
     names += [f"runtime.{runtime}" for runtime in runtimes]
     return (*names, FINAL_MODEL, *(f"transform.{name}" for name in transforms))
+
+
+def with_implied(hello: Hello) -> Hello:
+    """Return a check-in with the capabilities added that its device has without listing them.
+
+    Tables and planning had no names while every client had to do both, and to state its watts.
+    """
+    if hello.capabilities is None or not isinstance(hello.device, Device):
+        return hello
+    return replace(hello, capabilities=(*hello.capabilities, TABLE, PLANNING))
 
 
 def missing_for_privacy(stated: tuple[str, ...] | None, *, is_masked: bool) -> list[str]:

@@ -1,7 +1,9 @@
 """A client that states no watts and only some capabilities, as a browser does, under a real coordinator."""
 
 import json
+import sqlite3
 import time
+from contextlib import closing
 
 import pytest
 
@@ -51,10 +53,28 @@ def test_its_model_is_looked_up_and_its_screen_counts_once(fleet):
     assert json.loads(again.stdout)["energy_j"] == pytest.approx(report["energy_j"])
 
 
-def test_it_gets_no_work_under_a_green_schedule(fleet):
+def test_resuming_a_run_gives_it_no_new_allowance_of_screen_time(fleet):
+    def lie_until(max_versions):
+        fleet.task(server={"concurrency": 1, "aggregation_goal": 1}, stop={"max_versions": max_versions})
+        coordinator = fleet.serve()
+        coordinator.says("version")
+        with closing(fleet.puppet("liar", device={"threads": 1})) as liar:
+            take_session(liar, screen_s=1e9)
+            coordinator.ends()
+
+    lie_until(1)
+    with closing(sqlite3.connect(fleet.folder / fleet.run / "run.db")) as db:
+        db.executescript("UPDATE run SET elapsed_s = 1000; UPDATE sessions SET screen_s = 1000")
+    lie_until(2)
+    assert 1000 < fleet.report()["screens"]["lit_s"] < 2000
+
+
+def test_a_green_schedule_leaves_it_out_but_not_an_agent_from_before_that_capability(fleet):
     (fleet.folder / "grid.csv").write_text("time,g_per_kwh\n2020-01-01T00:00Z,100\n2020-01-01T01:00Z,200\n")
     fleet.task(schedule={}, carbon={"intensity": "grid.csv"})
     fleet.serve().says("version 0")
     fleet.puppet("page", device={"threads": 1}, capabilities=BROWSER_CAPABILITIES)
     until(lambda: fleet.rows("SELECT state FROM devices") == [{"state": "lacks planning"}])
-    assert not fleet.sessions("page")
+    fleet.puppet("agent", capabilities=BROWSER_CAPABILITIES)
+    [agent] = until(lambda: fleet.rows("SELECT state FROM devices WHERE device = 'agent'"))
+    assert "lacks" not in agent["state"] and not fleet.sessions("page")

@@ -37,7 +37,7 @@ from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.store.heartbeat import Phase
 from fedwatt_coordinator.task.personal import for_training
-from fedwatt_wire import messages
+from fedwatt_wire import capabilities, messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.frozen import Location, locations
 from fedwatt_wire.inbox import Connected
@@ -351,7 +351,7 @@ class Driver:
             case _ if not messages.NAME.holds(device):
                 pass  # the sender is not a valid device name
             case messages.Hello() as hello if self._may_use_name(device, hello):
-                self._on_hello(device, hello, session)
+                self._on_hello(device, capabilities.with_implied(hello), session)
             case messages.Bye():
                 self._leave(device)
             case messages.Want() as want if session:

@@ -27,7 +27,7 @@ class Intake:
     def __init__(self, run: ServedRun, sessions: Sessions, now_s: Callable[[], float]) -> None:
         self._run, self._sessions, self._now_s = run, sessions, now_s
         self._last_completed: dict[str, Usage] = {}  # from the record of each device's last completed session
-        self._screen_s: dict[str, float] = {}  # the total that is believed of each device that reports a lit screen
+        self._screen_s = run.db.screen_totals_s()  # as far as they are believed
 
     def impute(self, session: Session) -> None:
         """Estimate the session's cost from what the coordinator has seen, until its usage record comes."""
@@ -105,5 +105,5 @@ class Intake:
         if not usage.screen_s:
             return usage
         before_s = self._screen_s.get(device, 0.0)
-        self._screen_s[device] = min(before_s + usage.screen_s, self._now_s())
+        self._screen_s[device] = min(before_s + usage.screen_s, max(before_s, self._now_s()))
         return replace(usage, screen_s=self._screen_s[device] - before_s)

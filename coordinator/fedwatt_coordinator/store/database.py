@@ -420,6 +420,11 @@ class Database:
             row["device"] for row in self._db.execute(f"SELECT DISTINCT device FROM sessions WHERE NOT {IS_KEEPER}")
         }
 
+    def screen_totals_s(self) -> dict[str, float]:
+        """Return for how long each device has kept its screen lit, by its own logs, if it has at all."""
+        query = "SELECT device, total(screen_s) FROM sessions WHERE screen_s AND NOT imputed GROUP BY device"
+        return dict(self._db.execute(query).fetchall())
+
     def devices_with_bundle(self) -> set[str]:
         """Return the names of the devices that have got through a session's download."""
         query = "SELECT DISTINCT device FROM sessions WHERE compute_s > 0 OR outcome IN ('accepted', 'delivered')"
