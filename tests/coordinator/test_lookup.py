@@ -5,6 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from fedwatt.connection import coordinating
+from fedwatt_agent.cli.access import Access
+from fedwatt_coordinator.fleet.folder import FleetFolder
+from fedwatt_coordinator.fleet.serving import SERVING_FILE, describing, read_serving
 from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.summary import summary_of
@@ -14,7 +18,8 @@ from fedwatt_power import default_profile, find_phone
 from fedwatt_power.devices.machines import PC
 from fedwatt_wire.envelope import decode
 from fedwatt_wire.messages import Compression
-from fedwatt_wire.schema import SchemaError
+from fedwatt_wire.schema import SchemaError, to_json
+from tests.support.brokers import free_port
 
 
 def stated(**device):
@@ -31,7 +36,10 @@ def test_watts_follow_from_the_model(model, hardware):
 
 @pytest.mark.parametrize(
     ("time_zone", "country"),
-    [("Europe/Oslo", "NO"), ("Europe/Kiev", "UA"), ("Asia/Saigon", "VN"), ("UTC", None), ("../zone.tab", None)],
+    [
+        *[("Europe/Oslo", "NO"), ("Europe/Kiev", "UA"), ("Asia/Saigon", "VN"), ("Africa/Asmera", "ER")],
+        *[("Pacific/Truk", "FM"), ("UTC", None), ("../zone.tab", None)],
+    ],
 )
 def test_the_country_follows_from_the_time_zone_unless_it_is_stated(time_zone, country):
     assert stated(time_zone=time_zone).country == country
@@ -58,3 +66,19 @@ def test_the_summary_says_what_is_sent_and_what_a_browser_lacks(tmp_path, mlp_bu
     assert set(noised.sends) < set(plain.sends)
     masked = summary("masked", privacy=Privacy(masking=True, keepers=(f"north:{'ab' * 32}",)))
     assert masked.lacks == ("privacy.masking",)
+
+
+def test_the_summary_of_a_coordinator_that_was_killed_is_not_shown_under_the_next(tmp_path, mlp_bundle):
+    folder = FleetFolder(tmp_path / "fleet")
+    folder.init("default", ["localhost"], 8883, None)
+    with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
+        (folder.path / SERVING_FILE).write_text(to_json(summary_of(run, run.id)))
+    with coordinating(Access(f"mqtts://127.0.0.1:{free_port()}", None, None, None, None, 60, False), folder.path):
+        assert read_serving(folder.path) is None
+
+
+def test_a_summary_that_cannot_be_written_does_not_stop_the_run(tmp_path, mlp_bundle, caplog):
+    with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
+        (tmp_path / SERVING_FILE).mkdir()
+        with describing(tmp_path / SERVING_FILE, summary_of(run, run.id)):
+            assert "cannot describe this task" in caplog.text

@@ -3,12 +3,17 @@
 The coordinator writes it, and the gateway, which may be in another process, reads it.
 """
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedwatt_wire.files import is_locked
+from fedwatt_wire.files import is_locked, write_atomically
 from fedwatt_wire.manifest import Column, Labels
-from fedwatt_wire.schema import SchemaError, from_json
+from fedwatt_wire.schema import SchemaError, from_json, to_json
+
+log = logging.getLogger(__name__)
 
 SERVING_FILE = "serving.json"
 
@@ -38,6 +43,24 @@ class TaskSummary:
     sends: tuple[str, ...]
     privacy: str | None
     lacks: tuple[str, ...]
+
+
+@contextmanager
+def describing(path: Path, summary: TaskSummary) -> Iterator[None]:
+    """Keep a summary in its file for the length of a `with` block. A run goes on even if that cannot be written."""
+    try:
+        write_atomically(path, to_json(summary).encode(), 0o644)
+    except OSError as error:
+        log.warning("the page for browsers cannot describe this task: %s", error)
+    try:
+        yield
+    finally:
+        remove_summary(path)
+
+
+def remove_summary(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def read_serving(fleet_folder: Path) -> TaskSummary | None:

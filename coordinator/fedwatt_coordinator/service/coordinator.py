@@ -14,9 +14,9 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -26,6 +26,7 @@ from fedwatt_common.launch import SLOW_THREAD
 from fedwatt_common.user_code import errors_explained_in
 from fedwatt_coordinator.algorithms import Context
 from fedwatt_coordinator.engine import Engine, events
+from fedwatt_coordinator.fleet.serving import describing
 from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.driver import Driver
@@ -38,9 +39,7 @@ from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import MAX_RECONNECT_S, BrokerUnreachableError
-from fedwatt_wire.files import write_atomically
 from fedwatt_wire.link import Link
-from fedwatt_wire.schema import to_json
 from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -131,16 +130,8 @@ class Coordinator:
             raise self._claim.lost
         return driver.stop_reason
 
-    @contextmanager
-    def _describing(self, run: ServedRun) -> Iterator[None]:
-        """Keep the run's summary in its file for the length of a `with` block."""
-        if self._summary_path:
-            write_atomically(self._summary_path, to_json(summary_of(run, run.id)).encode(), 0o644)
-        try:
-            yield
-        finally:
-            if self._summary_path:
-                self._summary_path.unlink(missing_ok=True)
+    def _describing(self, run: ServedRun) -> AbstractContextManager[None]:
+        return describing(self._summary_path, summary_of(run, run.id)) if self._summary_path else nullcontext()
 
     def _connect(self, run: ServedRun, driver: Driver, announce: Callable[[], None]) -> None:
         """Connect to the broker, or return without a connection if the coordinator is stopped.

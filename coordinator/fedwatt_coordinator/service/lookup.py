@@ -10,6 +10,8 @@ from fedwatt_power.devices.standby import as_standby
 from fedwatt_wire.messages import Device, UnpricedDevice
 
 UNKNOWN_MODEL = "unknown phone"
+# Former names that Chrome still reports, and that the database links to a zone with the same clock in another country.
+_LINKED_ABROAD = {"Africa/Asmera": "ER", "America/Coral_Harbour": "CA", "Pacific/Ponape": "FM", "Pacific/Truk": "FM"}
 
 
 def priced(device: Device | UnpricedDevice) -> Device:
@@ -36,4 +38,4 @@ def _countries_by_time_zone() -> dict[str, str]:
     countries = {zone: country for country, _, zone, *_ in rows("zone.tab")}
     links = (row[1:] for row in rows("tzdata.zi") if row[0] == "L")
     # A name with a row of its own comes first, as Europe/Oslo is also a link to Europe/Berlin.
-    return {name: countries[target] for target, name in links if target in countries} | countries
+    return {name: countries[target] for target, name in links if target in countries} | countries | _LINKED_ABROAD
