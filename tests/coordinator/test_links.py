@@ -178,6 +178,7 @@ def test_status_and_revoke_know_links_invitations_and_browsers(fedwatt):
         ("init --page-url https://example.org:x", "bad scheme, host or port"),
         ("init --page-url https://[", "bad scheme, host or port"),
         ("init --page-port 8883", "the broker has port 8883"),
+        ("init --page-port 0 --operator Lab", "turns the page off"),
         ("init --page-key key.pem", "add --page-cert"),
         ("init --page-cert cert.pem", "add --page-url"),
         ("init --page-url example.org --page-cert cert.pem", "No such file"),
@@ -207,6 +208,11 @@ def test_init_changes_only_the_pages_options_that_are_given(fedwatt, tmp_path):
 @pytest.mark.parametrize("url", ["https://example.org/", "http://example.org/", "http://localhost:1/"])
 def test_plain_http_is_only_ever_on_loopback(url):
     assert Page(url, host="0.0.0.0").address[0] == "127.0.0.1"
+
+
+def test_an_address_without_a_scheme_is_https_unless_it_is_this_machines():
+    assert checked_url("example.org:9000") == "https://example.org:9000/"
+    assert checked_url("LocalHost:9000") == "http://localhost:9000/"
 
 
 @given(st.text("htps:/[]@#?.%ab1 é\n", max_size=20))

@@ -62,10 +62,10 @@ def _changed_page(
     """Return the page's settings with the options that were given, once they are known to work together."""
     from fedwatt_coordinator.fleet.page import Page, checked_operator, checked_url
 
+    if (url, operator, cert, key) == (None,) * 4 and not port:
+        return old if port is None else None
     if port == 0:
-        return None
-    if (url, port, operator, cert, key) == (None,) * 5:
-        return old
+        raise click.UsageError("--page-port 0 turns the page off and forgets its settings, so give none with it")
     page = old or Page()
     if url is not None:
         page = replace(page, url=checked_url(url))

@@ -62,8 +62,11 @@ def print_links(
     else:
         for name, link in links.items():
             click.echo(f"{qr_code(link)}\n{name}: {link}")
-        who = f"the first {devices:,} browsers that join by it" if devices else "the first browser that joins by it"
-        click.echo(f"Each link admits {who}, until {date_of(expires_unix_s)}, so pass it on with care.", err=True)
+        who = "browser that joins" if devices in (None, 1) else f"{devices:,} browsers that join"
+        click.echo(
+            f"Each link admits the first {who} by it, until {date_of(expires_unix_s)}, so pass it on with care.",
+            err=True,
+        )
         if not is_running and not is_served:
             click.echo("It opens while `fedwatt serve` or `fedwatt broker` runs.", err=True)
     if (page := folder.register().page) and page.is_local:

@@ -36,7 +36,10 @@ def checked_url(typed: str) -> str:
     """Normalise the page's address as it was typed, and refuse one at which a browser could not train."""
     text = typed.strip()
     try:
-        parts = urlsplit(text if "://" in text else f"https://{text}")
+        if "://" not in text:
+            is_local = is_loopback(urlsplit(f"//{text}").hostname or "")
+            text = f"http://{text}" if is_local else f"https://{text}"
+        parts = urlsplit(text)
         host, port = (parts.hostname or "").removesuffix(".").encode("idna").decode(), parts.port
     except ValueError:
         host = ""
