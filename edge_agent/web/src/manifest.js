@@ -197,12 +197,14 @@ export function bytesOf({ dtype, shape }) {
   return sizeOf(shape) * TYPED_ARRAYS[dtype].BYTES_PER_ELEMENT;
 }
 
-/** Return the tensors that training changes, in the order in which they travel. @param {Manifest} manifest */
+/** Return the tensors that training changes, in the order in which they travel.
+ * @template T @param {{parameters: readonly T[], buffers: readonly T[]}} manifest */
 export function weightsOf(manifest) {
   return [...manifest.parameters, ...manifest.buffers];
 }
 
-/** Return the arrays of a batch, in order: the inputs, then the target. @param {Manifest} manifest */
+/** Return the arrays of a batch, in order: the inputs, then the target.
+ * @param {Pick<Manifest, "inputs" | "target">} manifest */
 export function columnsOf(manifest) {
   return [...manifest.inputs, manifest.target];
 }

@@ -1,5 +1,6 @@
 /** The worker behind an `Engine`. It takes one job at a time, and answers with progress and a result or a failure. */
 
+import { letEventsRun } from "./event_loop.js";
 import { asSessionError } from "./training/errors.js";
 import { Workspace } from "./training/workspace.js";
 
@@ -10,7 +11,6 @@ const REPORT_EVERY_MS = 200;
 const CANCELLED = new Error("cancelled");
 
 const workspace = new Workspace();
-const turns = new MessageChannel();
 let isCancelled = false;
 let listenedMs = 0;
 let reportedMs = 0;
@@ -30,11 +30,7 @@ function report() {
 async function checkpoint() {
   if (performance.now() - reportedMs >= REPORT_EVERY_MS) report();
   if (performance.now() - listenedMs >= LISTEN_EVERY_MS) {
-    // Steps never leave the event loop by themselves. A timer would do, but browsers delay those.
-    await new Promise((resolve) => {
-      turns.port1.onmessage = resolve;
-      turns.port2.postMessage(null);
-    });
+    await letEventsRun(); // steps never do that by themselves
     listenedMs = performance.now();
   }
   if (isCancelled) throw CANCELLED;

@@ -2,8 +2,8 @@ import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
 import fc from "fast-check";
+import { fromFloat16, toFloat16 } from "../src/float16.js";
 import { decode, encode, encodedBytes, encodeWithFeedback } from "../src/training/compression.js";
-import { fromFloat16, toFloat16 } from "../src/training/float16.js";
 import { clip } from "../src/training/privacy.js";
 import { normOf, pack } from "../src/training/tensors.js";
 

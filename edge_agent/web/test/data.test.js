@@ -52,8 +52,8 @@ test("the floor counts each labelled row once, however often it is taken", () =>
   const batches = fc.array(fc.array(fc.nat(9), { minLength: 1, maxLength: 4 }));
   return fc.assert(
     fc.asyncProperty(labels, batches, fc.integer({ min: 1, max: 6 }), async (labels, batches, minRows) => {
-      const counted = new data.CountedRows(await load(labels), MANIFEST, minRows);
-      for (const rows of batches) counted.take(rows);
+      const [whole, counted] = [await load(labels), new data.CountedRows(MANIFEST, minRows)];
+      for (const rows of batches) counted.count(rows, whole.targets(rows));
       assert.equal(counted.meetsFloor, new Set(batches.flat().filter((row) => labels[row] >= 0)).size >= minRows);
     }),
     SEEDED,

@@ -1,7 +1,7 @@
 /** Checks the arrays of an `.npz` file or from an app's memory against a model, and serves them in batches. */
 
 import { sizeOf, zeros } from "../arrays.js";
-import { maxLength, shapeAt } from "../manifest.js";
+import { columnsOf, maxLength, shapeAt } from "../manifest.js";
 import { hashInBlocks, hashOf } from "./bytes.js";
 import { matchColumns, readColumns } from "./columns.js";
 import { misfit } from "./errors.js";
@@ -29,7 +29,7 @@ function gather(values, column, width, rows) {
  * @returns {Promise<Rows>}
  */
 export async function arrayRows(arrays, manifest) {
-  const columns = [...manifest.inputs, manifest.target];
+  const columns = columnsOf(manifest);
   const { found, rows: size, width } = matchColumns(arrays, columns);
   const stored = await readColumns(found, columns, manifest.labels);
   const limit = maxLength(manifest);

@@ -1,9 +1,10 @@
 /** Reads and hashes the bytes of a device's data, and limits the memory that they take. */
 
+import { refOf } from "../protocol/blobs.js";
 import { DataError } from "./errors.js";
 
 /** The most memory that a dataset may take. A page cannot keep it on disk, and phones end tabs that take much more. */
-export const MAX_DATA_BYTES = 512 * 2 ** 20;
+const MAX_DATA_BYTES = 512 * 2 ** 20;
 export const BLOCK_BYTES = 2 ** 22;
 
 /** Throw `DataError` if data of this size may not be loaded. @param {number} sizeBytes @param {string} fix */
@@ -31,8 +32,7 @@ export function textOf(bytes) {
 /** Return the SHA-256 of some bytes or a text, in hexadecimal. @param {Uint8Array<ArrayBuffer> | string} content */
 export async function hashOf(content) {
   const bytes = typeof content === "string" ? new TextEncoder().encode(content) : content;
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
+  return (await refOf(bytes)).sha256;
 }
 
 /** Return a hash of content of any size. It goes block by block, as Web Crypto copies all that it is given.

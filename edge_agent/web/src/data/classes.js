@@ -21,7 +21,7 @@ const TRUTH = ["false", "true"];
 
 /** Return a key that is equal for spellings of one label, such as " Spam" and "spam", or 3, "03" and "3.0".
  * @param {unknown} label */
-export function labelKey(label) {
+function labelKey(label) {
   // JavaScript has no case folding. Going through upper case makes "ß" and "ss" equal, and only "ς" is left over.
   const folded = String(label).normalize("NFKC").toLowerCase().toUpperCase().toLowerCase().replaceAll("ς", "σ");
   const spaced = folded.normalize("NFC").trim().split(/\s+/).join(" ");

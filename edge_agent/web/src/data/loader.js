@@ -23,10 +23,9 @@ export class DataLoader {
 
   /**
    * Return the examples as rows. Throw `DataError` unless every value suits the model.
-   * An app's arrays are not copied, so they must stay unchanged while the rows are in use.
    * @param {Examples} examples @param {Manifest} manifest @param {Checkpoint} checkpoint @returns {Promise<Dataset>}
    */
-  async load(examples, manifest, checkpoint = () => {}) {
+  async load(examples, manifest, checkpoint = async () => {}) {
     const data = await this.#read(examples, manifest, checkpoint).catch((error) => {
       this.#arrays = null;
       throw error;
@@ -35,12 +34,6 @@ export class DataLoader {
       throw misfit(`it has ${data.size} examples, and the model needs ${manifest.min_batch} or more`, "Add more");
     }
     return data;
-  }
-
-  /** Free all that is kept. */
-  clear() {
-    this.#arrays = null;
-    this.#photos = new PhotoStore();
   }
 
   /** @param {Examples} examples @param {Manifest} manifest @param {Checkpoint} checkpoint @returns {Promise<Dataset>} */
@@ -53,7 +46,9 @@ export class DataLoader {
     const { arrays, stamp } = await openArrays(examples);
     const fingerprint = await hashOf(demandsOf(manifest) + (await stamp()));
     if (this.#arrays?.fingerprint === fingerprint) return this.#arrays;
-    this.clear(); // first, so that two datasets are never in memory together
+    // Free the old data first, so that two datasets are never in memory together.
+    this.#arrays = null;
+    this.#photos = new PhotoStore();
     this.#arrays = { ...(await arrayRows(arrays, manifest)), fingerprint, skipped: [] };
     return this.#arrays;
   }

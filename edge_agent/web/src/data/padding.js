@@ -7,7 +7,7 @@
  */
 
 import { sizeOf, zeros } from "../arrays.js";
-import { maxLength } from "../manifest.js";
+import { columnsOf, maxLength } from "../manifest.js";
 import { copyInto, fill, range, rowOf } from "./numbers.js";
 
 /** @import { NdArray } from "../arrays.js" */
@@ -25,7 +25,7 @@ export function isSequence(column) {
 /** Return where each row of a batch of sequences starts, and its length. The batch may lack the target.
  * @param {Layout} manifest @param {NdArray[]} batch */
 export function spans(manifest, batch) {
-  const columns = [...manifest.inputs, manifest.target];
+  const columns = columnsOf(manifest);
   const sequences = batch.map((array, at) => ({ array, ...columns[at] })).filter(isSequence);
   const masks = sequences.filter((sequence) => sequence.is_mask);
   return range(0, batch[0].shape[0]).map((row) => {

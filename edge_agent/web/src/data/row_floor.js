@@ -19,30 +19,21 @@ import { range, rowOf } from "./numbers.js";
 export const DEFAULT_MIN_ROWS = 8;
 const ROWS_AT_ONCE = 32;
 
-/** Hands out batches of `data`, and notes whether they have held `minRows` distinct rows with a label. */
+/** Notes whether batches have held `minRows` distinct rows with a label. */
 export class CountedRows {
-  #data;
   #manifest;
+  #minRows;
   /** @type {Set<number>} */
   #taken = new Set();
 
-  /** @param {Pick<Rows, "size" | "take">} data @param {Manifest} manifest @param {number} minRows */
-  constructor(data, manifest, minRows) {
-    this.#data = data;
+  /** @param {Manifest} manifest @param {number} minRows */
+  constructor(manifest, minRows) {
     this.#manifest = manifest;
-    this.size = data.size;
-    this.minRows = minRows;
+    this.#minRows = minRows;
   }
 
   get meetsFloor() {
-    return this.#taken.size >= this.minRows;
-  }
-
-  /** @param {ArrayLike<number>} rows */
-  take(rows) {
-    const batch = this.#data.take(rows);
-    this.count(rows, batch[this.#manifest.inputs.length]);
-    return batch;
+    return this.#taken.size >= this.#minRows;
   }
 
   /** Count those of `rows` that have a label among their `targets`.
@@ -67,7 +58,7 @@ export class CountedRows {
 /** Return whether at least `minRows` rows of `data` have a label. It reads only as far as it must.
  * @param {Rows} data @param {Manifest} manifest @param {number} minRows */
 export function hasRows(data, manifest, minRows) {
-  const counted = new CountedRows(data, manifest, minRows);
+  const counted = new CountedRows(manifest, minRows);
   for (let start = 0; start < data.size && !counted.meetsFloor; start += ROWS_AT_ONCE) {
     const rows = range(start, Math.min(start + ROWS_AT_ONCE, data.size));
     counted.count(rows, data.targets(rows));

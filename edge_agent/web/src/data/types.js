@@ -29,8 +29,8 @@
  */
 
 /**
- * Is awaited before each photo is read, and may throw to give up.
- * @typedef {(done: number, total: number) => void | Promise<void>} Checkpoint
+ * Is awaited between the pieces of a long job. It lets the worker hear messages, and throws if the job is cancelled.
+ * @typedef {() => Promise<void>} Checkpoint
  */
 
 /**

@@ -52,8 +52,3 @@ export function evenGroups(size, most) {
   const startOf = (/** @type {number} */ group) => group * Math.floor(size / count) + Math.min(group, size % count);
   return Array.from({ length: count }, (_, group) => ({ start: startOf(group), end: startOf(group + 1) }));
 }
-
-/** Return the numbers from `start` to below `end`. @param {number} start @param {number} end */
-export function range(start, end) {
-  return new Int32Array(end - start).map((_, at) => start + at);
-}

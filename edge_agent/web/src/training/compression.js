@@ -7,7 +7,7 @@
 
 import { sizeOf, zeros } from "../arrays.js";
 import { roundToEven } from "../data/numbers.js";
-import { fromFloat16, toFloat16 } from "./float16.js";
+import { fromFloat16, toFloat16 } from "../float16.js";
 import { byteView, floatsOf, subtract, sum, totalBytes, unpack } from "./tensors.js";
 
 /**

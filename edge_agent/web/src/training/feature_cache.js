@@ -4,7 +4,7 @@
  * When it is full it takes no more. Rows come in a new random order each time, so evicting some would gain nothing.
  */
 
-import { range } from "./batches.js";
+import { range } from "../data/numbers.js";
 
 /** @import {Dataset} from "../data/types.js" */
 

@@ -15,15 +15,14 @@ import { byteView, pack, rowsOf } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
- * @import {Rows} from "../data/types.js"
+ * @import {Checkpoint, Rows} from "../data/types.js"
  * @import {Prefix} from "../manifest.js"
  * @import {Recipe} from "../protocol/types.js"
  * @import {Bundle} from "./bundle.js"
  */
 
 /**
- * @typedef {(rows: Int32Array) => Promise<NdArray[]>} Take Returns a batch: the graphs' inputs, then the target.
- * @typedef {() => Promise<void>} Checkpoint Lets the worker hear messages, and throws if the job has been cancelled.
+ * @typedef {(rows: Int32Array | number[]) => Promise<NdArray[]>} Take Returns a batch: the graphs' inputs, then the target.
  * @typedef {{flips: ReturnType<typeof drawFlips>, windows: ReturnType<typeof drawWindows>}} Changes
  */
 
@@ -57,7 +56,7 @@ export class Feed {
     };
   }
 
-  /** @param {Rows} data @param {Int32Array} rows @param {Changes} changes */
+  /** @param {Rows} data @param {Int32Array | number[]} rows @param {Changes} changes */
   async #take(data, rows, changes) {
     const { manifest } = this.#bundle;
     const changed = () => augment(data.take(rows), manifest, changes.flips, changes.windows);
@@ -66,7 +65,7 @@ export class Feed {
     return [...features, isOwnTarget(manifest) ? changed()[manifest.inputs.length] : data.targets(rows)];
   }
 
-  /** @param {Prefix} prefix @param {Rows} data @param {Int32Array} rows @param {Changes} changes */
+  /** @param {Prefix} prefix @param {Rows} data @param {Int32Array | number[]} rows @param {Changes} changes */
   async #features(prefix, data, rows, { flips, windows }) {
     const { manifest, features: cache } = this.#bundle;
     const batch = prefix.features.map(({ dtype, shape }) => zeros(dtype, [rows.length, ...shape]));

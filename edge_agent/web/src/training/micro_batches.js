@@ -17,10 +17,10 @@ import { floatsOf, rowsOf } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
+ * @import {Checkpoint} from "../data/types.js"
  * @import {Manifest} from "../manifest.js"
  * @import {Recipe} from "../protocol/types.js"
  * @import {Graph, Trainer} from "../runtime/index.js"
- * @import {Checkpoint} from "./feed.js"
  * @import {NoiseValues} from "./noise.js"
  * @import {Stepper} from "./steppers.js"
  */

@@ -95,7 +95,7 @@ async function fineTune(session, data, recipe, scores) {
  *
  * @param {Score | null} after @param {Score | null} before
  */
-export function isClearlyWorse(after, before) {
+function isClearlyWorse(after, before) {
   if (!after || !before) return false;
   const mistakes = before.count - before.correct + (after.count - after.correct);
   if ((after.correct - before.correct) ** 2 > mistakes) return after.correct < before.correct;

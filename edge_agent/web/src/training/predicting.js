@@ -15,8 +15,8 @@ import { readContent } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
+ * @import {Checkpoint} from "../data/types.js"
  * @import {Bundle} from "./bundle.js"
- * @import {Checkpoint} from "./feed.js"
  * @import {PredictionRequest} from "./types.js"
  */
 

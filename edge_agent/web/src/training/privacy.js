@@ -30,16 +30,16 @@ export function checkTerms(assign, manifest) {
   if (!terms) return;
   const recipe = trainingRecipe(assign);
   if (assign.recipe.holdout || (terms.mechanism && recipe && !recipe.steps)) {
-    throw declined("holding rows out, or training by epochs, would show how many rows it has");
+    throw new SessionError(
+      "declined",
+      "declined: holding rows out, or training by epochs, would show how many rows it has",
+    );
   }
   if (!terms.mechanism || assign.final) return;
-  if (!terms.clip_norm) throw declined("differential privacy needs a privacy.clip_norm");
   if (new Split(manifest, assign.personal?.local ?? []).shared.buffers.length) {
-    throw declined("differential privacy cannot cover buffers that training changes, as they are not clipped");
+    throw new SessionError(
+      "declined",
+      "declined: differential privacy cannot cover buffers that training changes, as they are not clipped",
+    );
   }
-}
-
-/** @param {string} cause */
-function declined(cause) {
-  return new SessionError("declined", `declined: ${cause}`);
 }

@@ -6,9 +6,10 @@
  */
 
 import { isIgnored, rowLengths, subset } from "../data/index.js";
+import { range } from "../data/numbers.js";
 import { EVAL_GRAPH, lengthOf, maxLength } from "../manifest.js";
 import { named } from "../runtime/index.js";
-import { evenGroups, range } from "./batches.js";
+import { evenGroups } from "./batches.js";
 import { afterPrefix, fileToRun } from "./files.js";
 import { rowsAtOnce } from "./memory.js";
 import { drawNoise, wholeNoise } from "./noise.js";
@@ -19,17 +20,17 @@ import { sum } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
- * @import {Rows} from "../data/types.js"
+ * @import {Checkpoint, Rows} from "../data/types.js"
  * @import {Manifest, Scoring} from "../manifest.js"
  * @import {Assign, Score} from "../protocol/types.js"
  * @import {Bundle} from "./bundle.js"
- * @import {Checkpoint, Take} from "./feed.js"
+ * @import {Take} from "./feed.js"
  */
 
 /**
  * Yields the graph's `outputs` and the target for each array of row numbers.
  *
- * @typedef {(batches: Int32Array[], outputs: string[]) => AsyncGenerator<[Record<string, NdArray>, NdArray]>} Evaluate
+ * @typedef {(batches: number[][], outputs: string[]) => AsyncGenerator<[Record<string, NdArray>, NdArray]>} Evaluate
  */
 
 const MAX_PADDING = 0.25; // of a row, among rows that are sorted by length
@@ -84,18 +85,18 @@ async function groupsOf(data, maxRows) {
   if (data.size <= maxRows) return [rows];
   const keys = await data.keys(rows);
   rows.sort((first, second) => keys[first].localeCompare(keys[second], "en"));
-  return evenGroups(data.size, maxRows).map(({ start, end }) => rows.subarray(start, end));
+  return evenGroups(data.size, maxRows).map(({ start, end }) => rows.slice(start, end));
 }
 
 /**
  * Divide `rows` into batches within the budget. If `maySort`, sequences of like length share a batch, the longest first.
  *
- * @param {Manifest} manifest @param {Rows} data @param {Int32Array} rows @param {boolean} maySort @param {number} budgetBytes
+ * @param {Manifest} manifest @param {Rows} data @param {number[]} rows @param {boolean} maySort @param {number} budgetBytes
  */
 function planBatches(manifest, data, rows, maySort, budgetBytes) {
   if (maxLength(manifest) === null) {
     const groups = evenGroups(rows.length, rowsAtOnce(manifest, null, budgetBytes));
-    return groups.map(({ start, end }) => rows.subarray(start, end));
+    return groups.map(({ start, end }) => rows.slice(start, end));
   }
   const lengths = rowLengths(manifest, subset(data, rows));
   const order = [...rows.keys()];
@@ -114,10 +115,10 @@ function planBatches(manifest, data, rows, maySort, budgetBytes) {
       longest = lengths[at];
     }
   }
-  return batches.map((batch) => Int32Array.from(batch));
+  return batches;
 }
 
-/** Score the rows of `batches` as if they were one batch. @param {Bundle} bundle @param {Scoring} scoring @param {Evaluate} evaluate @param {Int32Array[]} batches @returns {Promise<Score>} */
+/** Score the rows of `batches` as if they were one batch. @param {Bundle} bundle @param {Scoring} scoring @param {Evaluate} evaluate @param {number[][]} batches @returns {Promise<Score>} */
 async function scoreFromParts(bundle, scoring, evaluate, batches) {
   const totals = scoring.parts.map((part) => new PartTotal(part));
   const names = totals.map((_, index) => `p${index}`);

@@ -18,11 +18,10 @@ import { graphStepper, optimizerStepper } from "./steppers.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
- * @import {Rows} from "../data/types.js"
+ * @import {Checkpoint, Rows} from "../data/types.js"
  * @import {Assign, Recipe} from "../protocol/types.js"
  * @import {Trainer} from "../runtime/index.js"
  * @import {Bundle} from "./bundle.js"
- * @import {Checkpoint} from "./feed.js"
  * @import {Work} from "./loop.js"
  * @import {Plan} from "./memory.js"
  * @import {ComputedUsage, Progress} from "./types.js"
@@ -126,11 +125,11 @@ export class Session {
     const whole = this.#bundle.manifest;
     const manifest = afterPrefix(whole);
     const { seed } = this.assign;
-    const counted = new CountedRows(data, whole, this.minRows);
+    const counted = new CountedRows(whole, this.minRows);
     const fed = this.#feed.forTraining(data, recipe, seed);
-    const take = async (/** @type {Int32Array} */ rows) => {
+    const take = async (/** @type {Int32Array | number[]} */ rows) => {
       const batch = await fed(rows);
-      if (!counted.meetsFloor) counted.count(rows, batch[manifest.inputs.length]);
+      counted.count(rows, batch[manifest.inputs.length]);
       return batch;
     };
     const plannedSteps = planned(data.size, recipe, manifest.min_batch).steps;

@@ -1,6 +1,7 @@
 /** Splits a model's weights into the local tensors, which stay on the device, and the shared ones, which make a delta. */
 
-import { tensorsOf, totalBytes, unpack } from "./tensors.js";
+import { weightsOf } from "../manifest.js";
+import { totalBytes, unpack } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
@@ -15,8 +16,8 @@ export class Split {
     this.#positions = new Set(positions);
     const parameters = this.sharedOf(whole.parameters);
     /** The layout of a delta, in which a local tensor has no place. @type {Layout} */
-    this.shared = { parameters, buffers: this.sharedOf(tensorsOf(whole)).slice(parameters.length) };
-    this.localTensors = this.localOf(tensorsOf(whole));
+    this.shared = { parameters, buffers: this.sharedOf(weightsOf(whole)).slice(parameters.length) };
+    this.localTensors = this.localOf(weightsOf(whole));
   }
 
   /** Given one item for each of the weights, return those of the local tensors. @template T @param {readonly T[]} items */

@@ -10,11 +10,6 @@ import { bytesOf, splitTensors } from "../manifest.js";
  * @typedef {{parameters: readonly TensorType[], buffers: readonly TensorType[]}} Layout That of weights or a delta.
  */
 
-/** Return the parameters, then the buffers. @param {Layout} layout */
-export function tensorsOf(layout) {
-  return [...layout.parameters, ...layout.buffers];
-}
-
 /** @param {readonly number[]} values */
 export function sum(values) {
   return values.reduce((total, value) => total + value, 0);
@@ -35,11 +30,6 @@ export function floatsOf(array) {
   return /** @type {Float32Array} */ (array.data);
 }
 
-/** @param {NdArray} array @returns {NdArray} */
-export function copyOf(array) {
-  return { ...array, data: array.data.slice() };
-}
-
 /** @param {Content} content */
 export async function readContent(content) {
   return content instanceof Uint8Array ? content : new Uint8Array(await content.arrayBuffer());
@@ -47,7 +37,7 @@ export async function readContent(content) {
 
 /** Return copies of the tensors that lie end to end in `bytes`. @param {readonly TensorType[]} tensors @param {Uint8Array} bytes @returns {NdArray[]} */
 export function unpack(tensors, bytes) {
-  return splitTensors(tensors, bytes).map(copyOf);
+  return splitTensors(tensors, bytes).map((array) => ({ ...array, data: array.data.slice() }));
 }
 
 /** Return the arrays' bytes end to end, as in a file of weights. @param {readonly NdArray[]} arrays */

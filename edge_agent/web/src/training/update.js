@@ -10,11 +10,12 @@
 
 import { zeros } from "../arrays.js";
 import { tooLittleWork } from "../data/index.js";
+import { weightsOf } from "../manifest.js";
 import { encode, encodeWithFeedback, keepsResidual } from "./compression.js";
 import { asSessionError, DivergedError, mayComeFromData, SessionError } from "./errors.js";
 import { hasDiverged } from "./loop.js";
 import { clip } from "./privacy.js";
-import { areBelow, pack, subtract, tensorsOf, totalBytes, unpack } from "./tensors.js";
+import { areBelow, pack, subtract, totalBytes, unpack } from "./tensors.js";
 
 /**
  * @import {NdArray} from "../arrays.js"
@@ -65,7 +66,7 @@ async function changesOrZeros(session, data) {
     if (!session.hasBegun || !mayComeFromData(error)) throw error;
     const { message } = asSessionError(error, true);
     session.notes.push(`The update is all zeros, as under differential privacy this cannot be reported: ${message}`);
-    return { changes: tensorsOf(session.split.shared).map(({ dtype, shape }) => zeros(dtype, shape)), local: null };
+    return { changes: weightsOf(session.split.shared).map(({ dtype, shape }) => zeros(dtype, shape)), local: null };
   }
 }
 
@@ -73,7 +74,7 @@ async function changesOrZeros(session, data) {
 function encoded({ assign, split, stored }, changes) {
   const { compression } = assign;
   if (!keepsResidual(compression)) return { delta: encode(split.shared, compression.upload, changes) };
-  const tensors = tensorsOf(split.shared);
+  const tensors = weightsOf(split.shared);
   const earlier = assign.residual_of ? stored.residual : null;
   const residual = earlier?.length === totalBytes(tensors) ? unpack(tensors, earlier) : null;
   const delta = encodeWithFeedback(split.shared, compression.upload, changes, residual);

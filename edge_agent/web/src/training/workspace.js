@@ -14,9 +14,8 @@ import { readContent } from "./tensors.js";
 import { makeUpdate } from "./update.js";
 
 /**
- * @import {Rows} from "../data/types.js"
+ * @import {Checkpoint, Rows} from "../data/types.js"
  * @import {Manifest} from "../manifest.js"
- * @import {Checkpoint} from "./feed.js"
  * @import {Content, Files, PredictionRequest, Progress, SessionRequest, SessionResult, Settings} from "./types.js"
  */
 

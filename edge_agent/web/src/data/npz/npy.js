@@ -1,6 +1,7 @@
 /** Reads one array in NumPy's `.npy` format: a header that is a Python dict, and then the bare values. */
 
 import { sizeOf } from "../../arrays.js";
+import { fromFloat16 } from "../../float16.js";
 import { textOf } from "../bytes.js";
 import { range, transposed } from "../numbers.js";
 import { FormatError } from "./zip.js";
@@ -70,16 +71,9 @@ export function memoryBytes(header) {
   return storedBytes(header) * (header.code === "f2" ? 2 : 1);
 }
 
-/** Return the value of an IEEE 754 half float. @param {number} bits */
-function fromHalf(bits) {
-  const [sign, exponent, fraction] = [bits >> 15 ? -1 : 1, (bits >> 10) & 31, bits & 1023];
-  if (exponent === 31) return fraction ? Number.NaN : sign * Infinity;
-  return sign * (exponent ? (1024 + fraction) * 2 ** (exponent - 25) : fraction * 2 ** -24);
-}
-
 /** @param {Values} halves */
 function widened(halves) {
-  const table = Float32Array.from(range(0, 2 ** 16), fromHalf);
+  const table = Float32Array.from(range(0, 2 ** 16), fromFloat16);
   const floats = new Float32Array(halves.length);
   for (let at = 0; at < halves.length; at++) floats[at] = table[Number(halves[at])];
   return floats;

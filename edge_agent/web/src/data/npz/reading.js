@@ -8,7 +8,7 @@ import { FormatError, listMembers, readMember } from "./zip.js";
 /** @import { SourceArray } from "../types.js" */
 /** @import { Member } from "./zip.js" */
 
-export const MAX_ARRAYS = 1000;
+const MAX_ARRAYS = 1000;
 const SUFFIX = ".npy";
 
 /** Run `read`, and turn what a damaged file makes it throw into `DataError`.

@@ -10,9 +10,9 @@ import { separateTurn } from "./orientation.js";
 
 /** @import { Picture } from "./resampling.js" */
 
-export const MAX_FILE_BYTES = 100 * 10 ** 6;
+const MAX_FILE_BYTES = 100 * 10 ** 6;
 /** A browser decodes a picture whole, into four bytes a pixel. This admits the cameras of 64 megapixels. */
-export const MAX_PIXELS = 70 * 10 ** 6;
+const MAX_PIXELS = 70 * 10 ** 6;
 /** Browsers that guard against fingerprinting may change a canvas's pixels by this much, which does no harm. */
 const MAX_CANVAS_NOISE = 8;
 

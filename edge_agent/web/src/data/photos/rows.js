@@ -110,7 +110,7 @@ export class PhotoStore {
     /** @type {Skipped[]} */
     const skipped = [];
     for (const [index, file] of files.entries()) {
-      await checkpoint(index, files.length);
+      await checkpoint();
       try {
         const content = await readPhoto(file);
         const key = await hashOf(content);

@@ -1,5 +1,6 @@
 /** Makes a small copy of a photo for a page to store, without the original's metadata such as its place and time. */
 
+import { letEventsRun } from "../../event_loop.js";
 import { newCanvas, readPhoto, withPicture } from "./decoding.js";
 import { fitted } from "./resampling.js";
 
@@ -38,13 +39,7 @@ async function resized(picture, width, height, resize) {
  * @param {Picture} picture @returns {Picture} */
 function pausing(picture) {
   async function read(/** @type {number} */ top, /** @type {number} */ rows) {
-    // Unlike a timer, a message is not delayed while the page is hidden.
-    const { port1, port2 } = new MessageChannel();
-    await new Promise((resolve) => {
-      port1.onmessage = resolve;
-      port2.postMessage(null);
-    });
-    port1.close();
+    await letEventsRun();
     return picture.read(top, rows);
   }
   return { ...picture, read };

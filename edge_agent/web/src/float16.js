@@ -1,6 +1,6 @@
 /** Converts between numbers and the bits of IEEE half precision. `Float16Array` is too new for many phones. */
 
-import { roundToEven } from "../data/numbers.js";
+import { roundToEven } from "./data/numbers.js";
 
 const SIGN = 0x8000;
 const INFINITY = 0x7c00;
