@@ -81,10 +81,10 @@ class Twins:
             personal = worker.models.read().personal if assign.final else None
             return Update(offer, delta, personal and worker.models.path(personal).read_bytes())
 
-    def call(self, name, assign, module="engine_device.js"):
+    def call(self, name, assign, module="engine_device.js", **more):
         folder, fields = f"/devices/{self.folder.name}", json.loads(to_json(assign))
         argument = {"folder": folder, "assign": fields, "minRows": self.min_rows, "memoryBytes": self.memory_bytes}
-        return call_in_page(self.browser, module, name, argument)
+        return call_in_page(self.browser, module, name, argument | more)
 
     def in_browser(self, assign):
         """Return the update, whose offer and usage must be valid as the coordinator reads them."""

@@ -200,6 +200,16 @@ def test_a_step_that_cannot_fit_is_declined_before_the_download(twins, awkward_b
     assert device.in_browser(device.assign({"batch_size": advised, "epochs": 3})).offer.examples == 100
 
 
+def test_rows_that_are_too_long_for_the_memory_are_declined_with_a_length_that_fits(twins, lora):
+    bundle, arrays = lora
+    device = twins(bundle, arrays, memory_bytes=bundle.manifest.train_bytes["sgd"].of(1, 1))
+    detail = failure(device, device.assign({"batch_size": 8}))["detail"]
+    length = int(detail.partition("--max-length ")[2].split()[0])
+    assert length < bundle.manifest.max_length
+    device.set_data([array[:, :length] if array.ndim > 1 else array for array in arrays])
+    assert_same(device, device.assign({"batch_size": 8}))
+
+
 def test_a_frozen_prefix_runs_once_for_each_row_and_its_mirror_image(twins, backbone):
     bundle, (x, y) = backbone
     device = twins(bundle, (x[:30], y[:30]))
@@ -215,6 +225,28 @@ def test_a_frozen_prefix_runs_once_for_each_row_and_its_mirror_image(twins, back
     device.set_data((x, y))
     assert prefix_rows() == 10, "the features of rows that were removed must be gone"
     assert_predicts_the_same(device, device.assign())
+
+
+def test_photos_are_followed_as_they_change_and_their_owner_hears_of_those_left_out(twins, backbone):
+    from tests.support.photos import picture
+
+    device = twins(*backbone)
+    (device.folder / "junk").write_text("no photo")
+    for seed in range(10):
+        picture(seed).save(device.folder / f"{seed}.png")
+    photos, assign = [(f"{seed}.png", seed % 3) for seed in range(10)], device.assign()
+    relabelled = [(name, 0) for name, _ in photos]
+    first, again, other, short = (
+        device.call("session", assign, photos=each)
+        for each in ([("junk", 0), *photos], photos, relabelled, [*photos[:7], ("junk", 1), ("junk", 2)])
+    )
+    assert first["notes"] == ["Photo 1 is left out. The file is not a photo. Pick a JPEG, PNG or WebP file."]
+    assert first["offer"]["rows"] == 10 and again["notes"] == []
+    assert first["delta"] == again["delta"] != other["delta"]
+    assert [each["usage"]["prefix_rows"] for each in (first, again, other)] == [10, 0, 0]
+    assert "at least 8" in short["error"]["message"] and "Photo 8 and 1 more are left out" in short["error"]["message"]
+    assert "hoto" not in short["error"]["detail"]
+    assert len(device.call("predict", assign, photos=photos)) == 10
 
 
 @pytest.mark.parametrize("upload, download", [("fp16", "int8"), ("int8", "fp16")])

@@ -3,6 +3,7 @@
  * own, apart from loading the runtime: it is given a job's files, and gives its results back.
  */
 
+import { withoutProxies } from "./data/examples.js";
 import { asSessionError, SessionError } from "./training/errors.js";
 import { defaultMemoryBytes, MAX_MEMORY_BYTES } from "./training/memory.js";
 import { screen } from "./training/screening.js";
@@ -112,7 +113,8 @@ export class Engine {
         each.throwIfAborted();
         each.addEventListener("abort", () => reject(each.reason), { signal: listening.signal });
       }
-      const message = { ...job, settings: { ...this.#settings, memoryBytes } };
+      const request = { ...job.request, examples: withoutProxies(job.request.examples) };
+      const message = /** @type {ToWorker} */ ({ ...job, request, settings: { ...this.#settings, memoryBytes } });
       this.#queue = this.#queue
         .then(() => (signals.some((each) => each.aborted) ? null : this.#exchange(message, onProgress, signal)))
         .then(resolve, reject);

@@ -15,6 +15,20 @@ function malformed(cause) {
   return new DataError(`The examples are not in a form that an agent takes: ${cause}. Give ${forms}.`);
 }
 
+/**
+ * Return examples in new arrays and objects, around the same files and typed arrays. Frameworks such as Vue and Svelte
+ * keep a page's state behind proxies, which cannot be posted to a worker.
+ * @template T @param {T} value @returns {T}
+ */
+export function withoutProxies(value) {
+  if (typeof value !== "object" || !value || value instanceof Blob || ArrayBuffer.isView(value)) return value;
+  const copy =
+    Symbol.iterator in value
+      ? Array.from(/** @type {Iterable<unknown>} */ (value), withoutProxies)
+      : Object.fromEntries(Object.entries(value).map(([name, item]) => [name, withoutProxies(item)]));
+  return /** @type {T} */ (copy);
+}
+
 /** Return whether these are photos. Throw `DataError` if they are none of the forms of `Examples`.
  * @param {Examples} examples @returns {examples is PhotoExamples} */
 export function arePhotos(examples) {

@@ -167,7 +167,7 @@ export class StepMemory {
     if (this.#fits(rows, null)) return null;
     const length = longest();
     if (this.#fits(rows, length)) return null;
-    if (this.#manifest.accumulation && this.#fits(rows, length, 1)) {
+    if (this.#fitsSplit(rows, length)) {
       return (batchLength) => mostThat((microRows) => this.#fits(rows, batchLength, microRows), rows) || 1;
     }
     throw new TooLittleMemoryError(this.#advice());
@@ -183,6 +183,11 @@ export class StepMemory {
     return this.neededBytes(rows, length, microRows) <= this.#memoryBytes;
   }
 
+  /** Return whether steps would fit in micro-batches. @param {number} rows @param {number | null} length */
+  #fitsSplit(rows, length) {
+    return Boolean(this.#manifest.accumulation) && this.#fits(rows, length, 1);
+  }
+
   /** Return JavaScript's copy of a batch, of whose deferred noise only `rowsAtOnce` rows exist. @param {number} rows @param {number | null} length @param {number} rowsAtOnce */
   #batchBytes(rows, length, rowsAtOnce) {
     const manifest = this.#manifest;
@@ -195,17 +200,18 @@ export class StepMemory {
     return sum(data) + Float32Array.BYTES_PER_ELEMENT * sum(counts);
   }
 
-  /** Say what batch size would fit. The coordinator is told, so the figures are for the greatest length. */
+  /** Say what would fit. The coordinator is told, so the figures are for full batches of the greatest length. */
   #advice() {
-    const rows = fullBatchSize(this.#recipe, this.#manifest.min_batch);
+    const { min_batch, min_length } = this.#manifest;
+    const rows = fullBatchSize(this.#recipe, min_batch);
+    const length = maxLength(this.#manifest);
     const mostRows = mostThat((fewer) => this.#fits(fewer, null), rows);
-    let work = `a step of ${rows} rows`;
-    let fix = "no batch size would fit, so use a smaller model";
-    if (mostRows >= this.#manifest.min_batch) fix = `set local.batch_size to ${mostRows} or less`;
-    if (maxLength(this.#manifest)) {
-      work += ` of ${maxLength(this.#manifest)} tokens`;
-      fix += ", or export with a lower --max-length";
-    }
+    const mostLength = mostThat((shorter) => this.#fits(rows, shorter) || this.#fitsSplit(rows, shorter), length ?? 0);
+    const fixes = [];
+    if (mostRows >= min_batch) fixes.push(`set local.batch_size to ${mostRows} or less`);
+    if (length && mostLength >= min_length) fixes.push(`export with --max-length ${mostLength} or less`);
+    const work = `a step of ${rows} rows${length ? ` of ${length} tokens` : ""}`;
+    const fix = fixes.join(", or ") || "no batch size would fit, so use a smaller model";
     return `${shortage(work, this.neededBytes(rows, null), this.#memoryBytes)}; ${fix}`;
   }
 }

@@ -37,7 +37,7 @@ export async function personalise(session, personal, data, heldOut) {
       return heldOut && (await session.score(heldOut, weights));
     } catch (error) {
       if (!(error instanceof TooLittleMemoryError)) throw error;
-      session.notes.push(`Scoring is ${error.message}`);
+      session.notes.push(`Scoring is ${error.message}.`);
       return null;
     }
   };
@@ -78,7 +78,7 @@ async function fineTune(session, data, recipe, scores) {
     if (error instanceof DivergedError) {
       scores.undone = "diverged";
     } else if (error instanceof TooLittleMemoryError) {
-      session.notes.push(`Fine-tuning is ${error.message}`);
+      session.notes.push(`Fine-tuning is ${error.message}.`);
       scores.lacks_memory = true;
     } else {
       throw error;

@@ -65,7 +65,8 @@ async function changesOrZeros(session, data) {
   } catch (error) {
     if (!session.hasBegun || !mayComeFromData(error)) throw error;
     const { message } = asSessionError(error, true);
-    session.notes.push(`The update is all zeros, as under differential privacy this cannot be reported: ${message}`);
+    const cause = message.replace(/\.$/, "");
+    session.notes.push(`The update is all zeros, as under differential privacy this cannot be reported: ${cause}.`);
     return { changes: weightsOf(session.split.shared).map(({ dtype, shape }) => zeros(dtype, shape)), local: null };
   }
 }

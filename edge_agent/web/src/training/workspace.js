@@ -1,6 +1,6 @@
 /** Runs the worker's jobs, and keeps the runtime, the bundle and the data between them while they stay the same. */
 
-import { checkData, DataLoader, describeSkipped, hasRows, holdOut } from "../data/index.js";
+import { checkData, DataLoader, DeclinedError, describeSkipped, hasRows, holdOut } from "../data/index.js";
 import { usesData } from "../protocol/messages.js";
 import { Runtime } from "../runtime/index.js";
 import { planned } from "./batches.js";
@@ -52,7 +52,7 @@ export class Workspace {
     if (!assign.final && data) made = await makeUpdate(session, data, scored);
     else if (assign.personal) made = await personalise(session, assign.personal, data, scored);
 
-    const { usage, notes } = session;
+    const [usage, notes] = [session.usage, [...new Set(session.notes)]];
     const { examples, steps, loss, stepping_s } = usage;
     const offer = assign.privacy ? {} : { examples, steps, loss, stepping_s, ...made.offer };
     return { delta: new Uint8Array(), residual: null, local: null, model: null, ...made, offer, usage, notes };
@@ -97,8 +97,13 @@ export class Workspace {
     if (whole.skipped.length) notes.push(describeSkipped(whole.skipped));
     await features.prepare(whole, featureCacheBytes(memoryBytes));
     const [training, heldOut] = holdOut(whole, recipe.holdout, manifest.min_batch);
-    if (!assign.only_scores && !assign.final) {
+    if (assign.only_scores || assign.final) return [training, heldOut];
+    try {
       checkData(whole, training, manifest, recipe, minRows, planned(training.size, recipe, manifest.min_batch).batched);
+    } catch (error) {
+      // Whoever has given enough photos must learn why they are too few.
+      if (error instanceof DeclinedError) error.message = [error.message, ...notes].join(" ");
+      throw error;
     }
     return [training, heldOut];
   }

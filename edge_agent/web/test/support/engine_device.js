@@ -31,13 +31,20 @@ function toBase64(bytes) {
   return bytes && btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
 }
 
+/** Return photos as a page built with Vue or Svelte holds them, behind proxies. */
+async function reactivePhotos(folder, labelsByFile) {
+  const photos = await Promise.all(labelsByFile.map(([name]) => fetchBlob(`${folder}/${name}`)));
+  const labels = labelsByFile.map(([, label]) => label);
+  return new Proxy({ photos: new Proxy(photos, {}), labels: new Proxy(labels, {}) }, {});
+}
+
 /** Return the request for a session, with only the files that `filesNeeded` names. */
-export async function requestFor({ folder, assign: json, minRows }, needed = filesNeeded) {
+export async function requestFor({ folder, assign: json, minRows, photos }, needed = filesNeeded) {
   const assign = parseAssign(json);
   const manifest = parseManifest(await (await fetchBlob(`${folder}/cache/${assign.manifest.sha256}`)).text());
   const files = await fetchFiles(folder, needed(assign, manifest));
   const weights = await fetchBlob(`${folder}/cache/${assign.weights.sha256}`);
-  const examples = { npz: await fetchBlob(`${folder}/data.npz`) };
+  const examples = photos ? await reactivePhotos(folder, photos) : { npz: await fetchBlob(`${folder}/data.npz`) };
   return { assign, manifest, files, weights, examples, minRows, ...stored.get(folder) };
 }
 
