@@ -42,7 +42,7 @@ def test_the_demo_waits_on_loopback_for_a_browser_which_trains_after_one_tap(tmp
             assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
             phone.visit(re.search(r"browser-1: (\S+)", demo.output)[1])
             until(lambda: len(rows_of(tmp_path / "run", "SELECT * FROM devices")) == 2)
-            phone.sees("The fedwatt demo")
+            phone.sees("fedwatt demo")
             assert not rows_of(tmp_path / "run", "SELECT * FROM sessions")
             phone.tap("Start training")
             demo.ends(timeout_s=240)

@@ -24,7 +24,7 @@ from fedwatt_wire.files import lock_folder
 
 log = logging.getLogger(__name__)
 
-OPERATOR = "The fedwatt demo"
+OPERATOR = "fedwatt demo"
 
 
 @dataclass(frozen=True)

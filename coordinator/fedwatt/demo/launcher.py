@@ -66,9 +66,10 @@ def _start_agents(children: Children, folder: Path, names: list[str], broker_url
 def _export(folder: Path) -> None:
     """Export the demo's model into `folder`/bundle."""
     log.info("exporting a small CNN and checking it against PyTorch")
-    from fedwatt.demo.model import build  # PyTorch is slow to import, so the agents start first
+    from fedwatt.demo.model import CLASSES, build  # PyTorch is slow to import, so the agents start first
 
-    log.info("the bundle is within %.1e of PyTorch", fedwatt.export(*build(), folder / "bundle").max_abs_diff)
+    exported = fedwatt.export(*build(), folder / "bundle", classes=CLASSES)
+    log.info("the bundle is within %.1e of PyTorch", exported.max_abs_diff)
 
 
 def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool, browsers: Browsers) -> None:

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+CLASSES = ("T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
 
 class SmallCnn(nn.Module):
     """Classifies 28 x 28 greyscale images into ten classes."""
