@@ -64,7 +64,7 @@ def test_a_session_whose_gpu_is_lost_starts_again_on_the_cpu(chromium, mlp_bundl
     assert downloaded == [WITH_WEBGPU]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("refusingGpu", "ONNX Runtime failed"), ("wrongGpu", "known-answer")])
+@pytest.mark.parametrize(("name", "cause"), [("refusingGpu", "ONNX Runtime crashed"), ("wrongGpu", "known-answer")])
 def test_a_faulty_gpu_is_passed_over_without_a_second_download(chromium, mlp_bundle, name, cause):
     result, downloaded = run_case(chromium, mlp_bundle, name, SOFTWARE_GPU)
     assert result["label"] == "web/wasm"

@@ -82,6 +82,7 @@ test("other errors are told apart, and their detail does not quote the data", ()
   for (const cause of ["std::bad_alloc", "Array buffer allocation failed", "Failed to allocate memory"]) {
     assert.ok(explained(new RangeError(cause)) instanceof OutOfMemoryError);
   }
+  assert.equal(explained(new WebAssembly.RuntimeError("unreachable")).detail, "ONNX Runtime crashed");
   const error = explained(new Error("indices element out of data bounds, idx=12345"));
   assert.match(error.message, /12345/);
   assert.doesNotMatch(error.detail, /12345/);

@@ -12,7 +12,7 @@ export class RuntimeError extends Error {
 /** This browser, or one of its backends, cannot train this bundle. Trying again will not help. */
 export class UnusableError extends RuntimeError {}
 
-/** The runtime's own files could not be fetched or started. Only a new worker can try again. */
+/** The runtime's own files could not be loaded. A browser remembers a failed import, so try in a new worker. */
 export class LoadError extends RuntimeError {}
 
 /** A graph could not be loaded or run. The message may quote values from the data. */
@@ -45,6 +45,10 @@ export function explained(error, checks = []) {
   const cause = NAMED_CHECK.exec(text)?.[1] ?? (SOME_CHECK.test(text) && eitherOf(checks));
   if (cause) return new CheckError(cause, "the model cannot run on this device's data");
   if (NO_MEMORY.test(text)) return new OutOfMemoryError();
+  // A trap leaves the instance in an unknown state, so it is no fault of one graph: its worker should be replaced.
+  if (error instanceof WebAssembly.RuntimeError) {
+    return new RuntimeError(`ONNX Runtime crashed: ${text}`, "ONNX Runtime crashed");
+  }
   return new GraphError(`ONNX Runtime failed: ${text}`, "ONNX Runtime could not run the model");
 }
 

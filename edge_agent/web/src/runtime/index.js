@@ -16,7 +16,7 @@ import { FROZEN_FILE, graphFile } from "../manifest.js";
 import { ONNX_TYPES } from "./api.js";
 import { Backend } from "./backend.js";
 import { loadBuild } from "./builds.js";
-import { OutOfMemoryError, RuntimeError, UnusableError } from "./errors.js";
+import { CheckError, GraphError, UnusableError } from "./errors.js";
 import { GpuBackend, hasUsableGpu } from "./gpu.js";
 import { Graph, named } from "./graph.js";
 import { readGraphFile } from "./graph_file.js";
@@ -185,7 +185,7 @@ export class Runtime {
     try {
       return await this.#openChecked(backend, file, model);
     } catch (error) {
-      if (!(error instanceof RuntimeError) || error instanceof OutOfMemoryError) throw error;
+      if (!(error instanceof GraphError || error instanceof CheckError || error instanceof UnusableError)) throw error;
       // The data was made up, so the whole message may go to the coordinator.
       throw new UnusableError(`${backend.label} cannot train this model: ${error.message}`);
     }
