@@ -1,5 +1,6 @@
 """Whatever interrupts the page, the person gets a plain message, nothing is lost, and the ledger is right."""
 
+import shutil
 from contextlib import closing
 
 import numpy as np
@@ -9,6 +10,7 @@ from tests.support.phones import page_fleet
 from tests.support.relay import Relay
 from tests.support.samples import blobs
 from tests.support.waiting import until
+from tests.support.web import WEB
 
 LONG_RUN = {"local": {"steps": 3000, "lr": 0.001}, "server": {"concurrency": 1}, "stop": {"max_versions": 1000}}
 ROOM_FOR_NO_MODEL_BYTES = 80_000
@@ -255,3 +257,21 @@ def test_a_browser_has_one_membership_until_it_is_revoked_or_leaves(fleet):
     phone.sees("You have left", "could not be reached")
     phone.check_screen("left")
     assert phone.stored_records() == 0
+
+
+def test_a_page_that_was_open_during_an_upgrade_goes_on(fleet, tmp_path, monkeypatch):
+    fleet.serve()
+    phone = fleet.phone("a")
+    phone.visit(fleet.link("a"))
+    phone.pick_file(fleet.folder / "a.npz")
+    phone.sees("a.npz has 100 examples")
+
+    for part in "page", "src":
+        shutil.copytree(WEB / part, tmp_path / "upgraded" / part)
+    (tmp_path / "upgraded/src/added.js").touch()
+    monkeypatch.setattr("fedwatt_coordinator.gateway.site.web_folder", lambda: tmp_path / "upgraded")
+    fleet.web.stop_gateway()
+    fleet.web.start_gateway()
+    phone.tap("Start training")
+    goes_on(phone)
+    assert fleet.sessions("a")[0]["outcome"] == "failed"

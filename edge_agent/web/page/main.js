@@ -21,12 +21,32 @@ function showOnly(text) {
   document.querySelector("dialog")?.close();
 }
 
+/**
+ * Load the page again if a session has failed and the server no longer has this page's files. After an upgrade they are
+ * at other URLs, so the worker could never start.
+ *
+ * @param {Controller} controller
+ */
+function reloadAfterUpgrade(controller) {
+  let hadFailed = false;
+  controller.addEventListener("change", async () => {
+    const hasFailed = controller.agent?.status.cause === "unsuitable" && !controller.data.activity;
+    const isNews = hasFailed && !hadFailed;
+    hadFailed = hasFailed;
+    if (!isNews) return;
+    const answer = await fetch(import.meta.url, { method: "HEAD", cache: "no-store" }).catch(() => null);
+    if (answer?.status === 404) location.reload();
+  });
+}
+
 async function main() {
   takeLink(); // before any waiting, so that the code leaves the address bar at once
   const controller = new Controller(new URL(document.body.dataset.runtimeUrl ?? "", location.href).href);
   for (const show of [showFrame, showTerms, showProgress, showData, showPhotos, showTrial]) {
     controller.addEventListener("change", show(controller));
   }
+
+  reloadAfterUpgrade(controller);
 
   let isReplaced = false;
   find("#use-this-tab").addEventListener("click", () => location.reload());
