@@ -129,6 +129,27 @@ def browser(tmp_path):
         yield opened
 
 
+@pytest.fixture(scope="module")
+def module_browser(tmp_path_factory):
+    if not Browser.is_installed():
+        pytest.skip("chromium and chromedriver are not installed")
+    with closing(Browser(tmp_path_factory.mktemp("profile"))) as opened:
+        yield opened
+
+
+@pytest.fixture
+def shared_browser(module_browser):
+    """A browser that a module's tests share, to save its start. Each gets one blank window, but no new profile."""
+    yield module_browser
+    driver = module_browser.driver
+    first, *others = driver.window_handles
+    for window in others:
+        driver.switch_to.window(window)
+        driver.close()
+    driver.switch_to.window(first)
+    module_browser.open("about:blank")
+
+
 @pytest.fixture
 def mosquitto(start_mosquitto):
     return start_mosquitto()

@@ -69,7 +69,7 @@ def comparable(transcript):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != "rejected_and_failed"])  # that one has no agent
-def test_a_browser_has_the_recorded_exchange(tmp_path, start_mosquitto, browser, name):
+def test_a_browser_has_the_recorded_exchange(tmp_path, start_mosquitto, shared_browser, name):
     port = free_port()
     broker = start_mosquitto(
         f"allow_anonymous true\nlistener {port} 127.0.0.1\nprotocol websockets\nsocket_domain ipv4"
@@ -77,7 +77,7 @@ def test_a_browser_has_the_recorded_exchange(tmp_path, start_mosquitto, browser,
     with (
         Site(data=tmp_path) as site,
         closing(Listener(broker.port)) as listener,
-        closing(BrowserFleet(tmp_path, broker.url, Tab(browser, site), f"ws://127.0.0.1:{port}/")) as fleet,
+        closing(BrowserFleet(tmp_path, broker.url, Tab(shared_browser, site), f"ws://127.0.0.1:{port}/")) as fleet,
     ):
         found = comparable(transcript_of(CASES[name](fleet, listener))[0])
     golden = comparable(json.loads((RECORDINGS / f"{name}.json").read_text()))

@@ -70,6 +70,9 @@ class Tab:
             const store = new Store(`fedwatt ${value.user} ${value.broker}`);"""
         return self.run(f"{opening} try {{ {script} }} finally {{ await store.close(); }}", self._options["identity"])
 
+    def databases(self):
+        return self.run("return (await indexedDB.databases()).map(({name}) => name)")
+
     def stored_keys(self):
         return self.with_store("return await store.keys('')")
 

@@ -1,7 +1,7 @@
 """The browser library in Chromium, on a site of its own, under a real gateway, broker and coordinator."""
 
 import re
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,8 +62,8 @@ class World:
         tab.reaches(**totals, sessions=self.fleet.outcomes()["accepted"], is_imputed=True)
 
 
-@pytest.fixture
-def world(tmp_path, browser, mlp_bundle):
+@contextmanager
+def world_in(browser, tmp_path, mlp_bundle):
     with (
         web_fleet(tmp_path, is_tls=False) as web,
         closing(Fleet(tmp_path, None, mlp_bundle.folder)) as fleet,
@@ -71,11 +71,26 @@ def world(tmp_path, browser, mlp_bundle):
         Site(data=tmp_path) as site,
     ):
         fleet.data("phone", X, Y)
+        origin = {"origin": site.url.rstrip("/"), "storageTypes": "all"}  # an earlier test's site may have had the port
+        browser.driver.execute_cdp_cmd("Storage.clearDataForOrigin", origin)
         tab, link = Tab(browser, site), web.link("phone").replace(web.url, network.url)
         identity = tab.run("return library.join(value)", link)
         tab.create(identity=identity, url="/data/phone.npz")
         yield World(web, fleet, site, network, tab, link, identity)
     print(fleet.output)  # shown if the test failed
+
+
+@pytest.fixture
+def world(shared_browser, tmp_path, mlp_bundle):
+    with world_in(shared_browser, tmp_path, mlp_bundle) as world:
+        yield world
+
+
+@pytest.fixture
+def own_world(browser, tmp_path, mlp_bundle):
+    """A world whose browser has its profile in `tmp_path`, and may be killed."""
+    with world_in(browser, tmp_path, mlp_bundle) as world:
+        yield world
 
 
 def use_large_model(world, exported):
@@ -100,6 +115,7 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     # The same session goes on when the network is back. After a reload another does, with the chunks that had come.
     network.fail_after("down", size_bytes // 3)
     network.is_down = False
+    tab.run("agent.retry()")
     until(lambda: network.is_down)
     assert 0.5 < tab.reaches(cause="offline", phase="download")["progress"] < 0.75
     assert chunks_in(tab)
@@ -114,7 +130,12 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     assert "delta" in tab.stored_keys()
     tab.reload()
     network.is_down = False
-    tab.start(url="/data/nothing.npz")
+    sent_bytes = network.passed_bytes["up"]
+    tab.start(url="/data/nothing.npz", approved="later")
+    until(lambda: "idle: waiting for its owner" in str(world.fleet.rows("SELECT state FROM devices")))
+    assert "approved" in tab.status["reason"]
+    assert network.passed_bytes["up"] - sent_bytes < CHUNK_BYTES
+    tab.run("tab.answers[0](true)")
     coordinator.ends()
     first, second = world.fleet.sessions("phone")
     assert first["device_outcome"] in ("dropped", "died")
@@ -133,21 +154,52 @@ def test_transfers_go_on_after_a_lost_network_and_a_reload(world, exported):
     assert "delta" not in tab.stored_keys()
     assert len(chunks_in(tab)) < 2.2 * size_bytes / CHUNK_BYTES  # the bundle with its weights, and the final weights
 
+    # A pause does not disturb a prediction that is reading its model.
+    tab.start()
+    tab.reaches(state="finished")
+    pausing = "const rows = agent.predict(await tab.examples()); agent.stop(); return (await rows).length"
+    assert tab.run(pausing) == 32
 
-def test_each_interruption_ends_its_session_and_reaches_the_ledger(world, tmp_path):
-    tab, fleet = world.tab, world.fleet
+    tab.run("await agent.erase()")
+    assert (tab.status["model"], tab.status["energy_j"]) == (None, 0)
+    assert tab.databases() == ["fedwatt"]
+    assert tab.run("return library.joined()") == [world.identity]
+
+
+def test_each_interruption_ends_its_session_and_reaches_the_ledger(own_world, tmp_path, request):
+    world, tab, fleet = own_world, own_world.tab, own_world.fleet
     world.serve(1)
-    tab.run(READINGS)
-    tab.start(isHeld=True, approved=False, require=["charging", "unmetered"])
-    tab.reaches(state="blocked", cause="declined")
+    tab.start(isHeld=True, approved="later")
+    until(lambda: tab.run("return tab.answers.length"))
+    tab.run("agent.retry(); tab.answers[1](false); tab.answers[0](true)")  # the answer to the last question counts
+    assert (tab.status["state"], tab.status["cause"]) == ("blocked", "declined")
     until(lambda: "idle: declined: " in str(fleet.rows("SELECT state FROM devices")))
     assert not fleet.sessions("phone")
-    tab.run("tab.approved = true; agent.retry(); agent.holdsScreen = true")
+    tab.run("tab.approved = true; agent.retry()")
+
+    # The browser is killed in mid-session. Chromium keeps a large value in a file of its own, and those are lost too.
+    tab.reaches(phase="compute")
+    tab.with_store("await store.put('model/latest', crypto.getRandomValues(new Uint8Array(2 ** 16)), 'strict')")
+    processes = psutil.Process(tab.browser.driver.service.process.pid).children(recursive=True)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    until(lambda: all(map(is_gone, processes)))
+    files = [path for path in tmp_path.glob("profile/*/IndexedDB/*.blob/**/*") if path.is_file()]
+    assert files
+    for path in files:
+        path.unlink()
+    tab = Tab(Browser(tmp_path / "profile"), world.site)
+    request.addfinalizer(tab.browser.close)
+    tab.run(READINGS)
+    [identity] = tab.run("return library.joined()")
+    tab.start(identity=identity, url="/data/phone.npz", isHeld=True, require=["charging", "unmetered"])
+    tab.run("agent.holdsScreen = true")
 
     tab.reaches(phase="compute")
     tab.run("set('visibilityState', 'hidden')")
     tab.reaches(state="blocked", cause="hidden")
-    [hidden] = world.logged(1)
+    _, hidden = world.logged(2)
     assert (hidden["outcome"], hidden["detail"]) == ("dropped", "its page is hidden")
     assert hidden["screen_s"] >= hidden["compute_s"] > 0
     tab.run("set('charging', false); set('type', 'cellular'); set('visibilityState', 'visible')")
@@ -155,23 +207,11 @@ def test_each_interruption_ends_its_session_and_reaches_the_ledger(world, tmp_pa
     tab.run("set('charging', true)")
     tab.reaches(cause="metered")
     until(lambda: fleet.rows("SELECT state FROM devices") == [{"state": "idle: on a metered network"}])
-    tab.run("agent.require = []")
+    tab.run("agent.require = []; tab.release()")
 
-    # The browser is killed in the next session, once that is stored.
-    tab.reaches(phase="compute")
-    tab.stored_keys()
-    processes = psutil.Process(tab.browser.driver.service.process.pid).children(recursive=True)
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    until(lambda: all(map(is_gone, processes)))
-    with closing(Browser(tmp_path / "profile")) as browser:
-        tab = Tab(browser, world.site)
-        [identity] = tab.run("return library.joined()")
-        tab.start(identity=identity, url="/data/phone.npz")
-        tab.reaches(state="finished")
-        assert [row["device_outcome"] for row in world.logged(3)] == ["dropped", "died", "completed"]
-        world.assert_totals_are_the_ledgers(tab)
+    tab.reaches(state="finished")
+    assert [row["device_outcome"] for row in world.logged(3)] == ["died", "dropped", "completed"]
+    world.assert_totals_are_the_ledgers(tab)
 
 
 def test_an_ended_lease_unfit_data_a_second_tab_and_a_revocation(world):
@@ -254,9 +294,12 @@ def test_residuals_and_local_tensors_outlive_a_reload_and_damaged_files(world):
     tab.reload()
     tab.run(spy)
     tab.with_store("for (const key of await store.keys('chunk/')) await store.put(key, (await store.get(key)).fill(1))")
-    tab.start()
+    tab.create()
+    tab.run("await agent.load()")
     with pytest.raises(PageError, match="lost some of the model"):
         tab.predict()
+    assert tab.status["model"] is None
+    tab.run("await agent.start()")
     world.serve(3, **keys).ends()
 
     (nothing, first), (given, second), (given_next, _) = (
@@ -275,6 +318,7 @@ def test_joining_can_be_repeated_and_leaving_erases_all(world):
     tab, network, web = world.tab, world.network, world.web
     address, _, code = world.link.partition("#")
     assert tab.run("return library.join(value)", f" {address}#{code[:5].swapcase()} \n{code[5:]}\n") == world.identity
+    assert tab.run("return library.join(value)", f"{address}#{code[:5]}-{code[5:]}).") == world.identity
     assert tab.run("return library.preview(value)", world.link)["name"] == "phone"
 
     def reason_of(call, value):
@@ -299,14 +343,43 @@ def test_joining_can_be_repeated_and_leaving_erases_all(world):
     with pytest.raises(PageError, match="no model yet"):
         tab.predict()
 
+    assert reason_of("sample", second) == "no_sample"
+    web.samples["second"] = world.fleet.folder / "phone.npz"
+    web.stop_gateway()
+    web.start_gateway()
+    sampled = tab.run("return [...new Uint8Array(await (await library.sample(value)).arrayBuffer())]", second)
+    assert bytes(sampled) == web.samples["second"].read_bytes()
+
+    # An agent that waits for the first to stop must not take its place once the identity is gone.
+    options = "{identity: value, examples() {}, runtimeUrl: '/'}"
+    tab.run(f"globalThis.other = new library.Agent({options}); await other.start()", world.identity)
     network.fail()
     assert reason_of("leave", world.identity) == "offline"
     network.is_down = False
     tab.run("await library.leave(value)", world.identity)
-    until(lambda: tab.status["state"] in ("stopped", "refused"))
+    until(lambda: set(tab.run("return [agent, other].map(({status}) => status.state)")) <= {"stopped", "refused"})
     assert reason_of("preview", world.identity) == "revoked"
     assert tab.run("return library.joined()") == [second]
-    assert tab.run("return (await indexedDB.databases()).map(({name}) => name)") == ["fedwatt"]
+    assert tab.databases() == ["fedwatt"]
+
+    tab.run("IDBObjectStore.prototype.delete = () => { throw new DOMException('', 'UnknownError'); }")
+    assert reason_of("forget", second) == "storage"
+
+
+def test_a_store_goes_on_when_the_browser_has_closed_it(shared_browser):
+    with Site() as site:
+        tab = Tab(shared_browser, site)
+        tab.run("""
+            const {Store} = await import("/web/src/device/store.js");
+            await (globalThis.store = new Store("test")).put("old", 1);""")
+        origin = {"origin": site.url.rstrip("/"), "storageTypes": "indexeddb"}
+        shared_browser.driver.execute_cdp_cmd("Storage.clearDataForOrigin", origin)
+        until(lambda: not tab.databases())
+        assert tab.run("return [await store.put('new', 2), store.isFull, await store.keys('')]") == [
+            True,
+            False,
+            ["new"],
+        ]
 
 
 def test_of_two_browsers_with_one_identity_one_is_refused(world):

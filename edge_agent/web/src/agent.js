@@ -28,6 +28,8 @@ export class Agent extends EventTarget {
   #status = NEW;
   #holdsScreen = false;
   #predictions = 0;
+  /** The reads of the serving state that are under way. @type {Set<Promise<unknown>>} */
+  #reads = new Set();
   /** The latest start. @type {{stopper: AbortController, ended: Promise<void>} | null} */
   #start = null;
   /** @type {{driver: Driver, state: State} | null} */
@@ -67,9 +69,7 @@ export class Agent extends EventTarget {
 
   /** Read the stored totals and model into `status`, without connecting. */
   async load() {
-    await this.#withState(async (state) => {
-      if (!this.#serving) this.#update({ ...state.journal.totals, ...modelStatus(state.models) });
-    });
+    await this.#withState(async () => {});
   }
 
   /** Start to take part. It does not wait for the connection: `status` tells how that goes. */
@@ -156,6 +156,7 @@ export class Agent extends EventTarget {
       return standing(driver.refusal ?? "stopped");
     } finally {
       this.#serving = null;
+      await Promise.allSettled(this.#reads);
       await state.store.close();
     }
   }
@@ -177,13 +178,22 @@ export class Agent extends EventTarget {
     return null;
   }
 
-  /** Read from the state, whether or not this agent serves. @template T @param {(state: State) => Promise<T>} read */
+  /**
+   * Read from the state. Unless this agent serves, open it for that, and bring `status` in line with it.
+   *
+   * @template T @param {(state: State) => Promise<T>} read
+   */
   async #withState(read) {
-    if (this.#serving) return read(this.#serving.state);
+    if (this.#serving) {
+      const reading = read(this.#serving.state);
+      this.#reads.add(reading);
+      return reading.finally(() => this.#reads.delete(reading));
+    }
     const state = await State.open(this.#settings.identity);
     try {
       return await read(state);
     } finally {
+      if (!this.#serving) this.#update({ ...state.journal.totals, ...modelStatus(state.models) });
       await state.store.close();
     }
   }

@@ -143,6 +143,19 @@ test("a run gets no work and no delivery until it is approved", () => {
   assert.deepEqual([page.done("download").length, page.done("ask").map(({ run }) => run)], [1, ["run", "next"]]);
 });
 
+test("after a reload, neither a finished delta nor a new session goes ahead until the run is approved again", () => {
+  const approval = (isApproved) => ({ kind: "approval", run: "run", isApproved });
+  const reloaded = () => {
+    const page = new Page(true).play(call(), approval(true), assign("a"), DOWNLOADED, TRAINED).reload();
+    page.actions = [];
+    return page.play({ kind: "online" }, obstacles(HIDDEN), call(), 10);
+  };
+  assert.deepEqual(reloaded().sent("offer"), []);
+  assert.equal(reloaded().play(approval(true), 0).sent("offer").length, 1);
+  assert.equal(reloaded().play(approval(false)).sent("log")[0].outcome, "dropped");
+  assert.deepEqual(reloaded().play(obstacles(NONE), assign("b")).done("download"), []);
+});
+
 test("under privacy terms, no figure from the data is sent or stored", () => {
   const page = new Page().play(call(), assign("a", { privacy: { clip_norm: 1 } }), DOWNLOADED, COUNTED, TRAINED);
   assert.deepEqual(page.sent("offer"), [{ session: "a", delta: REF }]);

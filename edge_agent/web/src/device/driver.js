@@ -57,6 +57,8 @@ export class Driver {
   #timer;
   /** How many sessions in a row have not completed. */
   #misses = 0;
+  /** How often the owner has been asked to approve a run. */
+  #questions = 0;
   #hasEnded = false;
 
   /**
@@ -168,8 +170,8 @@ export class Driver {
     const { final, latest } = this.#host.state.models;
     if (!phase && final && !latest && (run === null || run === final.run)) return standing("finished");
     if (!this.#link.isOnline) return standing(this.#link.hasFailed ? "offline" : "connecting");
+    if (approval !== "approved") return standing(approval);
     if (phase) return standing(this.#work?.assign.final ? "delivery" : phase);
-    if (approval === "declined") return standing("declined");
     if (this.#blockers.length > 0) return standing(this.#blockers[0]);
     if (this.#problem) return unsuitable(this.#problem);
     return standing(run ? "waiting" : "no_run");
@@ -199,7 +201,7 @@ export class Driver {
         this.#dispatch({ kind: "moved", size_bytes: message.body.data.length });
         break;
       case "want":
-        this.#work?.upload?.serve(message.body);
+        if (this.#logic.approval === "approved") this.#work?.upload?.serve(message.body);
         break;
       case "refusal":
         if (message.body.instance === this.#logic.instance) this.#refuse("replaced");
@@ -261,17 +263,22 @@ export class Driver {
     }
   }
 
-  /** Ask the owner whether to take part in a run. An error counts as no. @param {string} run */
+  /**
+   * Ask the owner whether to take part in a run. An error counts as no, and only the last question's answer counts.
+   *
+   * @param {string} run
+   */
   async #ask(run) {
     const { approves } = this.#host.settings;
     if (!approves) return;
+    const question = ++this.#questions;
     let isApproved = false;
     try {
       isApproved = Boolean(await approves(run));
     } catch (error) {
       reportError(error);
     }
-    this.#dispatch({ kind: "approval", run, isApproved });
+    if (question === this.#questions) this.#dispatch({ kind: "approval", run, isApproved });
   }
 
   /** @param {Assign} assign */

@@ -107,9 +107,11 @@ export async function leave(identity) {
 
 /** Erase an identity and all that its agent has stored, without telling the gateway. @param {Identity} identity */
 export async function forget(identity) {
-  await State.erase(identity);
   await withMemberships(async (store) => {
-    for (const [key, { password }] of await readAll(store)) if (password === identity.password) await store.delete(key);
+    await State.erase(identity);
+    for (const [key, { password }] of await readAll(store)) {
+      if (password === identity.password && !(await store.delete(key))) throw new JoinError("storage", NO_STORAGE);
+    }
   });
 }
 
@@ -120,7 +122,7 @@ function parseLink(link) {
   let code;
   try {
     url = new URL(link);
-    code = decodeURIComponent(url.hash.slice(1)).replace(/\s/g, "");
+    code = decodeURIComponent(url.hash).replace(/[^a-z0-9]/gi, ""); // as the gateway reads it
   } catch {
     throw malformed;
   }

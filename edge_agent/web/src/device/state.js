@@ -1,5 +1,8 @@
 /**
- * All that the browser stores for one identity, and the lock that lets only one tab change it.
+ * All that the browser stores for one identity, and two locks on it.
+ *
+ * The agent that serves holds the first lock, so that only one tab changes the state. Every started agent shares the
+ * second, whether it serves or waits. Erasing takes that one away from them, which stops them all.
  *
  * @import { Identity } from "../protocol/link.js"
  * @import { Journal } from "../protocol/session.js"
@@ -36,9 +39,9 @@ export class State {
     return state;
   }
 
-  /** Delete an identity's state, and stop any agent that has it, in whichever tab. @param {Identity} identity */
+  /** Delete an identity's state, and stop its agents, in whichever tab. @param {Identity} identity */
   static async erase(identity) {
-    await navigator.locks.request(nameOf(identity), { steal: true }, () => Store.erase(nameOf(identity)));
+    await navigator.locks.request(sharedLockOf(identity), { steal: true }, () => Store.erase(nameOf(identity)));
   }
 
   /** @param {Journal} journal */
@@ -55,13 +58,17 @@ export class State {
  * @param {Identity} identity @param {AbortController} stopper @param {() => Promise<void>} work
  */
 export async function exclusively(identity, stopper, work) {
+  const { signal } = stopper;
   /** @type {Promise<void> | undefined} */
   let working;
+  const begin = () => {
+    working = work();
+    return working;
+  };
   try {
-    await navigator.locks.request(nameOf(identity), { signal: stopper.signal }, () => {
-      working = work();
-      return working;
-    });
+    await navigator.locks.request(sharedLockOf(identity), { mode: "shared", signal }, () =>
+      navigator.locks.request(nameOf(identity), { signal }, begin),
+    );
   } catch (error) {
     if (!(error instanceof DOMException && error.name === "AbortError")) throw error;
     stopper.abort();
@@ -69,7 +76,12 @@ export async function exclusively(identity, stopper, work) {
   }
 }
 
-/** Return the name of an identity's database and lock. @param {Identity} identity */
+/** @param {Identity} identity */
+function sharedLockOf(identity) {
+  return `${nameOf(identity)} started`;
+}
+
+/** Return the name of an identity's database and exclusive lock. @param {Identity} identity */
 function nameOf({ broker, user }) {
   return `fedwatt ${user} ${broker}`;
 }

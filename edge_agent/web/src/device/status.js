@@ -17,7 +17,7 @@
  * @property {number | null} progress Through the phase, from 0 to 1, or null if it is unknown.
  * @property {readonly string[]} notes Remarks on the last session that the coordinator is not told.
  *
- * @typedef {{model: ModelKind | null, model_run: string | null, has_model: boolean}} ModelStatus
+ * @typedef {{model: ModelKind | null, model_run: string | null}} ModelStatus
  * @typedef {Readonly<Standing & Activity & Totals & ModelStatus>} Status
  */
 
@@ -28,6 +28,7 @@ const STANDINGS = {
   offline: ["connecting", "offline", "The server cannot be reached. Training goes on when the connection is back."],
   no_run: ["waiting", "", "Connected, and waiting for a training run to start."],
   waiting: ["waiting", "", "Waiting for this device's turn."],
+  asked: ["waiting", "", "Waiting for this run to be approved."],
   download: ["working", "", "Downloading the model."],
   compute: ["working", "", "Training on this device."],
   upload: ["working", "", "Sending the update."],
@@ -66,5 +67,5 @@ export function unsuitable(message) {
 /** @param {Models | null} models @returns {ModelStatus} */
 export function modelStatus(models) {
   const model = models?.preferred ?? null;
-  return { model, model_run: (model && models?.[model]?.run) ?? null, has_model: model !== null };
+  return { model, model_run: (model && models?.[model]?.run) ?? null };
 }

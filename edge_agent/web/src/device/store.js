@@ -35,10 +35,17 @@ export class Store {
     return this.#isFull;
   }
 
-  /** @param {string} key @returns {Promise<unknown>} */
+  /** Return a value, or undefined if there is none or it is lost. @param {string} key @returns {Promise<unknown>} */
   async get(key) {
     const unsaved = this.#unsaved.get(key);
-    return unsaved ? unsaved.value : this.#transact("readonly", (values) => values.get(key));
+    if (unsaved) return unsaved.value;
+    try {
+      return await this.#transact("readonly", (values) => values.get(key));
+    } catch (error) {
+      // Chromium keeps a large value in a file of its own, and says this for good once that file is gone.
+      if (error instanceof DOMException && error.name === "NotReadableError") return undefined;
+      throw error;
+    }
   }
 
   /** Return the keys that start with `prefix`. @param {string} prefix */
@@ -70,14 +77,20 @@ export class Store {
   }
 
   /**
-   * Delete every value whose key starts with `prefix`. If that fails, they only take up room.
+   * Delete every value whose key starts with `prefix`. Return whether they are off the disk.
    *
    * @param {string} prefix
    */
   async delete(prefix) {
     for (const key of this.#unsaved.keys()) if (key.startsWith(prefix)) this.#unsaved.delete(key);
-    await this.#transact("readwrite", (values) => values.delete(startingWith(prefix))).catch(() => {});
-    this.#updateIsFull();
+    try {
+      await this.#transact("readwrite", (values) => values.delete(startingWith(prefix)));
+      return true;
+    } catch {
+      return false;
+    } finally {
+      this.#updateIsFull();
+    }
   }
 
   /** Try again to save what the browser would not take, up to the first value that it still will not. */
@@ -112,15 +125,8 @@ export class Store {
    * @returns {Promise<T>}
    */
   async #transact(mode, ask, durability = "relaxed") {
-    if (this.#isClosed) throw new Error("The agent's storage was closed or erased.");
-    this.#opening ??= this.#open();
-    let transaction;
-    try {
-      transaction = (await this.#opening).transaction(VALUES, mode, { durability });
-    } catch (error) {
-      this.#opening = null; // Safari drops connections in the background, so the next request opens another
-      throw error;
-    }
+    // A browser drops the connection when it clears the site's data, and Safari in the background, so try a new one.
+    const transaction = await this.#begin(mode, durability).catch(() => this.#begin(mode, durability));
     const request = ask(transaction.objectStore(VALUES));
     // A write must not wait for this page, which may be unloading. Chromium would end a read of a large value too soon.
     if (mode === "readwrite") transaction.commit();
@@ -128,6 +134,19 @@ export class Store {
       transaction.oncomplete = () => resolve(request.result);
       transaction.onabort = () => reject(transaction.error);
     });
+  }
+
+  /** @param {IDBTransactionMode} mode @param {IDBTransactionDurability} durability */
+  async #begin(mode, durability) {
+    if (this.#isClosed) throw new Error("The agent's storage was closed or erased.");
+    this.#opening ??= this.#open();
+    const opening = this.#opening;
+    try {
+      return (await opening).transaction(VALUES, mode, { durability });
+    } catch (error) {
+      if (this.#opening === opening) this.#opening = null;
+      throw error;
+    }
   }
 
   async #open() {

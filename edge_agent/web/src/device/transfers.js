@@ -3,7 +3,7 @@
  *
  * @import { BlobRef, Bytes, Chunk, UpMessage, Want } from "../protocol/types.js"
  * @import { FileCache, PartialFile } from "./files.js"
- * @typedef {(message: UpMessage) => Promise<void>} Send
+ * @typedef {(message: UpMessage) => Promise<boolean>} Send It gives false if the connection is lost.
  *
  * @typedef {object} Transfer
  * @property {Receiver} receiver
@@ -149,7 +149,8 @@ export class Upload {
       this.#wanted.delete(index);
       this.#reached = Math.max(this.#reached, index + 1);
       const data = this.#bytes.subarray(index * CHUNK_BYTES, (index + 1) * CHUNK_BYTES);
-      await this.#send({ kind: "chunk", body: { sha256, index, data } });
+      const isSent = await this.#send({ kind: "chunk", body: { sha256, index, data } });
+      if (!isSent) this.#wanted.clear(); // the coordinator asks again, and the rest would only count as sent
     }
     this.#isSending = false;
   }

@@ -78,19 +78,12 @@ export class Work {
       const { assign } = this;
       const { manifest, files } = this.#fetched;
       const { state, engine, minRows } = this.#context;
-      const request = {
-        assign,
-        manifest,
-        files,
-        minRows,
-        weights: files[assign.weights.sha256],
-        residual: await state.tensors.readResidual(assign),
-        local: await state.tensors.readLocal(assign.run, manifest, assign.personal?.local ?? []),
-        examples: usesData(assign) ? await this.#context.examples(manifest) : null,
-      };
+      const residual = await state.tensors.readResidual(assign);
+      const local = await state.tensors.readLocal(assign.run, manifest, assign.personal?.local ?? []);
       this.#signal.throwIfAborted();
+      const examples = usesData(assign) ? await this.#context.examples(manifest) : null;
       const result = await engine.run(
-        request,
+        { assign, manifest, files, minRows, weights: files[assign.weights.sha256], residual, local, examples },
         ({ usage, fraction }) => {
           this.trained = fraction;
           this.#report({ kind: "counted", counters: usage });

@@ -84,19 +84,19 @@ export class Link {
   }
 
   /**
-   * Publish a message. The promise resolves once it is on its way or is dropped, which paces an upload.
+   * Publish a message. The promise gives true once it is on its way, which paces an upload, or false if it is dropped.
    *
-   * @param {UpMessage} message @returns {Promise<void>}
+   * @param {UpMessage} message @returns {Promise<boolean>}
    */
   send(message) {
     const client = this.#client;
-    if (!client || !this.isOnline) return Promise.resolve();
+    if (!client || !this.isOnline) return Promise.resolve(false);
     const qos = message.kind === "want" || message.kind === "chunk" ? 0 : 1;
     const payload = /** @type {Parameters<MqttClient["publish"]>[1]} */ (encode(message));
     return new Promise((resolve) => {
       const settle = () => {
         this.#sending.delete(settle);
-        resolve();
+        resolve(client === this.#client);
       };
       this.#sending.add(settle);
       client.publish(this.#topic("up", this.#identity.name, message.kind), payload, { qos }, settle);

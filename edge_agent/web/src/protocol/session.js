@@ -21,7 +21,8 @@
  * 2. Repeats are harmless. An assign for the current session, or for one that has ended, is ignored.
  * 3. All that must outlive the page is in one record, the *journal*, which the driver stores whole. A receipt takes its
  *    log out and adds to the totals in the same write, so it counts once. The open session is there as a log with the
- *    outcome "died". The next page delivers that log, unless the delta was finished: then it goes on with the upload.
+ *    outcome "died". The next page delivers that log, unless the delta was finished: then it goes on with the upload,
+ *    once the owner has approved the run again.
  *
  * @import { Assign, Call, Device, Log, Offer, Outcome, Receipt, Release, UpMessage, Usage } from "./types.js"
  */
@@ -130,6 +131,7 @@ export class SessionLogic {
       this.#screen_s += snapshot.usage.screen_s;
       this.#logs.delete(assign.session);
       this.run = assign.run;
+      if (settings.needsApproval) this.approval = "asked";
     }
     this.#ended = [...this.#logs.keys()];
   }
@@ -175,7 +177,9 @@ export class SessionLogic {
         });
       case "approval":
         return this.#changeAvailability(() => {
-          if (event.run === this.run) this.approval = event.isApproved ? "approved" : "declined";
+          if (event.run !== this.run) return;
+          if (this.#session && this.approval === "asked") this.#session.repeat_s = this.#now_s; // its offer has waited
+          this.approval = event.isApproved ? "approved" : "declined";
         });
       case "screen":
         this.#holdsScreen = event.isHeld;
@@ -328,7 +332,8 @@ export class SessionLogic {
   #repeat(session) {
     session.repeat_s = this.#now_s + SNAPSHOT_EVERY_S;
     if (session.assign.final) this.#hello_s = Math.min(this.#hello_s, session.repeat_s);
-    return session.offer ? [this.#save(), send({ kind: "offer", body: session.offer })] : [this.#save()];
+    if (!session.offer || this.approval !== "approved") return [this.#save()];
+    return [this.#save(), send({ kind: "offer", body: session.offer })];
   }
 
   /** Send this run's logs and a hello. Set the next check-in, with jitter to spread the load. */
