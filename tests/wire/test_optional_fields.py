@@ -13,7 +13,7 @@ from fedwatt_wire.schema import SchemaError, to_json
 from tests.support.samples import BLOB, DEVICE, assign
 
 PROTOCOL = (Path(__file__).parents[2] / "docs" / "protocol.md").read_text()
-MESSAGES_PAGE, BUNDLE_PAGE = PROTOCOL.split("## Bundle")
+MESSAGES_PAGE, BUNDLE_PAGE = PROTOCOL.split("## Browsers")[0], PROTOCOL.split("## Bundle")[1]
 POWER = {"cpu_w": [1, 2], "rx_w": 1, "tx_w": 1, "cpu_basis": "imputed", "radio_basis": "imputed"}
 SMALLEST_DEVICE = {"threads": 1, "power": POWER}
 SAMPLES = {
