@@ -3,6 +3,7 @@ import os
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 
 from tests.support.waiting import until
 
@@ -31,13 +32,23 @@ class Mosquitto:
         return shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin:/usr/local/sbin")
 
     def start(self):
-        self.process = subprocess.Popen([self.program(), "-c", self._config], stderr=subprocess.DEVNULL, env=self._env)
-        until(self._listens, 10)
+        """Start it and wait until it serves. With a WebSocket listener, Mosquitto 2.0 may die as it starts."""
+        for _ in range(3):
+            command = [self.program(), "-c", self._config]
+            self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=self._env)
+            until(lambda: self.process.poll() is not None or self._hangs_up(), 10)
+            if self.process.poll() is None:
+                return
+        raise AssertionError(f"Mosquitto ended with status {self.process.returncode}")
 
     def kill(self):
         self.process.kill()
         self.process.wait()
 
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+    def _hangs_up(self):
+        """Return whether it closes a connection that says nothing, which shows that its main loop runs."""
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 10) as probe:
+            probe.shutdown(socket.SHUT_WR)
+            probe.recv(64)
+            return True
+        return False

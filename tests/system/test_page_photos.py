@@ -148,6 +148,12 @@ def test_a_new_run_needs_new_consent_and_photos_for_other_classes_wait_for_a_cho
         phone.driver.refresh()
         phone.sees("not used: 14 photos", markup.replace("(1)", r"\(1\)"))
         phone.check_screen("new-task")
+        phone.sees("model of the earlier task")
+        phone.add_photos("bird 0", [paths[0]])  # the earlier task keeps its own copy
+        phone.sees("1 photo so far", "not used: 14 photos")
+        phone.click('[data-class="bird 0"] .thumbnails button')
+        phone.tap("Remove")
+        phone.sees("Add at least 8 photos", "not used: 14 photos")
         phone.tap("Use 12 photos")
         phone.sees("not used: 2 photos", "12 photos. That is enough")
         phone.find("#search input").send_keys(" CRANE")
@@ -162,3 +168,27 @@ def test_a_new_run_needs_new_consent_and_photos_for_other_classes_wait_for_a_cho
         phone.tap("Start training")
         coordinator.ends()
         assert [(row["outcome"], row["examples"]) for row in fleet.sessions("a")] == [("accepted", 17)]
+
+
+def test_a_dead_coordinator_is_not_shown_as_training_and_its_weights_never_answer_for_the_next_task(tmp_path):
+    paths = [save(picture(seed, (80, 60), seed % 2), tmp_path / f"{seed}.jpg") for seed in range(8)]
+    with page_fleet(tmp_path, linear_bundle(tmp_path / "first", ["cat", "dog"])) as fleet:
+        fleet.task(local={"steps": 300}, server={"concurrency": 1}, stop={"max_versions": 10_000})
+        coordinator, phone = fleet.serve(), fleet.phone("a")
+        phone.visit(fleet.link("a"))
+        phone.add_photos("cat", paths)
+        phone.tap("Start training")
+        phone.sees("still learning", "Learning from the data")
+        coordinator.kill()
+        coordinator.wait()
+        phone.driver.refresh()
+        phone.sees("No task is running")
+        assert not phone.holds_screen()
+
+        fleet.bundle, fleet.run = linear_bundle(tmp_path / "second", ["oak", "elm", "ash"]), tmp_path / "next"
+        fleet.task(server={"concurrency": 1})
+        fleet.serve()
+        phone.sees("a new model", "model of the earlier task")
+        phone.tap("Start training")
+        phone.sees("Waiting for your data")
+        assert "Try the model" not in phone.text("main")

@@ -174,4 +174,5 @@ def demo(
     with interruptible():
         run_demo(out, devices, broker, allow_plain, Browsers(browsers, host, page_url, page_port, as_json))
     show_report(out, as_json)
-    log.info("The agents were timed on this machine and priced as phones. The run and its model are in %s", out)
+    priced = "priced as phones, and each browser as its own device" if browsers else "priced as phones"
+    log.info("The agents were timed on this machine and %s. The run and its model are in %s", priced, out)

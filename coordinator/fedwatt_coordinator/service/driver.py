@@ -419,7 +419,8 @@ class Driver:
     def _state_of(self, device: str, hello: messages.Hello, *, is_in_window: bool) -> str:
         """Return `READY`, or why the device cannot train now."""
         if lacking := self._lacking(hello.capabilities):
-            self._warn("capabilities", f"{device} gets no work, as it lacks {lacking}; upgrade or equip its agent")
+            fix = "upgrade or equip its agent" if isinstance(hello.device, messages.Device) else "use the Python agent"
+            self._warn("capabilities", f"{device} gets no work, as it lacks {lacking}; {fix}")
             return f"lacks {lacking}"
         if hello.idle:
             return f"idle: {hello.idle}"

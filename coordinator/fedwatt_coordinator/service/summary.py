@@ -35,17 +35,17 @@ def summary_of(run: Run, run_id: str) -> TaskSummary:
         first_download_bytes=run.bundle.manifest_blob.size_bytes + sum(b.size_bytes for b in blobs) + download_bytes,
         download_bytes=download_bytes,
         upload_bytes=encoded_bytes(run.split.shared, task.compression.upload),
-        sends=tuple(_what_is_sent(task, has_statistics=bool(run.parts.device_statistics))),
+        sends=tuple(_what_is_sent(task, counts_classes="class_counts" in run.parts.device_statistics)),
         privacy=_protection(task),
         lacks=tuple(lacking_for(run, BROWSER_CAPABILITIES)),
     )
 
 
-def _what_is_sent(task: Task, *, has_statistics: bool) -> Iterator[str]:
+def _what_is_sent(task: Task, *, counts_classes: bool) -> Iterator[str]:
     yield "The changes that training on your data makes to the model."
     if not task.privacy:
         yield "How many examples you have, and how well the model fits them."
-        if task.local.holdout and has_statistics:
+        if task.local.holdout and counts_classes:
             yield "The model's errors on some of your examples, which can show how many you have of each class."
     yield "This device's make and model, its memory and time zone, and the time and bytes that each round took."
 

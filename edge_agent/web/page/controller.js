@@ -252,7 +252,7 @@ export class Controller extends EventTarget {
   #servesLiveRun() {
     const state = this.agent?.status.state;
     if (state === "connecting") return performance.now() - this.#lastLiveMs < OFFLINE_GRACE_MS;
-    const isLive = state === "working" || (state === "waiting" && this.isServing);
+    const isLive = (state === "working" || state === "waiting") && this.isServing;
     this.#lastLiveMs = isLive ? performance.now() : Number.NEGATIVE_INFINITY;
     return isLive;
   }

@@ -20,6 +20,12 @@ async function hashOf(blob) {
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
+/** Return a photo's key in the store. It includes the purpose, so that two tasks can each have the same photo.
+ * @param {string} purpose @param {string} hash */
+function keyOf(purpose, hash) {
+  return `${purpose} ${hash}`;
+}
+
 /** Sends "change" when there is something new to show, and "examples" when an edit has ended. */
 export class OwnData extends EventTarget {
   #store;
@@ -75,7 +81,7 @@ export class OwnData extends EventTarget {
     const titles = new Map([...this.classes.keys()].map((title) => [folded(title), title]));
     const matching = photos.flatMap((photo) => {
       const title = titles.get(folded(photo.title));
-      return title === undefined ? [] : [{ ...photo, title, purpose: this.#purposes.photos }];
+      return title === undefined ? [] : [{ ...photo, title }];
     });
     return { photos, matching, file: this.file ? undefined : this.#files.find(({ id }) => id === "file") };
   }
@@ -117,11 +123,13 @@ export class OwnData extends EventTarget {
         this.#report(`Adding photo ${done + 1} of ${files.length}…`);
         try {
           const { photo, thumbnail } = await shrinkPhoto(file);
-          const id = await hashOf(photo);
+          const hash = await hashOf(photo);
           // Copies would count towards the row floor without adding to the protection that it gives.
-          const twin = this.photos.find((other) => other.id === id);
+          const twin = this.photos.find((other) => other.hash === hash);
           if (twin) throw new Error(`It is in “${twin.title}” already.`);
-          await this.#putPhotos([{ id, title, purpose, addedMs: Date.now(), photo, thumbnail }]);
+          await this.#putPhotos([
+            { id: keyOf(purpose, hash), hash, title, purpose, addedMs: Date.now(), photo, thumbnail },
+          ]);
         } catch (error) {
           causes.push(`${file.name}: ${explain(error)}`);
         }
@@ -157,7 +165,11 @@ export class OwnData extends EventTarget {
 
   async useEarlier() {
     const { matching, file } = this.earlier;
-    await this.#edit("", () => this.#putPhotos(matching));
+    const purpose = this.#purposes.photos;
+    await this.#edit("", async () => {
+      await this.#putPhotos(matching.map((photo) => ({ ...photo, id: keyOf(purpose, photo.hash), purpose })));
+      await this.#store.remove("photos", matching);
+    });
     if (file) await this.setFile("file", file.name, file.npz);
   }
 

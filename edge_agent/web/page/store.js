@@ -4,7 +4,8 @@ import { HOME } from "./link.js";
 
 /**
  * @typedef {object} Photo
- * @property {string} id A hash of the photo.
+ * @property {string} id Stands for its hash and its purpose.
+ * @property {string} hash
  * @property {string} title That of its class.
  * @property {string} purpose Stands for the classes of the task that it was added for.
  * @property {number} addedMs

@@ -4,11 +4,12 @@ import { find, onFiles, setText } from "../dom.js";
 import { counted } from "../format.js";
 import { attempt, confirmThen } from "./dialogs.js";
 
+/** @import { TaskSummary } from "../../src/index.js" */
 /** @import { Controller } from "../controller.js" */
 /** @import { OwnData } from "../own_data.js" */
 
-/** @param {OwnData} data @param {boolean} hasSample */
-function summary({ activity, file, sample, photos, shortfall, classes }, hasSample) {
+/** @param {OwnData} data @param {TaskSummary} task @param {boolean} hasSample */
+function summary({ activity, file, sample, photos, shortfall, classes }, task, hasSample) {
   if (activity) return activity;
   const unused = photos.length ? " Your photos are not used while there is a file." : "";
   if (file) return `${file.name} has ${counted(file.rows, "example")}.${unused}`;
@@ -18,7 +19,10 @@ function summary({ activity, file, sample, photos, shortfall, classes }, hasSamp
     if (!classes.size) return `${uses} You do not need to add anything.`;
     return `${uses} To use your own instead, add ${counted(shortfall, photos.length ? "more photo" : "photo")}.`;
   }
-  if (!classes.size) return "Choose the file of examples to train on.";
+  if (!classes.size) {
+    const names = new Intl.ListFormat("en").format(new Set(task.arrays.map(({ name }) => name)));
+    return `Choose the file of examples to train on. It needs the arrays ${names}.`;
+  }
   if (!photos.length) return `Add at least ${counted(shortfall, "photo")} in all, to as many classes as you can.`;
   return `${counted(photos.length, "photo")} so far. Add at least ${shortfall} more.`;
 }
@@ -50,7 +54,7 @@ export function showData(controller) {
     const { task } = controller;
     find("#data").hidden = !task || task.lacks.length > 0;
     if (!task) return;
-    setText(find("#data-count"), summary(data, Boolean(membership.offer?.has_sample)));
+    setText(find("#data-count"), summary(data, task, Boolean(membership.offer?.has_sample)));
     setText(find("#choose-file span"), data.file ? "Choose another" : "Choose an .npz file");
     find("#remove-file").hidden = !data.file;
     drawEarlier(data);

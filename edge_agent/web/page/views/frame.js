@@ -6,6 +6,8 @@ import { attempt, confirmThen, showMessage } from "./dialogs.js";
 /** @import { Controller } from "../controller.js" */
 
 const ERASED = "Everything that this page had stored on this device is erased.";
+/** Plain words for the capabilities that browsers lack. @type {Record<string, string | undefined>} */
+const LACKED = { "bundle.table": "reading tables", "privacy.masking": "masking updates", planning: "green schedules" };
 
 /** Return the heading, and why nothing can start, if so. @param {Controller} controller */
 function situation({ membership, task, operator, departure, busyWith, hasAgreed, choices }) {
@@ -23,7 +25,7 @@ function situation({ membership, task, operator, departure, busyWith, hasAgreed,
   const asks = `${operator} asks you to help train ${choices.agreed && membership.hasJoined ? "a new" : "a"} model`;
   if (!task) return [asks, "There is no task yet. Keep this page open: it shows the task as soon as there is one."];
   if (task.lacks.length) {
-    const advice = `Tell ${operator} that browsers lack: ${task.lacks.join(", ")}.`;
+    const advice = `Tell ${operator} that browsers lack: ${task.lacks.map((name) => LACKED[name] ?? name).join(", ")}.`;
     return [asks, `A browser cannot train this task, so there is nothing for you to do. ${advice}`];
   }
   return [hasAgreed ? `You are helping ${operator} train a model` : asks, ""];
@@ -56,7 +58,10 @@ export function showFrame(controller) {
   });
   find("#message button").addEventListener("click", () => showMessage(""));
 
+  let shownTask = controller.task;
   return () => {
+    if (controller.task?.run !== shownTask?.run) showMessage(""); // it was about the earlier task's data
+    shownTask = controller.task;
     const [heading, obstacle] = situation(controller);
     const isOn = controller.hasAgreed && !controller.choices.isPaused;
     const isOffered = !membership.refusal && (membership.hasJoined || membership.link !== null);

@@ -35,12 +35,15 @@ function headline(controller) {
 
   const { state, cause, reason, phase } = agent.status;
   const keepOpen = wakeLock.isRefused ? "Keep this page open and the screen on." : "Keep this page open.";
-  if (state === "working" && phase) return { title: "Training", reason: `${PHASES[phase]} ${keepOpen}`, tone: "good" };
+  if (state === "working" && phase && controller.isServing) {
+    return { title: "Training", reason: `${PHASES[phase]} ${keepOpen}`, tone: "good" };
+  }
   if (cause === "offline") return held("No connection", "Nothing is lost. Training goes on when the server is back.");
   if (state === "connecting" || state === "stopped") return { title: "Connecting", reason: keepOpen, tone: "" };
   if (!controller.isServing) {
     return { title: "No task is running", reason: "Training goes on here if the task does.", tone: "" };
   }
+  if (state === "finished") return { title: "Connecting", reason: keepOpen, tone: "" }; // that was an earlier run
   if (state === "waiting")
     return { title: "Training", reason: `Waiting for the next round. ${keepOpen}`, tone: "good" };
   if (cause === "battery") return held("Waiting for a charger", "Plug the device in, or turn off the switch below.");
@@ -79,7 +82,7 @@ export function showProgress(controller) {
     setText(find("#energy"), energy(energy_j));
     setText(find("#co2e"), mass(co2e_g));
     const basis = is_imputed ? "Imputed from typical devices, as this one's own figures are unknown." : "An estimate.";
-    setText(find("#basis"), `${basis} The lit screen is counted while this page keeps it on.`);
+    setText(find("#basis"), `${basis} The lit screen is counted, as a typical one, while this page keeps it on.`);
     setText(find("#notes"), notes.join(" "));
     const told = toldConditions();
     const untold = [told.charging ? [] : "is charging", told.unmetered ? [] : "is on Wi-Fi"].flat().join(" or ");

@@ -48,19 +48,30 @@ function picturesOf({ shape, data }, row) {
   return [canvas];
 }
 
-/** Return which model is this task's, if any. The library would prefer an earlier run's final one. @param {Controller} controller */
-function modelOf({ agent, task, hasAgreed }) {
-  if (!agent || !hasAgreed) return null;
-  const { model, model_run, run, version } = agent.status;
-  if (model_run === task?.run) return model;
-  return model && run === task?.run && version !== null ? "latest" : null;
+/**
+ * Return which model is that of the task that the person last agreed to, if any. The library would prefer an earlier
+ * run's final one.
+ * @param {Controller} controller
+ */
+function modelOf({ agent, choices }) {
+  if (!agent || !choices.agreed) return null;
+  const { model, model_run, latest_run } = agent.status;
+  if (model_run === choices.agreed.run) return model;
+  return latest_run === choices.agreed.run ? "latest" : null;
+}
+
+/** @param {Controller} controller @param {string | null} model */
+function hintFor({ hasAgreed }, model) {
+  if (!hasAgreed) return "This is the model of the earlier task.";
+  return model === "final" ? "This is the finished model." : "The model is still learning.";
 }
 
 /** @param {Predict} predict @param {File} file */
 async function tryPhoto(predict, file) {
   const { photo, thumbnail } = await shrinkPhoto(file);
   const [answer] = await predict({ photos: [photo] });
-  return [answerItem([imageOf(thumbnail, "Your photo")], answer)];
+  const predicted = Number.isInteger(answer.predicted) ? `Class ${answer.predicted}` : answer.predicted;
+  return [answerItem([imageOf(thumbnail, "Your photo")], { ...answer, predicted })];
 }
 
 /** @param {Predict} predict @param {TaskSummary} task @param {Blob} npz */
@@ -109,14 +120,14 @@ export function showTrial(controller) {
   });
 
   return () => {
-    const { task } = controller;
-    const [takesPhotos, hasRows] = [Boolean(task?.takes_photos), Boolean(data.file ?? data.sample)];
+    const { choices, hasAgreed } = controller;
+    const takesPhotos = Boolean(choices.agreed?.takes_photos);
+    const hasRows = hasAgreed && Boolean(data.file ?? data.sample);
     const model = modelOf(controller);
     find("#trial").hidden = !model || !(takesPhotos || hasRows);
     if (find("#trial").hidden) clear("");
     find("#trial-photo").hidden = !takesPhotos;
     find("#trial-rows").hidden = !hasRows;
-    const which = model === "final" ? "This is the finished model." : "The model is still learning.";
-    setText(find("#trial-hint"), `${which} It runs on this device, and nothing is sent.`);
+    setText(find("#trial-hint"), `${hintFor(controller, model)} It runs on this device, and nothing is sent.`);
   };
 }

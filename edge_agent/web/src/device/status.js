@@ -17,7 +17,7 @@
  * @property {number | null} progress Through the phase, from 0 to 1, or null if it is unknown.
  * @property {readonly string[]} notes Remarks on the last session that the coordinator is not told.
  *
- * @typedef {{model: ModelKind | null, model_run: string | null}} ModelStatus
+ * @typedef {{model: ModelKind | null, model_run: string | null, latest_run: string | null}} ModelStatus
  * @typedef {Readonly<Standing & Activity & Totals & ModelStatus>} Status
  */
 
@@ -67,5 +67,5 @@ export function unsuitable(message) {
 /** @param {Models | null} models @returns {ModelStatus} */
 export function modelStatus(models) {
   const model = models?.preferred ?? null;
-  return { model, model_run: (model && models?.[model]?.run) ?? null };
+  return { model, model_run: (model && models?.[model]?.run) ?? null, latest_run: models?.latest?.run ?? null };
 }
