@@ -55,7 +55,7 @@ def test_a_faulty_description_is_still_refused(device):
 def test_the_summary_says_what_is_sent_and_what_a_browser_lacks(tmp_path, mlp_bundle):
     def summary(name, **keys):
         with closing(ServedRun(Task(str(mlp_bundle.folder), **keys), tmp_path / name)) as run:
-            return summary_of(run, run.id)
+            return summary_of(run)
 
     plain, packed = summary("plain"), summary("packed", compression=Compression("fp16"))
     assert plain.upload_bytes == plain.download_bytes == (mlp_bundle.folder / "weights.bin").stat().st_size
@@ -72,7 +72,7 @@ def test_the_summary_of_a_coordinator_that_was_killed_is_not_shown_under_the_nex
     folder = FleetFolder(tmp_path / "fleet")
     folder.init("default", ["localhost"], 8883, None)
     with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
-        (folder.path / SERVING_FILE).write_text(to_json(summary_of(run, run.id)))
+        (folder.path / SERVING_FILE).write_text(to_json(summary_of(run)))
     with coordinating(Access(f"mqtts://127.0.0.1:{free_port()}", None, None, None, None, 60, False), folder.path):
         assert read_serving(folder.path) is None
 
@@ -80,5 +80,5 @@ def test_the_summary_of_a_coordinator_that_was_killed_is_not_shown_under_the_nex
 def test_a_summary_that_cannot_be_written_does_not_stop_the_run(tmp_path, mlp_bundle, caplog):
     with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
         (tmp_path / SERVING_FILE).mkdir()
-        with describing(tmp_path / SERVING_FILE, summary_of(run, run.id)):
+        with describing(tmp_path / SERVING_FILE, summary_of(run)):
             assert "cannot describe this task" in caplog.text

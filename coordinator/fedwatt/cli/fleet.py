@@ -143,7 +143,7 @@ def init(
         raise FedwattError(f"{error}. Nothing was changed.") from None
     apply_to_gateway(folder)
     show_fleet(register, as_json, folder=str(folder.path))
-    if old and old.page and any(each.link for each in old.enrolled.values()) and old.page.url != (page and page.url):
+    if old and old.page and old.browsers and old.page.url != (page and page.url):
         log.warning("enrolled browsers keep their identity and data at %s, and work only there", old.page.url)
     if old and old.enrolled and (old.hosts[0] not in register.hosts or old.port != register.port):
         log.warning("enrolled devices still look for %s; give their agents --broker %s", old.url(), register.url())

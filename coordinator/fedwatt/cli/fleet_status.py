@@ -34,7 +34,7 @@ def _browser_keys(register: "Register") -> dict[str, object]:
     page, joined = register.page, register.joined_by_link
     return {
         "page": page and {"url": page.url, "operator": page.asker, "port": page.address[1]},
-        "browsers": sorted(name for name, member in register.enrolled.items() if member.link),
+        "browsers": sorted(register.browsers),
         "link_expires_unix_s": {name: link.expires_unix_s for name, link in sorted(register.unused_links.items())},
         "invitations": {
             name: {"devices": link.devices, "joined": joined[link.sha256], "expires_unix_s": link.expires_unix_s}
@@ -59,7 +59,7 @@ def show_fleet(register: "Register", as_json: bool, **more: object) -> None:
     click.echo(f"The fleet {register.name!r} has its broker at {' and '.join(urls)}.")
     if register.page:
         click.echo(_page_sentence(register.page))
-    in_browsers = {name for name, member in register.enrolled.items() if member.link}
+    in_browsers = register.browsers
     for title, names in members.items():
         if names:
             labels = (f"{name} (browser)" if name in in_browsers else name for name in names)

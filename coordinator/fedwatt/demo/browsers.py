@@ -14,11 +14,10 @@ from fedwatt.cli.qr import qr_code
 from fedwatt_coordinator.algorithms import Candidates
 from fedwatt_coordinator.algorithms.builtin.random_selection import RandomSelection
 from fedwatt_coordinator.fleet.folder import FleetFolder
-from fedwatt_coordinator.fleet.page import DEFAULT_PORT, LOOPBACK, Page, checked_url, is_reachable_host
+from fedwatt_coordinator.fleet.page import DEFAULT_PORT, LOOPBACK, Page, checked_host, checked_url
 from fedwatt_coordinator.gateway import vendor
 from fedwatt_coordinator.gateway.certificate import trial_certificate
 from fedwatt_coordinator.gateway.service import Gateway
-from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.files import lock_folder
 
@@ -80,9 +79,7 @@ class Browsers:
         port = self.port or _free_port()
         if self.host is None:
             return Page(f"http://{LOOPBACK}:{port}/", OPERATOR)
-        host = self.host.strip().lower().strip("[]")
-        if not is_reachable_host(host):
-            raise FedwattError(f"--host {self.host!r} must be the name or address at which phones reach this machine")
+        host = checked_host(self.host)
         certificate.write_bytes(trial_certificate([host]))
         return Page(f"{Broker('https', host, port)}/", OPERATOR, certificate=str(certificate))
 

@@ -16,7 +16,7 @@ from fedwatt_coordinator.fleet import enrolling, mosquitto
 from fedwatt_coordinator.fleet.authority import Authority, encoded
 from fedwatt_coordinator.fleet.broker_files import broker_files
 from fedwatt_coordinator.fleet.enrolling import DEFAULT_CODE_HOURS
-from fedwatt_coordinator.fleet.page import HOST, LOOPBACK, Page, is_reachable_host
+from fedwatt_coordinator.fleet.page import LOOPBACK, Page, checked_host
 from fedwatt_coordinator.fleet.register import FLEET_FORMAT, Member, Register, new_user
 from fedwatt_wire import FedwattError
 from fedwatt_wire.enrollment.code import Code
@@ -33,14 +33,6 @@ class Change:
     """Holds the register during `FleetFolder.changing`."""
 
     register: Register
-
-
-def _checked_host(typed: str) -> str:
-    """Normalise a --host as it was typed, and refuse one that no device could connect to."""
-    host = typed.strip().lower().strip("[]").removesuffix(".")
-    if not is_reachable_host(host):
-        raise FedwattError(f"--host {typed!r} cannot be used: it must be {HOST.meaning}, at which devices reach us")
-    return host
 
 
 class FleetFolder:
@@ -88,7 +80,7 @@ class FleetFolder:
         An existing fleet keeps its authority and members. The broker and the coordinator always get new certificates.
         `wss_port` is the port for MQTT over WebSockets, if any. `page` says where browsers reach the fleet, if they do.
         """
-        register = Register(check_name("the fleet name", name), tuple(map(_checked_host, hosts)), port, wss_port)
+        register = Register(check_name("the fleet name", name), tuple(map(checked_host, hosts)), port, wss_port)
         if port == wss_port:
             raise FedwattError(f"--port and --wss-port are both {port}; give each its own")
         if page != "keep":

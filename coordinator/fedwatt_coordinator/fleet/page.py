@@ -32,6 +32,14 @@ def is_reachable_host(host: str) -> bool:
     return bool(HOST.holds(host))
 
 
+def checked_host(typed: str) -> str:
+    """Normalise a --host as it was typed, and refuse one that no device could connect to."""
+    host = typed.strip().lower().strip("[]").removesuffix(".")
+    if not is_reachable_host(host):
+        raise FedwattError(f"--host {typed!r} cannot be used: it must be {HOST.meaning}, at which devices reach us")
+    return host
+
+
 def checked_url(typed: str) -> str:
     """Normalise the page's address as it was typed, and refuse one at which a browser could not train."""
     text = typed.strip()

@@ -107,6 +107,11 @@ class Register:
         return {member.name: member for member in self.members if not member.is_revoked}
 
     @property
+    def browsers(self) -> set[str]:
+        """The names of the enrolled devices that joined by a link."""
+        return {name for name, member in self.enrolled.items() if member.link}
+
+    @property
     def revoked(self) -> set[str]:
         """The names of the devices that were revoked and not enrolled again."""
         return {member.name for member in self.members} - self.enrolled.keys()

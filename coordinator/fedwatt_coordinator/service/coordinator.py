@@ -131,7 +131,7 @@ class Coordinator:
         return driver.stop_reason
 
     def _describing(self, run: ServedRun) -> AbstractContextManager[None]:
-        return describing(self._summary_path, summary_of(run, run.id)) if self._summary_path else nullcontext()
+        return describing(self._summary_path, summary_of(run)) if self._summary_path else nullcontext()
 
     def _connect(self, run: ServedRun, driver: Driver, announce: Callable[[], None]) -> None:
         """Connect to the broker, or return without a connection if the coordinator is stopped.

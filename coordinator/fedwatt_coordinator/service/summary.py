@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from fedwatt_coordinator.fleet.serving import TaskSummary
-from fedwatt_coordinator.run.base import Run
 from fedwatt_coordinator.service.needs import lacking_for
+from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import capabilities
 from fedwatt_wire.compression import encoded_bytes
@@ -17,7 +17,7 @@ _NOT_IN_BROWSERS = (capabilities.TABLE, capabilities.MASKING, capabilities.PLANN
 BROWSER_CAPABILITIES = tuple(name for name in capabilities.supported(["onnx"], ()) if name not in _NOT_IN_BROWSERS)
 
 
-def summary_of(run: Run, run_id: str) -> TaskSummary:
+def summary_of(run: ServedRun) -> TaskSummary:
     """Return what the page must know of a run before any session."""
     task, manifest = run.task, run.bundle.manifest
     names = [*session_files("onnx", task.local), PREDICT_GRAPH]
@@ -26,7 +26,7 @@ def summary_of(run: Run, run_id: str) -> TaskSummary:
     blobs = blobs_of(manifest, [name for name in names if name in manifest.files])
     download_bytes = encoded_bytes(manifest, task.compression.download)
     return TaskSummary(
-        run=run_id,
+        run=run.id,
         class_names=manifest.class_names or None,
         takes_photos=manifest.images is not None,
         arrays=manifest.columns,
