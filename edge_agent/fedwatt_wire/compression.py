@@ -13,6 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.manifest import Array, Manifest, Tensor
 from fedwatt_wire.messages import Encoding
@@ -56,12 +57,29 @@ def _compress(array: Array, encoding: Encoding) -> bytes | memoryview:
     if encoding == "none":
         return bytes_of(array)
     blocks = _in_blocks(array)
+    scales = _scales(blocks, encoding)
+    return pack([scales, _scaled(blocks, scales, encoding)[: array.size]])
+
+
+def _compress_in_pieces(array: Array, encoding: Encoding) -> Iterator[bytes | memoryview]:
+    """Yield the same bytes as `_compress`, without a copy of the tensor. It is read twice, as its scales come first."""
+    scales = [_scales(_in_blocks(part), encoding) for part in blocks_of(array)]
+    yield pack(scales)
+    for part, own_scales in zip(blocks_of(array), scales, strict=True):
+        yield bytes_of(_scaled(_in_blocks(part), own_scales, encoding)[: part.size])
+
+
+def _scales(blocks: Array, encoding: Encoding) -> Array:
     # max(largest, -smallest) is each block's largest magnitude, found without the copy that `abs` would make.
-    scales = np.maximum(blocks.max(1), -blocks.min(1)) / np.float32(_FULL_SCALE[encoding])
+    return np.asarray(np.maximum(blocks.max(1), -blocks.min(1)) / np.float32(_FULL_SCALE[encoding]))
+
+
+def _scaled(blocks: Array, scales: Array, encoding: Encoding) -> Array:
+    """Return the values of the `blocks`, which are overwritten, divided by their scales and in the encoding's type."""
     blocks /= np.maximum(scales, np.finfo(np.float32).tiny)[:, None]  # a block of zeros has a scale of 0
     if encoding == "int8":
         np.rint(blocks, out=blocks)
-    return pack([scales, blocks.ravel()[: array.size].astype(_TYPES[encoding])])
+    return blocks.ravel().astype(_TYPES[encoding])
 
 
 def _decompress(data: bytes | memoryview, tensor: Tensor, encoding: Encoding) -> Array:
@@ -105,6 +123,12 @@ def view(manifest: Manifest, encoding: Encoding, path: Path) -> Iterator[Array]:
 def encode(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes | memoryview]:
     """Yield the encoded bytes of each tensor in turn."""
     return (_compress(array, kind) for array, (_, kind) in zip(arrays, _layout(manifest, encoding), strict=True))
+
+
+def encode_in_pieces(manifest: Manifest, encoding: Encoding, arrays: Iterable[Array]) -> Iterator[bytes | memoryview]:
+    """Yield the same bytes as `encode`, but without holding a whole compressed tensor."""
+    for array, (_, kind) in zip(arrays, _layout(manifest, encoding), strict=True):
+        yield from [bytes_of(array)] if kind == "none" else _compress_in_pieces(array, kind)
 
 
 def decode_parts(manifest: Manifest, encoding: Encoding, parts: Iterable[bytes | memoryview]) -> list[Array]:

@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,15 @@ LOCK_TRIES = 10
 def blob_of(data: bytes) -> Blob:
     """Return the hash and size of `data`."""
     return Blob(hashlib.sha256(data).hexdigest(), len(data))
+
+
+def blob_of_pieces(pieces: Iterable[bytes | memoryview]) -> Blob:
+    """Return the hash and size of the pieces, one after the other, without joining them."""
+    digest, size_bytes = hashlib.sha256(), 0
+    for piece in pieces:
+        digest.update(piece)
+        size_bytes += len(piece)
+    return Blob(digest.hexdigest(), size_bytes)
 
 
 def blob_at(path: Path) -> Blob:
@@ -59,12 +68,31 @@ def write_atomically(
 
     `owner` is the user and the group to give it to, which needs root.
     """
-    draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)
-    with committing(draft, path), os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+    with _replacing(path, mode) as file:
         if owner:
             os.fchown(file.fileno(), *owner)
         file.write(data)
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> Blob:
+    """Do as `write_atomically`, for data that comes in pieces. Return the file's hash and size."""
+
+    def written(file: BinaryIO) -> Iterator[bytes | memoryview]:
+        for piece in pieces:
+            file.write(piece)
+            yield piece
+
+    with _replacing(path) as file:
+        return blob_of_pieces(written(file))
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yield a new file that takes the place of `path`, on disk, once it is complete."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    with committing(draft, path), os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        yield file
     # The rename is on disk only once the folder has been flushed too.
     folder = os.open(path.parent, os.O_RDONLY)
     try:

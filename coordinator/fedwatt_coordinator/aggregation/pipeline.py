@@ -7,13 +7,17 @@ reads them. The built-in stages before the aggregator read none: they only set e
 
 Buffers, such as BatchNorm's statistics, are not trained by gradients. So they are averaged by each update's `weight`,
 but neither its `scale` nor the server optimiser applies to them.
+
+With built-in parts, a version needs memory for only one more copy of the model: the aggregate, which the new weights
+overwrite a block at a time. The old weights are never written to, so they outlast a version that fails. The optimiser's
+state does change in place, but a failure ends the run, which resumes from its checkpoint.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,11 +25,13 @@ import numpy as np
 from fedwatt_coordinator.aggregation.model import GlobalModel
 from fedwatt_coordinator.algorithms import Aggregator, Part, ServerTransform, Update
 from fedwatt_coordinator.algorithms.afresh import Watch, results_of
+from fedwatt_coordinator.algorithms.builtin.elementwise import ElementwiseOptimizer
 from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
-from fedwatt_coordinator.algorithms.parts import Parts
+from fedwatt_coordinator.algorithms.parts import Parts, is_built_in
 from fedwatt_coordinator.algorithms.records import Tensors
 from fedwatt_privacy.fixed_point import Mean
 from fedwatt_wire import FedwattError
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.manifest import Array, Tensor
 
 ReadChanges = Callable[[str], Iterable[Array]]  # gives a session's change to each parameter and buffer, in order
@@ -62,7 +68,9 @@ class Pipeline:
         for transform in parts.transforms:
             delta = _checked(transform, transform.apply_to_aggregate(delta), self._manifest.parameters)
         buffer_changes, updates = self._aggregate_buffers(updates)
-        weights = self._weights_plus(self._optimiser_steps(delta), buffer_changes)
+        # A user's part may have kept the arrays that it returned, or was given.
+        may_overwrite = all(map(is_built_in, (parts.aggregator, *parts.transforms)))
+        weights = self._new_weights(self._optimised(delta, may_overwrite=may_overwrite), buffer_changes)
         if not parts.context.task.privacy:  # or who is selected would depend on the devices' data
             parts.selector.observe(updates)
         self._is_done = True
@@ -81,7 +89,8 @@ class Pipeline:
         changes = (np.subtract(new, old, dtype=np.float64) for new, old in zip(mean.buffers, latest, strict=True))
         # The examples and the loss are known only for the whole set, so its first update stands for it in the version.
         counted = [replace(updates[0], examples=round(mean.examples), loss=mean.loss), *updates[1:]]
-        return Step(self._weights_plus(self._optimiser_steps(mean.delta), changes), counted, [])
+        parameters = self._optimised(dict(mean.delta), may_overwrite=False)
+        return Step(self._new_weights(parameters, changes), counted, [])
 
     def preview(self, updates: Sequence[Update]) -> list[Array]:
         """Return the weights that some of the updates would make, for a transform to try out. Nothing is changed.
@@ -92,7 +101,12 @@ class Pipeline:
         trial = Pipeline(self._parts.copy_for_trial(), self._model, self._updates, self._read)
         if not (kept := trial._weighted(list(updates))):
             return self._model.weights
-        return self._weights_plus(trial._aggregate_parameters(kept).values(), trial._aggregate_buffers(kept)[0])
+        delta, may_overwrite = trial._aggregate_parameters(kept), is_built_in(self._parts.aggregator)
+        parameters = (
+            _plus_blocks(old, blocks_of(change), change if may_overwrite else None)
+            for old, change in zip(self._model.shared, delta.values(), strict=False)  # not the buffers
+        )
+        return self._new_weights(parameters, trial._aggregate_buffers(kept)[0])
 
     def _parameters_of(self, session: str) -> Iterator[tuple[str, Array]]:
         """Read the name and change of each parameter in a session's update. The buffers that follow are left unread."""
@@ -161,26 +175,56 @@ class Pipeline:
         updates = [update.with_note(note) if update.session in negative else update for update in updates]
         return [np.asarray(changes[tensor.name]) for tensor in self._manifest.buffers], updates
 
-    def _optimiser_steps(self, delta: Tensors) -> Iterator[Array]:
-        """Yield one parameter's step at a time, so that only one is ever held in float64.
+    def _optimised(self, delta: dict[str, Array], *, may_overwrite: bool) -> Iterator[Array]:
+        """Yield each parameter after the optimiser's step. `delta` is emptied on the way, to free or reuse its arrays.
 
         Afterwards, warn if the optimiser keeps values in attributes other than `state`, as those are not checkpointed.
         """
-        optimizer, watch = self._parts.optimizer, Watch(self._parts.optimizer)
-        for tensor in self._manifest.parameters:
-            step = optimizer.step(tensor.name, np.array(delta[tensor.name], np.float64))
-            yield _checked(optimizer, {tensor.name: step}, [tensor])[tensor.name]
+        watch = Watch(self._parts.optimizer)
+        for tensor, old in zip(self._manifest.parameters, self._model.shared, strict=False):  # not the buffers
+            change = delta.pop(tensor.name)
+            yield _plus_blocks(old, self._step_in_blocks(tensor, change), change if may_overwrite else None)
         if unsaved := watch.filled():
             watch.warn("step() fills {}, which is lost if the run is resumed", unsaved)
 
-    def _weights_plus(self, parameter_changes: Iterable[Array], buffer_changes: Iterable[Array]) -> list[Array]:
-        """Return the model's weights with the changes added. An integer tensor's change is rounded first."""
-        weights = []
-        for old, change in zip(self._model.shared, chain(parameter_changes, buffer_changes), strict=True):
-            if old.dtype.kind != "f":
-                change = np.rint(change).astype(old.dtype)
-            weights.append(np.asarray(old + change, old.dtype))
-        return self._model.split.with_shared(self._model.weights, weights)
+    def _step_in_blocks(self, tensor: Tensor, change: Array) -> Iterator[Array]:
+        """Yield the blocks of one parameter's step. A user's optimiser is given the whole tensor, in float64."""
+        optimizer = self._parts.optimizer
+        if isinstance(optimizer, ElementwiseOptimizer) and is_built_in(optimizer):
+            for block in optimizer.steps_in_blocks(tensor.name, change):
+                if not np.isfinite(block).all():
+                    raise _unusable(optimizer, tensor)
+                yield block
+        else:
+            step = optimizer.step(tensor.name, np.array(change, np.float64))
+            yield from blocks_of(_checked(optimizer, {tensor.name: step}, [tensor])[tensor.name])
+
+    def _new_weights(self, parameters: Iterable[Array], buffer_changes: Iterable[Array]) -> list[Array]:
+        """Return the model's weights with these new parameters, and with the changes added to its buffers."""
+        buffers = zip(self._model.shared[len(self._manifest.parameters) :], buffer_changes, strict=True)
+        shared = [*parameters, *(_plus(old, change) for old, change in buffers)]
+        return self._model.split.with_shared(self._model.weights, shared)
+
+
+def _plus(old: Array, change: Array) -> Array:
+    """Return the sum in the type of `old`. The change to an integer tensor is rounded first."""
+    if old.dtype.kind != "f":
+        change = np.rint(change).astype(old.dtype)
+    return np.asarray(old + change, old.dtype)
+
+
+def _plus_blocks(old: Array, changes: Iterable[Array], spare: Array | None) -> Array:
+    """Return a tensor plus the `changes` to its blocks. The result overwrites `spare`, if that has the same type.
+
+    The changes may come from `spare`, as each block is written only after its change has been taken.
+    """
+    new = spare if spare is not None and spare.dtype == old.dtype else np.empty(old.shape, old.dtype)
+    for block, old_block, change in zip(blocks_of(new), blocks_of(old), changes, strict=True):
+        if old.dtype.kind == "f":
+            np.add(old_block, change, out=block)  # adds in the wider of the two types
+        else:
+            block[:] = _plus(old_block, change)
+    return new
 
 
 def _aggregate(aggregator: Aggregator, updates: Iterable[Update]) -> Any:
@@ -202,9 +246,14 @@ def _checked(part: Part, returned: Tensors, tensors: Sequence[Tensor]) -> dict[s
         returned = {}
     arrays = {tensor.name: np.asarray(returned.get(tensor.name, math.nan)) for tensor in tensors}
     for tensor, array in zip(tensors, arrays.values(), strict=True):
-        if array.shape != tensor.shape or array.dtype.kind == "O" or not np.isfinite(array).all():
-            raise FedwattError(
-                f"{type(part).__name__} gave no finite array of shape {tensor.shape} for the parameter {tensor.name}; "
-                "the run stays at its last version"
-            )
+        is_array = array.shape == tensor.shape and array.dtype.kind != "O"
+        if not (is_array and all(np.isfinite(block).all() for block in blocks_of(array))):
+            raise _unusable(part, tensor)
     return arrays
+
+
+def _unusable(part: Part, tensor: Tensor) -> FedwattError:
+    return FedwattError(
+        f"{type(part).__name__} gave no finite array of shape {tensor.shape} for the parameter {tensor.name}; "
+        "the run stays at its last version"
+    )

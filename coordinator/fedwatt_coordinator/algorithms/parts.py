@@ -9,7 +9,7 @@ from typing import Any
 from fedwatt_agent.training.transforms import by_name, load_transform
 from fedwatt_common.user_code import load_object
 from fedwatt_coordinator import algorithms
-from fedwatt_coordinator.algorithms import Context, Metric, Part, ServerOptimizer
+from fedwatt_coordinator.algorithms import Context, Metric, Part, ServerOptimizer, builtin
 from fedwatt_coordinator.algorithms.builtin import fedadam, fedavg, fedavgm, fedbuff, median, metrics, sgd, weighting
 from fedwatt_coordinator.algorithms.builtin.auc import Auc
 from fedwatt_coordinator.algorithms.builtin.class_metrics import MacroF1, Recall
@@ -183,6 +183,11 @@ class Parts:
         vars(part).update(state=deepcopy(initial_state), context=self.context)  # works on a frozen dataclass too
         self.by_role[role] = part
         return part
+
+
+def is_built_in(part: Part) -> bool:
+    """Return whether a part's class is one of fedwatt's own. A user's subclass of one is not."""
+    return type(part).__module__.startswith(f"{builtin.__name__}.")
 
 
 def _can_copy(value: object, shared: dict[int, Any]) -> bool:

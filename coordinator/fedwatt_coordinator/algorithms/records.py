@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from fedwatt_wire import FedwattError
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.keepers import Entry
 from fedwatt_wire.manifest import Array
 from fedwatt_wire.messages import Score
-
-BLOCK = 2**16  # squares are summed in blocks of this many values, as a longer float32 sum would lose accuracy
 
 Tensors = Mapping[str, Array]  # by the tensor's name
 Norms = tuple[float, float, float]  # of the parameters, the floating-point buffers and the integer buffers
@@ -24,10 +23,9 @@ Norms = tuple[float, float, float]  # of the parameters, the floating-point buff
 
 def squared_norm(array: Array) -> float:
     """Return the sum of the squares, or infinity if a value is not finite or the sum would overflow float32."""
-    flat = array.ravel() if array.dtype == np.float32 else array.ravel().astype(np.float64)
     total = 0.0
-    for start in range(0, flat.size, BLOCK):
-        block = flat[start : start + BLOCK]
+    for values in blocks_of(array):  # a longer float32 sum would lose accuracy
+        block = values.ravel() if values.dtype == np.float32 else values.astype(np.float64)
         total += float(np.einsum("i,i", block, block))  # a dot product that does not warn of overflow
     return total if total < 1e38 else math.inf
 

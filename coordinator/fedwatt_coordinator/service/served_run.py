@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -31,11 +31,11 @@ from fedwatt_coordinator.task.settings import Task
 from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
-from fedwatt_wire.compression import encode, view
-from fedwatt_wire.files import blob_at, blob_of, holds, write_atomically
+from fedwatt_wire.compression import encode_in_pieces, view
+from fedwatt_wire.files import blob_at, blob_of, holds, write_pieces
 from fedwatt_wire.manifest import MANIFEST_FILE, WEIGHTS_FILE, Array
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
-from fedwatt_wire.tensor_bytes import pack
+from fedwatt_wire.tensor_bytes import bytes_of
 
 log = logging.getLogger(__name__)
 
@@ -263,8 +263,8 @@ class ServedRun(Run):
 
         def write_checkpoint() -> tuple[Blob, str, tuple[Blob, Path]]:
             self.folder.prune_checkpoints(version - 1, versions_in_use)
-            blob = self._write(version, "weights", pack(weights))
-            state_sha256 = self._write(version, "optimizer", pack(state_arrays)).sha256 if state_arrays else ""
+            blob = self._write(version, "weights", map(bytes_of, weights))
+            state_sha256 = self._write(version, "optimizer", map(bytes_of, state_arrays)).sha256 if state_arrays else ""
             if self.private_state:
                 self.private_state.prepare_commit(version)
             return blob, state_sha256, self._write_download(weights, version, blob)
@@ -279,14 +279,13 @@ class ServedRun(Run):
         if self.private_state:
             self.private_state.finish_commit(self.latest.version)
 
-    def _write(self, version: int, suffix: str, data: bytes) -> Blob:
-        write_atomically(self.folder.checkpoint(version, suffix), data)
-        return blob_of(data)
+    def _write(self, version: int, suffix: str, pieces: Iterable[bytes | memoryview]) -> Blob:
+        return write_pieces(self.folder.checkpoint(version, suffix), pieces)
 
     def _write_download(self, weights: list[Array], version: int, uncompressed: Blob) -> tuple[Blob, Path]:
         """Return the file that devices download: the checkpoint itself, or a compressed copy that is written here."""
         encoding = self.task.compression.download
         if encoding == "none":
             return uncompressed, self.folder.checkpoint(version)
-        data = b"".join(encode(self.bundle.manifest, encoding, weights))
-        return self._write(version, encoding, data), self.folder.checkpoint(version, encoding)
+        pieces = encode_in_pieces(self.bundle.manifest, encoding, weights)
+        return self._write(version, encoding, pieces), self.folder.checkpoint(version, encoding)

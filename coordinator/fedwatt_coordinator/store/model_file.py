@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors
-
+from fedwatt_coordinator.store.tensor_file import map_tensors
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.files import blob_of
+from fedwatt_wire.files import blob_of_pieces
 from fedwatt_wire.manifest import Array, Manifest
-from fedwatt_wire.tensor_bytes import pack
+from fedwatt_wire.tensor_bytes import bytes_of
 
 MODEL_FILE = "model.safetensors"
 
@@ -27,8 +27,8 @@ def weights_sha256(path: Path, manifest: Manifest, unsaved: Sequence[Array] = ()
     full list of weights in the manifest's order. If one is needed and `unsaved` is empty, the result is None.
     """
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            tensors = enumerate(manifest.weights)
-            return blob_of(pack(file.get_tensor(t.keys[0]) if t.keys else unsaved[at] for at, t in tensors)).sha256
-    except (safetensors.SafetensorError, OSError, IndexError, TypeError):  # TypeError: a dtype NumPy lacks
+        saved = map_tensors(path)
+        arrays = [saved[tensor.keys[0]] if tensor.keys else unsaved[at] for at, tensor in enumerate(manifest.weights)]
+    except (ValueError, OSError, LookupError):
         return None
+    return blob_of_pieces(bytes_of(block) for array in arrays for block in blocks_of(array)).sha256

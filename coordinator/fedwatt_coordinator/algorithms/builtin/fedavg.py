@@ -3,9 +3,8 @@
 import numpy as np
 
 from fedwatt_coordinator.algorithms import Aggregator, Update
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.manifest import Array
-
-BLOCK = 2**16  # values are multiplied in blocks of this many, so that the products stay in the processor's cache
 
 
 class WeightedMean(Aggregator):
@@ -24,9 +23,8 @@ class WeightedMean(Aggregator):
         for name, change in update.read_unscaled():
             if name not in self._sums:
                 self._sums[name] = np.zeros(change.shape, np.result_type(change, np.float32))
-            total, values = self._sums[name].reshape(-1), change.reshape(-1)  # flat views, not copies
-            for start in range(0, total.size, BLOCK):
-                total[start : start + BLOCK] += np.multiply(values[start : start + BLOCK], factor, dtype=total.dtype)
+            for total, values in zip(blocks_of(self._sums[name]), blocks_of(change), strict=True):
+                np.add(total, np.multiply(values, factor, dtype=total.dtype), out=total)
 
     def result(self) -> dict[str, Array]:
         sums, self._sums = self._sums, {}

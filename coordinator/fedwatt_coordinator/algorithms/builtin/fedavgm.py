@@ -1,18 +1,21 @@
 """FedAvgM (Hsu et al., 2019): SGD with momentum on the server."""
 
-from fedwatt_coordinator.algorithms import ServerOptimizer
+import numpy as np
+
+from fedwatt_coordinator.algorithms.builtin.elementwise import ElementwiseOptimizer
 from fedwatt_wire.manifest import Array
 
 
-class FedAvgM(ServerOptimizer):
+class FedAvgM(ElementwiseOptimizer):
     """Steps by `lr` times the velocity, which is a sum of the aggregated deltas that decays by `momentum`."""
+
+    moment_count = 1
 
     def __init__(self, lr: float = 1.0, momentum: float = 0.9) -> None:
         self.lr, self.momentum = lr, momentum
 
-    def step(self, name: str, delta: Array) -> Array:
-        # The state of each parameter is a list of arrays, as in FedAdam. Here the list has only the velocity.
-        (velocity,) = self.state.get(name, [0.0])
-        velocity = self.momentum * velocity + delta
-        self.state[name] = [velocity]
-        return self.lr * velocity  # type: ignore[no-any-return]
+    def step_block(self, delta: Array, *moments: Array) -> Array:
+        (velocity,) = moments
+        velocity *= self.momentum
+        velocity += delta
+        return np.multiply(self.lr, velocity, out=delta)

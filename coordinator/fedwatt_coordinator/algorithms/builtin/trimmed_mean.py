@@ -6,6 +6,7 @@ from tempfile import SpooledTemporaryFile
 import numpy as np
 
 from fedwatt_coordinator.algorithms import Aggregator, Update
+from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.manifest import Array
 
 IN_MEMORY_BYTES = 2**24  # the size of a block to sort, and the size beyond which the temporary file goes to disk
@@ -30,7 +31,8 @@ class TrimmedMean(Aggregator):
         for name, change in update.read_unscaled():
             self._shapes[name] = change.shape
             # `scale` is the factor by which transforms, such as clipping, have multiplied the update.
-            self._file.write(np.multiply(change, update.scale, dtype=np.float32).tobytes())
+            for values in blocks_of(change):
+                self._file.write(np.multiply(values, update.scale, dtype=np.float32).tobytes())
 
     def result(self) -> dict[str, Array]:
         count, shapes, self._count, self._shapes = self._count, self._shapes, 0, {}
