@@ -8,6 +8,7 @@ from os.path import expanduser
 from pathlib import Path
 
 from fedwatt.connection import coordinating, open_folder, starts_broker, uses_folder
+from fedwatt.extras import require
 from fedwatt.progress import progress_line, showing_notices
 from fedwatt.run import Run
 from fedwatt_agent.cli.access import Access
@@ -42,29 +43,36 @@ def simulate(
     *,
     callbacks: Callbacks = (),
     threads: int | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> Run:
     """Train a task on the virtual fleet of its `simulation` settings, and return the run.
 
     The training is real; times, joules and grams are simulated. If `out` already holds this same simulation, finished,
-    it is returned as it is, unless there are callbacks or parts given as objects.
+    it is returned as it is, unless there are callbacks or parts given as objects. If it holds it unfinished,
+    it is resumed, unless a part other than a callback is an object. Callbacks see every version again.
 
     Args:
         task: A `Task`, or the path of a task file.
         out: The run folder to write.
         callbacks: Functions that are called with each `Version`. One that returns True stops the run.
         threads: How many sessions train at once; by default one for each core. It does not change the result.
+        scheduler: The address of a Dask scheduler, such as tcp://HOST:8786, on whose workers the sessions then train.
+            It does not change the result either.
         progress: Whether to show a line with the latest version, its metrics and the CO2e so far.
 
     Raises:
-        FedwattError: The task or its files are wrong, or no session can succeed.
-        KeyboardInterrupt: Ctrl-C, a notebook's interrupt or SIGTERM came first. The latest model has been written.
+        FedwattError: The task or its files are wrong, no session can succeed, or the cluster was lost.
+        KeyboardInterrupt: Ctrl-C, a notebook's interrupt or SIGTERM came first. The latest model has been written, and
+            the run can be resumed.
     """
+    if scheduler:
+        require("cluster")
     settings, out = _prepare_task(task, callbacks, simulated=True), Path(out).expanduser()
     with progress_line(settings.stop.max_versions) if progress else nullcontext() as show:
         # Progress is not a callback here, as callbacks make a finished simulation run again.
         watch = (lambda run: show(run.as_shown(run.latest))) if show else None
-        simulator = Simulator(settings, out, threads, watch=watch)
+        simulator = Simulator(settings, out, threads, watch=watch, scheduler=scheduler)
         with stopping_on_signals(simulator.stop):
             reason = simulator.run()
     # `reason` is the stop rule that was met, or None if a signal came first.

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -12,7 +13,7 @@ import pytest
 from fedwatt_coordinator.sweep import load_grid, sweep
 from fedwatt_coordinator.sweep.results import on_front
 from fedwatt_wire import FedwattError
-from tests.support.brokers import free_port
+from tests.support.dask_cluster import DaskCluster
 from tests.support.fleet import BIN, Process, assert_one_message, command
 from tests.support.waiting import is_gone, until
 
@@ -51,21 +52,8 @@ def test_a_killed_sweep_leaves_no_process_and_resumes(task):
 @pytest.fixture
 def cluster(tmp_path_factory):
     """A Dask scheduler's address and its two workers, which run in a folder that has none of the task's files."""
-    port, elsewhere = free_port(), tmp_path_factory.mktemp("cluster")
-    address = f"tcp://127.0.0.1:{port}"
-    loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    roles = [["scheduler", "--port", port], *[["worker", address, "--nthreads", 1, "--no-nanny"]] * 2]
-    processes = [
-        Process([BIN / "dask", *role, *loopback], elsewhere / f"{at}.log", cwd=elsewhere)
-        for at, role in enumerate(roles)
-    ]
-    try:
-        for worker in processes[1:]:
-            worker.says("Registered to")
-        yield address, processes[1:]
-    finally:
-        for process in processes:
-            process.kill()
+    with closing(DaskCluster(tmp_path_factory.mktemp("cluster"))) as started:
+        yield started.address, started.workers
 
 
 def test_a_dask_cluster_gives_the_local_result_and_outlives_a_worker(task, cluster):

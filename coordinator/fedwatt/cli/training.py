@@ -130,13 +130,14 @@ def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, dashboa
 
 @click.command()
 @click.argument("task", metavar="TASK.toml", type=PATH)
-@click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder.")
+@click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder, new or to resume.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="Sessions to train at once. [default: all cores]")
+@click.option("--scheduler", metavar="ADDRESS", help="A Dask scheduler to train on, such as tcp://HOST:8786.")
 @json_option
-def simulate(task: Path, out: Path, threads: int | None, as_json: bool) -> None:
-    """Train a task on the virtual fleet of its [simulation] table, under a virtual clock."""
-    with interruptible("interrupted; the same command starts it again"):
-        fedwatt.simulate(task, out, threads=threads, progress=False)
+def simulate(task: Path, out: Path, threads: int | None, scheduler: str | None, as_json: bool) -> None:
+    """Train a task on the virtual fleet of its [simulation] table, under a virtual clock. The same command resumes."""
+    with interruptible("interrupted; the same command resumes"):
+        fedwatt.simulate(task, out, threads=threads, scheduler=scheduler, progress=False)
     show_report(out, as_json)
 
 

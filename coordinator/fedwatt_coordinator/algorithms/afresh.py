@@ -5,8 +5,10 @@ simply be made anew for each version: it may hold a random generator, an open fi
 So its attributes are watched instead, to see which ones `add` fills and whether `result` empties those.
 """
 
+import hashlib
 import logging
 import math
+import pickle
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -93,6 +95,17 @@ class Watch:
             setattr(kind, name, self._empty.get(name, self._before[name]))
         else:  # plain assignment would fail if the part is a frozen dataclass
             object.__setattr__(part, name, self._empty.get(name, self._before[name]))
+
+
+def attribute_hashes(part: Part) -> dict[str, bytes]:
+    """Return a hash of each attribute in which a part holds data outside its `state`, to tell later if it changed."""
+    hashes = {}
+    for name, value in vars(part).items():
+        if name not in ("state", "context"):
+            with suppress(Exception):  # such as an open file or a lock, which holds no data of the run
+                if not _is_empty(value):
+                    hashes[name] = hashlib.sha256(pickle.dumps(value)).digest()
+    return hashes
 
 
 def _attributes(part: Part) -> dict[str, Any]:

@@ -31,6 +31,15 @@ class Scaling:
         self.scale: float = masking.scale
         self._devices, self._size = masking.max_devices, 0.0
 
+    @property
+    def state(self) -> tuple[float, ...]:
+        """All that changes from version to version, for a simulation's checkpoint."""
+        return self.scale, self._size
+
+    @state.setter
+    def state(self, values: tuple[float, ...]) -> None:
+        self.scale, self._size = values
+
     def observe(self, mean: Mean) -> None:
         """Move the scale if the largest mean size so far calls for that."""
         self._size = max(self._size, mean.size)

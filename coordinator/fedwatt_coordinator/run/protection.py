@@ -34,6 +34,7 @@ class Protection:
         rounds: The run's round policy, which enforces the limits on participation.
         plan: None until the size of the fleet is known, or a stored plan is followed.
         unmasker: None until the run has keepers to ask.
+        scaling: None unless updates are masked without noise.
     """
 
     def __init__(self, run: "Run", settings: Privacy) -> None:
@@ -42,12 +43,12 @@ class Protection:
         self._run, self.settings, self.rounds = run, settings, run.parts.policy
         self.plan: Plan | None = None
         self.unmasker: Unmasker | None = None
-        self._scaling: Scaling | None = None
+        self.scaling: Scaling | None = None
 
     @property
     def scale(self) -> float | None:
         """For masking without noise, the scale at which updates are to become integers now."""
-        return self._scaling.scale if self._scaling else None
+        return self.scaling.scale if self.scaling else None
 
     def make_plan(self, devices: int, keepers: tuple[str, ...] = (), available: int = 0) -> Plan:
         """Plan for a fleet of this size, as `planning.make_plan` does, and store and follow that plan."""
@@ -65,7 +66,7 @@ class Protection:
         if parts.mechanism:
             parts.mechanism.follow(plan)
         if plan.terms.masking and not plan.terms.mechanism:
-            self._scaling = Scaling(plan.terms.masking)
+            self.scaling = Scaling(plan.terms.masking)
         if plan.server_lr is not None:
             parts.optimizer.lr = plan.server_lr
 
@@ -102,8 +103,8 @@ class Protection:
         run, total = self._run, self.unmasker.unmask(masked)
         shared, terms = run.split.shared, masked.request.terms
         mean = to_mean(shared, terms, total, run.model.shared[len(shared.parameters) :])
-        if mean and self._scaling:
-            self._scaling.observe(mean)
+        if mean and self.scaling:
+            self.scaling.observe(mean)
         if mean and mean.lowered:
             problem = f"{mean.lowered} of its updates were too large to mask at their full weight, and counted for less"
             log.warning("version %d: %s; later ones have more room", masked.request.version, problem)

@@ -47,16 +47,18 @@ class CentralisedBaseline:
         self._rng, self._leftover_rows = Random(f"{task.seed}/control"), 0
         self.weights: list[Array] | None = weights  # None once it has diverged
 
-    def catch_up(self, rows: int, version: int) -> None:
+    def catch_up(self, rows: int, version: int, *, is_replayed: bool = False) -> None:
         """Train on `rows` more rows, which is as many as the sessions from `version` did together, and at their rate.
 
-        Rows that do not fill a batch are carried over to the next call.
+        Rows that do not fill a batch are carried over to the next call. A call that `is_replayed` trains nothing.
         """
         steps, self._leftover_rows = divmod(self._leftover_rows + rows, min(self._local.batch_size, self._data.size))
         if steps and self.weights:
             local = replace(scheduled(self._local, version, self._max_versions), steps=steps, epochs=None)
+            seed = self._rng.getrandbits(53)  # as many bits as the seeds that the engine gives to sessions
+            if is_replayed:
+                return
             try:
-                # The last argument is the seed. It has 53 bits, like the seeds that the engine gives to sessions.
-                self.weights = self._training.trained(self._data, self.weights, local, self._rng.getrandbits(53))
+                self.weights = self._training.trained(self._data, self.weights, local, seed)
             except DivergedError:
                 self.weights = None

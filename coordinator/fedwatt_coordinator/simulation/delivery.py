@@ -89,10 +89,10 @@ class SimulatedDeliveries:
         personaliser, tag = self._personaliser, personal_tag(self._run)
         if not (personaliser and tag):
             return True
-        results = personaliser.map(personaliser.personalise, leases, [self._world.members[at.device] for at in leases])
-        for lease, download, (result, work) in zip(leases, downloads, results, strict=True):
+        for at, (lease, download) in enumerate(zip(leases, downloads, strict=True)):
             if is_stopped():
                 return False
+            result, work = personaliser.personalise(leases, at, self._world.members)
             if result.offer and result.offer.personal:
                 personal_scores.record(self._run, tag, lease.device, result.offer.personal)
             usage = replace(work, download_s=download.download_s, download_bytes=download.download_bytes)

@@ -49,6 +49,7 @@ class SimulatedMasking:
         self._device = Device("keeper", carbon.server_country, 1, power)
         protection.make_plan(devices, tuple(keeper.address for keeper in self._keepers), available)
         self._protection, self._unmasker = protection, protection.use_keepers(self._ask)
+        run.replay_keeper_work = self._enter
 
     @property
     def upload(self) -> Tensor:
@@ -68,8 +69,8 @@ class SimulatedMasking:
         return replace(result, offer=offer, delta=[np.concatenate(list(blocks)).view(np.int32)])
 
     def _ask(self, request: Request) -> list[bytes]:
-        """Return each keeper's reply, enter their work in the ledger, and let its time pass. They work side by side."""
-        run, mechanism, replies = self._run, request.terms.mechanism, []
+        """Return each keeper's reply, and account for their work."""
+        mechanism, replies = request.terms.mechanism, []
         cpu_s = TICKET_S * len(request.entries)
         if request.step == "release":
             cpu_s += request.words * (MASK_WORD_S * len(request.entries) + (NOISE_WORD_S if mechanism else 0))
@@ -88,10 +89,16 @@ class SimulatedMasking:
             upload_s=8 * usage.upload_bytes / KEEPER_BPS,
             runtime="simulated",
         )
-        start_s, duration_s = run.elapsed_s, usage.download_s + cpu_s + usage.upload_s
+        self._run.keeper_work.append(usage)
+        self._enter(usage)
+        return replies
+
+    def _enter(self, usage: Usage) -> None:
+        """Enter each keeper's work on a request in the ledger, and let its time pass. They work side by side."""
+        run = self._run
+        start_s, duration_s = run.elapsed_s, usage.download_s + usage.cpu_s + usage.upload_s
         for keeper in self._keepers:
             session = f"s{KEEPER_MARK}{next(self._numbers)}"
             lease = Lease(session, keeper.name, run.latest.version, 0, start_s, start_s + duration_s)
             self._protection.add_keeper_session(lease, run.start_unix_s + start_s, self._device, usage)
         run.elapsed_s += duration_s
-        return replies

@@ -4,13 +4,14 @@ A session is trained only when it is about to deliver, so work that the coordina
 """
 
 import heapq
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.simulation.spool import Spool
-from fedwatt_coordinator.simulation.training import Result, Training
+from fedwatt_coordinator.simulation.trainers import Job, Trainers
+from fedwatt_coordinator.simulation.training import Result
 from fedwatt_coordinator.simulation.world import Member
 from fedwatt_wire.manifest import Array
 from fedwatt_wire.messages import Usage
@@ -43,19 +44,16 @@ class SimulatedSession:
 class SimulatedSessions:
     """Tracks the open sessions and their emissions, and trains them on demand.
 
-    With an `executor`, the next `ahead` sessions to deliver are trained in parallel. `residuals` holds what
+    The `trainers` may train the next few sessions to deliver in parallel. `residuals` holds what
     compression lost of earlier deltas, by the name of their session, for error feedback. `local` holds each device's
     local tensors, by its name.
     """
 
-    def __init__(
-        self, training: Training, residuals: Spool, local: Spool, executor: Executor | None, ahead: int
-    ) -> None:
-        self._training, self._residuals, self._executor, self._ahead = training, residuals, executor, ahead
-        self._local = local
+    def __init__(self, trainers: Trainers, residuals: Spool, local: Spool) -> None:
+        self._trainers, self._residuals, self._local = trainers, residuals, local
         self._open: dict[str, SimulatedSession] = {}
-        self._upcoming: list[tuple[float, str]] = []  # a heap of (end, session) for those not yet given to the executor
-        self._submitted = 0  # open sessions that the executor has been given
+        self._upcoming: list[tuple[float, str]] = []  # a heap of (end, session) for those not yet given to the trainers
+        self._submitted = 0  # open sessions that the trainers have been given
         # The open sessions have emitted sum(rate x (now - start)), which is `g_per_s` x now - `_offset_g`.
         self.g_per_s = self._offset_g = 0.0
 
@@ -71,7 +69,7 @@ class SimulatedSessions:
         name = session.member.session = session.lease.session
         self._open[name] = session
         self._add_emission_rate(session, session.g_per_s)
-        if self._executor and will_deliver:
+        if self._trainers.ahead and will_deliver:
             heapq.heappush(self._upcoming, (session.ends_s, name))
 
     def remove(self, name: str) -> SimulatedSession | None:
@@ -86,25 +84,20 @@ class SimulatedSessions:
 
     def train(self, session: SimulatedSession) -> Result:
         """Return the session's result, after starting to train those that will deliver next."""
-        while self._executor and self._upcoming and self._submitted < self._ahead:
+        trainers = self._trainers
+        while self._upcoming and self._submitted < trainers.ahead:
             _, name = heapq.heappop(self._upcoming)
             if other := self._open.get(name):
-                other.future = self._executor.submit(self._train, other, *self._kept_for(other))
+                other.future = trainers.start(self._job(other), other.weights)
                 self._submitted += 1
-        if session.future:
-            return session.future.result()
-        return self._train(session, *self._kept_for(session))
-
-    def _kept_for(self, session: SimulatedSession) -> tuple[list[Array], list[Array]]:
-        """Return what compression lost of the device's earlier delta, and its local tensors. Either may be empty."""
-        return list(self._residuals.read(session.lease.residual_of)), list(self._local.read(session.lease.device))
-
-    def _train(self, session: SimulatedSession, carried: list[Array], own: list[Array]) -> Result:
-        member = session.member
-        result = self._training.session(session.lease, member.data, member.held, session.weights, carried, own)
+        result = trainers.wait(session.future) if session.future else trainers.run(self._job(session), session.weights)
         if result.offer:  # the message that describes the update must state simulated time, not real time
             result.offer = replace(result.offer, stepping_s=session.usage.stepping_s)
         return result
+
+    def _job(self, session: SimulatedSession) -> Job:
+        lease = session.lease
+        return Job(lease, list(self._residuals.read(lease.residual_of)), list(self._local.read(lease.device)))
 
     def _add_emission_rate(self, session: SimulatedSession, g_per_s: float) -> None:
         """Add a session's rate to the totals behind `co2e_g`. A negative rate takes the session out again."""

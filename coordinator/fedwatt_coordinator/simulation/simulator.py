@@ -7,6 +7,9 @@ When a session starts, its duration and cost follow from its device's hardware, 
 of future events. The clock then jumps from one entry of the agenda to the next. A session's training is needed only
 when it delivers its update, though threads may do it sooner. Nothing reads the wall clock, so the task's seed fixes the
 result.
+
+That is also why sessions may train on a Dask cluster (`cluster.py`), and why an interrupted simulation can be replayed
+up to its checkpoint (`checkpoint.py`).
 """
 
 import functools
@@ -17,7 +20,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -37,18 +40,23 @@ from fedwatt_coordinator.run.base import Run, headline
 from fedwatt_coordinator.run.delivery import has_final_model
 from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.simulation.baseline import CentralisedBaseline
+from fedwatt_coordinator.simulation.checkpoint import Checkpoints
+from fedwatt_coordinator.simulation.cluster import ClusterTrainers
 from fedwatt_coordinator.simulation.declining import count_declining, warn_of_memory
 from fedwatt_coordinator.simulation.delivery import SimulatedDeliveries
 from fedwatt_coordinator.simulation.hardware import SessionModel, busy_s, cut_short, phase_after
 from fedwatt_coordinator.simulation.inputs import stored_reason
+from fedwatt_coordinator.simulation.journal import Outcome, ReplayError
 from fedwatt_coordinator.simulation.masking import SimulatedMasking
 from fedwatt_coordinator.simulation.patience import Patience
 from fedwatt_coordinator.simulation.personal import Personaliser
 from fedwatt_coordinator.simulation.presence import HOURS_ENDED, Presence, most_available
 from fedwatt_coordinator.simulation.sessions import SimulatedSession, SimulatedSessions
+from fedwatt_coordinator.simulation.shipping import connected
 from fedwatt_coordinator.simulation.simulated_run import Keeping, SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
-from fedwatt_coordinator.simulation.training import NO_FILE, Training
+from fedwatt_coordinator.simulation.trainers import HaltedError, LocalTrainers, Trainers
+from fedwatt_coordinator.simulation.training import NO_FILE, Result, Training
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
@@ -62,12 +70,17 @@ MIN_THREADED_OPERATIONS = 10**7
 _ENDINGS: dict[str, Ending] = {"timed_out": "timed_out", "failed": "failed", "rejected": "failed", "dropped": "dropped"}
 
 
+class _StoppedInReplayError(Exception):
+    """The simulation was stopped before it had caught up with its checkpoint, and so has no model to write."""
+
+
 class Simulator:
     """Simulates `task` into the run folder `out`.
 
     `threads` is how many sessions really train at once, and does not change the result. `world` is the task's virtual
     fleet if that is already loaded, as the tuner reuses it. `watch` is called with the run at each version, and may
-    return True to stop the simulation. `keeping` says which results are written.
+    return True to stop the simulation. `keeping` says which results are written. With `scheduler`, the address of a
+    Dask scheduler, sessions train on its workers instead of on `threads`.
     """
 
     def __init__(
@@ -79,17 +92,22 @@ class Simulator:
         world: World | None = None,
         watch: Callable[[Run], bool | None] | None = None,
         keeping: Keeping = "all",
+        scheduler: str | None = None,
     ) -> None:
         self._loaded_world, self._watch, self._keeping = world, watch, keeping
         self._task, self._out, self._threads = task, out, threads or big_cores()
-        self._engine_rng, self._rng = Random(task.seed), Random(f"{task.seed}/sessions")
+        self._scheduler, self._stopping = scheduler, False
+        self._halt: HaltedError | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._engine_rng, self._rng = Random(self._task.seed), Random(f"{self._task.seed}/sessions")
         # A heap of (time, tie-breaker from `_order`, handler, the name of the session or device to call it with).
         self._agenda: list[tuple[float, int, Callable[[str], None], str]] = []
         self._order = count()
         self.now_s = 0.0
         # For each session whose update waits for the next version, the total number of rows in all its batches.
         self._trained_rows: dict[str, int] = {}
-        self._stopping = False
         self._stop_reason: str | None = None
 
     def stop(self) -> None:
@@ -111,26 +129,63 @@ class Simulator:
 
         The reason is the stop rule that was met, or starts with `HOPELESS` if the simulation was given up because
         sessions kept failing. If `out` already holds this same simulation, finished, its reason is returned at once.
+        If it holds it unfinished, it is resumed. Raise `HaltedError` if the cluster fails.
         """
         if reason := stored_reason(self._task, self._out):
             return reason
-        with errors_explained_in(part_files(self._task)), ExitStack() as stack:
-            self._set_up(stack)
-            while not self._engine.is_finished:
-                # Handle all that is due. Making a version moves the clock on, and that ends this loop early, so that
-                # the engine can start sessions before any later entry is handled.
-                now_s = self.now_s
-                while self._agenda and self._agenda[0][0] <= self.now_s == now_s and not self._is_ending:
-                    *_, handler, name = heapq.heappop(self._agenda)
-                    handler(name)
-                if self._stopping or self._patience.has_run_out:
-                    self.dispatch(events.Interrupted(None if self._stopping else f"{HOPELESS}: {self._patience.cause}"))
-                self._advance()
+        with errors_explained_in(part_files(self._task)):
+            while not self._try_running():
+                self._reset()
+        if self._halt:
+            raise self._halt
         return self._stop_reason
 
-    @property
-    def _is_ending(self) -> bool:
-        return self._stopping or self._engine.is_finished
+    def _try_running(self) -> bool:
+        """Run from time 0. Return False if the replay of a checkpoint failed, in which case that is deleted."""
+        with ExitStack() as stack, suppress(_StoppedInReplayError):
+            try:
+                self._set_up(stack)
+                while not self._engine.is_finished:
+                    self._handle_due()
+            except ReplayError as error:
+                self._checkpoints.give_up(error)
+                return False
+        return True
+
+    def _handle_due(self) -> None:
+        """Handle all that is due, and then move the clock on, or end the run.
+
+        Making a version moves the clock on, and that ends the loop early, so that the engine can start sessions before
+        any later entry is handled.
+        """
+        now_s = self.now_s
+        while not self._engine.is_finished:
+            if self._pause():
+                self.dispatch(events.Interrupted(None))
+            elif self._agenda and self._agenda[0][0] <= self.now_s == now_s:
+                *_, handler, name = heapq.heappop(self._agenda)
+                handler(name)
+            elif self._patience.has_run_out:
+                self.dispatch(events.Interrupted(f"{HOPELESS}: {self._patience.cause}"))
+            else:
+                self._advance()
+                return
+
+    def _pause(self) -> bool:
+        """Mark a moment between two events, at which a checkpoint can be written. Return whether to stop there."""
+        self._checkpoints.pause()
+        if not self._stopping:
+            return False
+        if self._run.journal.is_replaying:
+            raise _StoppedInReplayError
+        self._checkpoints.write_last()
+        return True
+
+    def _on_halt(self, error: HaltedError) -> None:
+        """Stop as of the last pause, as a result that was waited for will not come."""
+        self._halt = None if self._stopping else error
+        self._checkpoints.write_last()
+        self.stop()
 
     def _set_up(self, stack: ExitStack) -> None:
         """Load the fleet, open the run folder, make version 0 and start the engine. `stack` closes what is opened."""
@@ -138,6 +193,7 @@ class Simulator:
         # Allocate and at once free 30 MiB, for speed. That raises glibc's threshold for using mmap, so that it reuses
         # freed memory instead of mapping new pages for every delta.
         np.empty(30 * 2**20, np.uint8)
+        client = stack.enter_context(connected(self._scheduler)) if self._scheduler else None
         world = self._world = self._loaded_world or World(task, stack)
         world.reset()
         run = self._run = stack.enter_context(closing(SimulatedRun(task, self._out, self._keeping, world.eval_data)))
@@ -163,28 +219,38 @@ class Simulator:
         # A device's name may come from a column of the data, so its file is named by a number instead.
         numbers = {name: number for number, name in enumerate(world.members)} if run.split.local else {}
         self._local = Spool(run.split.local_tensors, lambda name: run.folder.spool(f"{numbers[name]}.local"))
-        # The arithmetic in one training step decides whether threads are worth using.
-        operations = world.step_operations(task.local).of(1, task.local.batch_size)
-        executor = None
-        is_costly = operations >= MIN_THREADED_OPERATIONS or world.bundle.manifest.prefix
-        if self._threads > 1 and training.runtime == "onnx" and is_costly:
-            executor = ThreadPoolExecutor(self._threads, "training")
-            stack.callback(executor.shutdown, cancel_futures=True)
-        # The last argument is how many sessions may be given to the threads ahead of their delivery.
-        self._sessions = SimulatedSessions(training, self._residuals, self._local, executor, 2 * self._threads)
+        trainers = self._open_trainers(training, client, stack)
+        self._sessions = SimulatedSessions(trainers, self._residuals, self._local)
         personaliser = None
         if task.personal:
-            personaliser = Personaliser(run, training, self._local, self._session_model, executor)
+            personaliser = Personaliser(run, trainers, self._local, self._session_model)
         self._cached_figures = functools.lru_cache(maxsize=20_000)(self._figures)
         self._deliveries = SimulatedDeliveries(run, world, self._cached_figures, personaliser)
         if self._deliveries.budget.is_limited:
             self._deliveries.expect_all(self.now_s)
+        spools = self._deltas, self._residuals, self._local
+        self._checkpoints = Checkpoints(run, spools, lambda: self.now_s, stack)
         committed = run.start()
         self._show()
         self.dispatch(committed)
         # This puts the devices' comings and goings on the agenda.
         self._presence = Presence(self, world, run)
         self.now_s, run.server_cpu_s = world.server.start_s, world.server.start_cpu_s
+
+    def _open_trainers(self, training: Training, client: Any, stack: ExitStack) -> Trainers:
+        """Return what trains the sessions: the cluster of a Dask `client`, if there is one, or else this process."""
+        task, world = self._task, self._world
+        if client:
+            needs = lambda: self._engine.versions_in_use, lambda: self._stopping, self._run.folder.scratch
+            return stack.enter_context(closing(ClusterTrainers(client, task, training, *needs)))
+        # The arithmetic in one training step decides whether threads are worth using.
+        operations = world.step_operations(task.local).of(1, task.local.batch_size)
+        is_costly = operations >= MIN_THREADED_OPERATIONS or world.bundle.manifest.prefix
+        if not (self._threads > 1 and training.runtime == "onnx" and is_costly):
+            return LocalTrainers(training, world)
+        executor = ThreadPoolExecutor(self._threads, "training")
+        stack.callback(executor.shutdown, cancel_futures=True)
+        return LocalTrainers(training, world, executor, ahead=2 * self._threads)
 
     def _plan_privacy(self, run: SimulatedRun, protection: Protection) -> SimulatedMasking | None:
         """Plan the task's [privacy] for the virtual fleet. Return what masks its updates, if they are masked."""
@@ -223,16 +289,28 @@ class Simulator:
         self.dispatch(events.Failed(session, "dropped", "it dropped out"))
 
     def _deliver(self, name: str) -> None:
-        """Train a session that has reached its end, check its update as `serve` would, and tell the engine."""
+        """Tell the engine the outcome of a session that has reached its end."""
         if (session := self._sessions.get(name)) is None:  # the engine has ended it already
             return
+        try:
+            outcome = self._run.journal.session(session.lease, lambda: self._train(session))
+        except HaltedError as error:
+            self._on_halt(error)
+            return
+        session.result = session.result or Result(progress=outcome.progress)  # a replayed session has no arrays
+        if outcome.has_local:  # like a real device, it keeps them whatever becomes of its update
+            self._local.put(session.lease.device, session.result.local)
+        if outcome.update:
+            self.dispatch(events.Delivered(outcome.update))
+        else:
+            self.dispatch(events.Failed(name, outcome.verdict, outcome.detail))
+
+    def _train(self, session: SimulatedSession) -> Outcome:
+        """Train a session, leave its arrays in its `result`, and check its update as `serve` would."""
         result = session.result = self._sessions.train(session)
         if result.offer is None:
-            self.dispatch(events.Failed(name, "failed", result.fault or ""))
-            return
+            return Outcome(result.progress, verdict="failed", detail=result.fault or "")
         lease, manifest = session.lease, self._run.split.shared
-        if result.local:  # like a real device, it keeps them whatever becomes of its update
-            self._local.put(lease.device, result.local)
         if self._masking:
             result = session.result = self._masking.masked(session, result)
         assert result.offer
@@ -245,9 +323,8 @@ class Simulator:
             if not lease.only_scores and not self._masking:
                 update = replace(update, norms=measure_norms(manifest, result.delta))
         except RejectedError as error:
-            self.dispatch(events.Failed(name, "rejected", str(error)))
-        else:
-            self.dispatch(events.Delivered(update))
+            return Outcome(result.progress, bool(result.local), verdict="rejected", detail=str(error))
+        return Outcome(result.progress, bool(result.local), update)
 
     def dispatch(self, event: events.Event) -> None:
         """Give the engine an event, and carry out its actions."""
@@ -276,10 +353,18 @@ class Simulator:
         run = self._run
         run.elapsed_s = self.now_s
         delivers = reason and not reason.startswith(HOPELESS) and has_final_model(run, reason)
-        if delivers and not self._deliveries.deliver(lambda: self._stopping):
+        try:
+            if delivers and not self._deliveries.deliver(self._pause):
+                reason = None
+        except HaltedError as error:
+            self._on_halt(error)
             reason = None
+        if run.journal.is_replaying:
+            raise ReplayError("it now ends before its checkpoint")
         self._stop_reason = reason
         run.finish(reason)
+        if reason:
+            self._checkpoints.delete()
 
     def _start(self, lease: events.Lease) -> None:
         """Open a session: work out its duration and cost, and put its delivery or its dropout on the agenda."""
@@ -373,7 +458,7 @@ class Simulator:
         """Try to make a version from a round's updates, and move the clock on by the time that the server takes."""
         run, before = self._run, self._run.latest.version
         if run.baseline:
-            run.baseline.catch_up(sum(self._trained_rows.values()), before)
+            run.baseline.catch_up(sum(self._trained_rows.values()), before, is_replayed=run.journal.is_replaying)
         # Open sessions are not in the ledger yet, so lend the run their CO2e while it records the version.
         run.elapsed_s, run.open_co2e_g = self.now_s, self._sessions.co2e_g(self.now_s)
         committed = run.aggregate(batch, self._deltas.read, self._engine.versions_in_use)
@@ -396,7 +481,7 @@ class Simulator:
         if self._watch and self._watch(run):
             self.stop()
         # Log only versions 1 to 9, 10, 20, ..., 100, 200 and so on, so that a long run does not flood the terminal.
-        if len(str(run.latest.version).rstrip("0")) == 1:
+        if len(str(run.latest.version).rstrip("0")) == 1 and not run.journal.is_replaying:
             log.info("%s", headline(run.as_shown(run.latest)))
 
 

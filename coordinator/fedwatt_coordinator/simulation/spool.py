@@ -22,13 +22,20 @@ class Spool:
     """
 
     def __init__(self, tensors: Sequence[Tensor], path_of: Callable[[str], Path]) -> None:
-        self._tensors, self._path_of = tensors, path_of
+        self.tensors, self._path_of = tensors, path_of
         self._max_in_memory = MAX_IN_MEMORY_BYTES // max(sum(tensor.size_bytes for tensor in tensors), 1)
         self._in_memory: dict[str, Sequence[Array]] = {}
         self._on_disk: set[str] = set()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._in_memory or name in self._on_disk
+
+    def names(self) -> list[str]:
+        """Return the names under which there are any arrays."""
+        return [*(name for name, arrays in self._in_memory.items() if arrays), *sorted(self._on_disk)]
+
     def put(self, name: str, arrays: Sequence[Array]) -> None:
-        has_room = name in self._in_memory or len(self._in_memory) < self._max_in_memory
+        has_room = not arrays or name in self._in_memory or len(self._in_memory) < self._max_in_memory
         if has_room and name not in self._on_disk:
             self._in_memory[name] = arrays
         else:
@@ -41,7 +48,7 @@ class Spool:
         `name` is None when a lease names no earlier session whose residual is to be added.
         """
         if name in self._on_disk:
-            return read_tensors(self._tensors, self._path_of(name))
+            return read_tensors(self.tensors, self._path_of(name))
         return self._in_memory.get(name or "", ())
 
     def keep_only(self, names: Container[str | None]) -> None:

@@ -153,7 +153,7 @@ class Database:
     """A run's connection for writing `run.db`. It creates or migrates the tables as needed.
 
     Writes gather in one transaction until `commit`. With `is_durable`, each commit is synced to disk, so that it
-    survives a power cut. A simulation does without that, as it can be run again.
+    survives a power cut. A simulation does without that, as a replay rebuilds its database.
 
     Two running totals save a query: `sessions_co2e_g` covers all sessions, and `logged_co2e_g` only those whose device
     has sent its log.

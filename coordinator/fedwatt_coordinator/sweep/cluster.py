@@ -10,16 +10,15 @@ import logging
 import shutil
 import sqlite3
 import tempfile
-import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import CancelledError, as_completed
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from fedwatt_coordinator.run.starting import starting_weights, with_start_file
-from fedwatt_coordinator.simulation.inputs import files_of
+from fedwatt_coordinator.simulation.shipping import archive, archive_input, connected, unpack_input, with_users_paths
 from fedwatt_coordinator.store.database import DATABASE_FILE
 from fedwatt_coordinator.sweep.local import Outcomes, try_simulating
 from fedwatt_coordinator.task.loading import map_paths, stored_form
@@ -29,17 +28,6 @@ from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.schema import from_json
 
 log = logging.getLogger(__name__)
-
-CONNECT_S = 10  # the longest wait for the Dask scheduler
-
-
-def _archive(files: Iterable[Path], root: Path) -> bytes:
-    """Return a zip archive of the files, which are named by their paths relative to `root`."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", strict_timestamps=False) as archive:
-        for path in files:
-            archive.write(path, path.relative_to(root))
-    return buffer.getvalue()
 
 
 def _paths_in(task: Task) -> list[str]:
@@ -56,21 +44,17 @@ def _simulate_on_worker(task_json: str, inputs: Mapping[str, bytes]) -> bytes | 
     `inputs` maps each path that the task names to a zip archive of that file or folder.
     """
     with tempfile.TemporaryDirectory(prefix="fedwatt-") as scratch:
-        worker_paths = {}
-        for number, (name, data) in enumerate(inputs.items()):
-            Path(scratch, str(number)).mkdir()
-            zipfile.ZipFile(io.BytesIO(data)).extractall(Path(scratch, str(number)))
-            # The one entry at the top of the archive is the file or folder itself. The user's path is the default, so
-            # that an error about an input with no files can name it.
-            worker_paths[name] = str(next(Path(scratch, str(number)).iterdir(), name))
+        worker_paths = {
+            name: unpack_input(name, io.BytesIO(data), Path(scratch, str(number)))
+            for number, (name, data) in enumerate(inputs.items())
+        }
         run = Path(scratch, "run")
         if problem := try_simulating(map_paths(from_json(task_json, Task), worker_paths.__getitem__), run, threads=1):
-            for name, worker_path in worker_paths.items():
-                problem = problem.replace(worker_path, name)
-            return problem
+            return with_users_paths(problem, worker_paths)
         with closing(sqlite3.connect(run / DATABASE_FILE)) as db, db:
             db.execute("UPDATE run SET task = ?", (task_json,))  # record the user's paths, not the worker's
-        return _archive(filter(Path.is_file, run.rglob("*")), run)
+        archive(filter(Path.is_file, run.rglob("*")), run, buffer := io.BytesIO())
+        return buffer.getvalue()
 
 
 def _store(data: bytes, folder: Path) -> None:
@@ -96,16 +80,9 @@ def run_on_cluster(tasks: Mapping[Path, Task], scheduler: str) -> Outcomes:
 
     Yield (folder, error message or None) as each run ends. Dask redoes the work of a worker that dies.
     """
-    from distributed import Client, KilledWorker
+    from distributed import KilledWorker
 
-    try:
-        client = Client(scheduler, timeout=CONNECT_S, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise FedwattError(f"{scheduler}: no Dask scheduler answers ({error}); check --scheduler") from None
-    with client, warnings.catch_warnings():
-        # Inputs are sent as arguments of Dask tasks, and Dask warns that these are large. Its advice, `client.scatter`,
-        # would lose the data with a worker that dies, whereas the scheduler keeps arguments.
-        warnings.filterwarnings("ignore", "Sending large graph")
+    with connected(scheduler) as client:
         if not client.nthreads():
             log.warning("the cluster has no workers; waiting for one")
 
@@ -113,8 +90,8 @@ def run_on_cluster(tasks: Mapping[Path, Task], scheduler: str) -> Outcomes:
         def uploaded(name: str) -> Any:
             # Send each file or folder to the cluster only once, and return a future of its archive. The Dask task
             # `bytes(archive)` just returns its argument, and so leaves the archive on the cluster.
-            path = Path(name).absolute()
-            return client.submit(bytes, _archive(files_of(path), path.parent), pure=False)
+            archive_input(name, buffer := io.BytesIO())
+            return client.submit(bytes, buffer.getvalue(), pure=False)
 
         executor, futures = client.get_executor(pure=False), {}
         for folder, task in tasks.items():
