@@ -3,7 +3,9 @@
 A sweep and a single simulation both do this. Files travel as zip archives.
 """
 
+import asyncio
 import contextlib
+import logging
 import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,11 +18,17 @@ from fedwatt_wire import FedwattError
 CONNECT_S = 10  # the longest wait for the Dask scheduler
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the traceback that Dask logs when a client is closed while it tries to reach a lost scheduler."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 @contextlib.contextmanager
 def connected(scheduler: str) -> Iterator[Any]:
     """Yield a Dask client of the scheduler at this address."""
     from distributed import Client
 
+    logging.getLogger("distributed.client").addFilter(_is_worth_logging)
     # Made in two steps, as a client that fails to connect must be closed too. Otherwise it holds up Python's exit.
     client = Client.__new__(Client)
     try:
