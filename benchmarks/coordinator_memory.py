@@ -68,7 +68,7 @@ def source_of(commit: str, folder: Path) -> Path:
 def serve(fleet: Fleet, keys: dict, versions: int) -> Served:
     server = {"concurrency": DEVICES, "aggregation_goal": DEVICES} | keys.get("server", {})
     fleet.task(**keys | {"server": server, "stop": {"max_versions": versions, "deliver": False}})
-    served, peak_bytes = fleet.serve(), 0
+    served, peak_bytes = fleet.serve("--dashboard", f"127.0.0.1:{free_port()}"), 0
     served.says(f"version {versions - VERSIONS}")
     size_bytes = encoded_bytes(Bundle.open(fleet.bundle).manifest, keys.get("compression", {}).get("upload", "none"))
     devices = multiprocessing.get_context("spawn").Process(target=generate, args=(fleet.folder, DEVICES, size_bytes))
