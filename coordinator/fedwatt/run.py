@@ -68,7 +68,7 @@ class Run:
     def state_dict(self) -> dict[str, "torch.Tensor"]:
         """Return the weights of the latest version, for `model.load_state_dict`.
 
-        A served run that is live or was killed gives its latest checkpoint. A simulation keeps no checkpoints, so it
+        A served run that is live or was killed gives its latest checkpoint. A simulation has none to read, so it
         raises `FedwattError` until it has ended.
         """
         require_extra("export", ["torch"])

@@ -11,7 +11,7 @@ import torch
 from fedwatt_coordinator.algorithms import Update
 from fedwatt_coordinator.engine.events import Aggregate, Lease
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.simulation import simulator, spool
+from fedwatt_coordinator.simulation import spool, trainers
 from fedwatt_coordinator.task.personal import Personal, split_of
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
@@ -120,7 +120,7 @@ def test_the_result_is_the_same_with_local_tensors_on_disk_and_with_threads(lab,
     keys = {"eval_data": None, "personal": {"local": "head"}, "simulation": {"devices": 8}, "stop": {"max_versions": 6}}
     keys |= {"server": {"mode": "async", "concurrency": 4, "optimizer": "adam"}, "compression": {"upload": "int8"}}
     first = lab.simulate(**keys)
-    monkeypatch.setattr(simulator, "MIN_THREADED_OPERATIONS", 0)
+    monkeypatch.setattr(trainers, "MIN_THREADED_OPERATIONS", 0)
     monkeypatch.setattr(spool, "MAX_IN_MEMORY_BYTES", 600)  # two devices' heads
     assert lab.simulate(threads=3, **keys) == first
 

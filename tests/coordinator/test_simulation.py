@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.simulation import partition, simulator, spool
+from fedwatt_coordinator.simulation import partition, spool, trainers
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_power import PowerError, find_phone
 from fedwatt_wire import FedwattError
@@ -52,7 +52,7 @@ def test_a_seed_fixes_everything_whatever_the_threads_and_memory(lab, monkeypatc
     keys = {"server": {"mode": mode, "aggregation_goal": 6}, "compression": {"upload": "int8"}, "simulation": ROUGH}
     keys["stop"] = {"max_versions": 8}
     first = lab.simulate(**keys)
-    monkeypatch.setattr(simulator, "MIN_THREADED_OPERATIONS", 0)
+    monkeypatch.setattr(trainers, "MIN_THREADED_OPERATIONS", 0)
     monkeypatch.setattr(spool, "MAX_IN_MEMORY_BYTES", 200_000)
     assert lab.simulate(threads=3, **keys) == first
     assert {"accepted", "delivered", "discarded", "dropped"} == set(first["sessions"]["by_outcome"])

@@ -4,8 +4,10 @@ import json
 import logging
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from fedwatt_coordinator.algorithms import Callback
 from fedwatt_coordinator.algorithms.builtin.random_selection import RandomSelection
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.simulation import Simulator, checkpoint, spool
@@ -139,27 +141,80 @@ def test_callbacks_see_every_version_again_and_may_stop_sooner(lab, attempt):
     assert result_of(out) == result_of(lab.folder / "whole")
 
 
-@pytest.mark.parametrize("reads", ["updates[0].delta", "dict(self.context.weights)"])
+@pytest.mark.parametrize(
+    "reads",
+    [
+        "updates[0].delta",
+        "dict(self.context.weights)",
+        "self.context.held_out_loss([])",
+        "with contextlib.suppress(Exception): updates[0].delta",
+    ],
+)
 def test_a_selector_that_reads_arrays_is_never_given_wrong_ones(lab, attempt, caplog, reads):
     code = "class Curious(fedwatt.Selector):\n def select(self, candidates, count, rng): return sorted(candidates)\n"
-    (lab.folder / "own.py").write_text(f"import fedwatt\n{code} def observe(self, updates): {reads}\n")
+    (lab.folder / "own.py").write_text(f"import contextlib, fedwatt\n{code} def observe(self, updates):\n  {reads}\n")
     task, out = task_of(lab, **SMALL, server={"selector": "own.py:Curious", "concurrency": 4}), lab.folder / "run"
     attempt(task, out, 14)
     assert attempt(task, out) == ("max_versions = 4", 16)
     assert "reads weights or deltas" in caplog.text
 
 
-@pytest.mark.parametrize(("draw", "jobs"), [("self.rng.random()", 16), ("0.5", 6)])
-def test_it_resumes_only_if_a_users_part_remembers_nothing_outside_its_state(lab, attempt, draw, jobs):
+def test_a_callback_that_keeps_weights_to_read_later_gets_the_real_ones(lab, attempt):
+    class KeepFirst(Callback):
+        def __call__(self, version):
+            if version.version == 1:
+                self.weights = self.context.weights
+
+    whole, resumed, task = KeepFirst(), KeepFirst(), task_of(lab, **SMALL)
+    attempt(replace(task, callbacks=(whole,)), lab.folder / "run", 14)
+    attempt(replace(task, callbacks=(resumed,)), lab.folder / "run")
+    np.testing.assert_equal(dict(resumed.weights), whole.weights)
+
+
+WEIGHTING = """
+import collections, random, threading, fedwatt, torch
+RNG, TABLE = random.Random(0), torch.ones(3)
+class Helper:
+    calls = 1
+    def next(self):
+        self.calls += 1
+        return self.calls
+class Own(fedwatt.Weighting):
+    seen = []
+    def __init__(self):
+        self.rng, self.lock, self.helper = random.Random(0), threading.Lock(), Helper()
+        self.by_device, self.first = collections.defaultdict(lambda: [1]), True
+    def weight(self, update):
+        self.state["n"] = self.state.get("n", 0) + 1
+        return self.state["n"] + ({})
+class Idle(fedwatt.Callback):
+    def __call__(self, version): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("draw", "changed"),
+    [
+        ("float(TABLE[0])", None),
+        ("self.rng.random()", "self.rng"),
+        ("RNG.random()", "the global RNG"),
+        ("self.helper.next()", "self.helper"),
+        ("self.seen.append(1) or len(self.seen)", "self.seen"),
+        ("self.by_device[update.device].append(1) or len(self.by_device[update.device])", "self.by_device"),
+        ("self.first + (setattr(self, 'first', False) or 0)", "self.first"),
+    ],
+)
+def test_it_resumes_only_if_a_users_part_remembers_nothing_outside_its_state(lab, attempt, caplog, draw, changed):
     lab.add_own_parts()
-    code = "import fedwatt, random\nclass Own(fedwatt.Weighting):\n def __init__(self): self.rng = random.Random(0)\n"
-    count = "self.state['n'] = self.state.get('n', 0) + 1"
-    (lab.folder / "own.py").write_text(f"{code} def weight(self, update): {count}; return self.state['n'] + {draw}\n")
-    task = task_of(lab, **SMALL, server={"weighting": "own.py:Own"}, metrics=["rules.py:Hits"])
+    (lab.folder / "own.py").write_text(WEIGHTING.format(draw))
+    parts = {"server": {"weighting": "own.py:Own"}, "metrics": ["rules.py:Hits"], "callbacks": ["own.py:Idle"]}
+    task = task_of(lab, **SMALL, **parts)
     attempt(task, out := lab.folder / "run", 10)
-    assert attempt(task, out)[1] == jobs
+    jobs = attempt(task, out)[1]
     attempt(task, lab.folder / "whole")
     assert result_of(out) == result_of(lab.folder / "whole")
+    assert jobs == (16 if changed else 6)
+    assert (f"{changed} of Own has changed" in caplog.text) == bool(changed)
 
 
 def test_a_part_that_is_an_object_is_not_resumed(lab, attempt):
@@ -188,5 +243,6 @@ def test_with_noise_it_keeps_its_versions_and_its_guarantee(lab, attempt, monkey
     before = result_of(out)["versions"]
     assert attempt(task, out)[1] == 4
     assert result_of(out)["versions"][:3] == before
+    assert "noise buffers are not stored" in caplog.text
     attempt(task, whole := lab.folder / "whole")
     assert summarise(out)["privacy"]["epsilon"] == summarise(whole)["privacy"]["epsilon"]

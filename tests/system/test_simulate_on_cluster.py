@@ -1,6 +1,7 @@
 """One simulation on a real Dask cluster, whose workers have none of its files, against the same on this machine."""
 
 import json
+import logging
 import signal
 from collections import Counter
 from contextlib import closing
@@ -67,6 +68,14 @@ def test_photos_through_a_frozen_prefix(tmp_path, cluster):
     fedwatt.export(*backbone_model(), tmp_path / "bundle", classes=CLASSES)
     write_photos(tmp_path / "photos", range(48))
     keys = {"eval_data": None, "local": {"batch_size": 8, "flip": True}, "simulation": {"data": "photos", "devices": 4}}
+    assert_as_local(Lab(tmp_path, tmp_path / "bundle").task(**keys), tmp_path, cluster.address)
+
+
+def test_an_empty_folder_still_numbers_the_classes_and_the_data_may_be_the_parent_folder(tmp_path, cluster):
+    fedwatt.export(*backbone_model(), tmp_path / "bundle")
+    write_photos(tmp_path / "photos", [seed for seed in range(36) if seed % 3])
+    (tmp_path / "photos" / CLASSES[0]).mkdir()
+    keys = {"eval_data": None, "local": {"batch_size": 8}, "simulation": {"data": "photos/dog/..", "devices": 2}}
     assert_as_local(Lab(tmp_path, tmp_path / "bundle").task(**keys), tmp_path, cluster.address)
 
 
@@ -159,6 +168,37 @@ def test_it_outlives_its_workers_its_scheduler_and_a_kill(lab, tmp_path_factory,
 
     assert simulated(task, out) == simulated(task, lab.folder / "local")
     assert "starts again" not in caplog.text
+
+
+DEADLY = """
+import os, pathlib, sys, fedwatt
+def die_at(moment):
+    if "worker" in sys.argv and pathlib.Path({!r}).read_text() == moment:
+        os._exit(1)
+die_at("loading")
+class Deadly(fedwatt.DeviceTransform):
+    def apply(self, delta, session):
+        die_at(f"{{session.device}} {{session.version}}")
+        return delta
+"""
+
+
+def test_it_gives_up_on_data_or_a_session_that_kills_three_workers(lab, tmp_path_factory, caplog):
+    caplog.set_level(logging.INFO)
+    moment, out = lab.folder / "moment", lab.folder / "dask"
+    (lab.folder / "own.py").write_text(DEADLY.format(str(moment)))
+    task = lab.task(simulation={"devices": 4}, device_transforms=["own.py:Deadly"])
+    with closing(DaskCluster(tmp_path_factory.mktemp("deadly"), workers=0)) as cluster:
+        for when, doing in ("loading", "loaded the model and data"), ("device-2 2", "trained device-"):
+            moment.write_text(when)
+            workers = [cluster.add_worker() for _ in range(3)]
+            for each in workers:
+                each.says("Registered to")
+            with pytest.raises(FedwattError, match=f"3 workers were lost while they {doing}.*the same command resumes"):
+                simulated(task, out, scheduler=cluster.address)
+            assert [each.wait(10) for each in workers] == [1, 1, 1]
+    assert simulated(task, out) == simulated(task, lab.folder / "local")
+    assert "resuming from version 2" in caplog.text
 
 
 def test_the_command_resumes_after_ctrl_c_and_after_a_kill(lab, cluster):

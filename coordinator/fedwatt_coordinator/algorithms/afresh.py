@@ -5,10 +5,8 @@ simply be made anew for each version: it may hold a random generator, an open fi
 So its attributes are watched instead, to see which ones `add` fills and whether `result` empties those.
 """
 
-import hashlib
 import logging
 import math
-import pickle
 from collections import ChainMap, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -44,7 +42,7 @@ class Watch:
     def __init__(self, part: Any) -> None:
         self._part, self._before = part, _attributes(part)
         # Empty values are copied, because the part may fill the originals in place.
-        self._empty = {name: deepcopy(value) for name, value in self._before.items() if _is_empty(value)}
+        self._empty = {name: deepcopy(value) for name, value in self._before.items() if is_empty(value)}
 
     def filled(self) -> list[str]:
         """Return the names of the attributes that have been filled since the watch began, as `_was_filled` judges."""
@@ -83,7 +81,7 @@ class Watch:
         """
         if name in self._before and name not in self._empty:
             return isinstance(self._before[name], float) and not np.array_equal(value, self._before[name])
-        return not _is_empty(value)
+        return not is_empty(value)
 
     def _put_back(self, name: str) -> None:
         """Reset an attribute to what it was when the watch began, or delete it if it did not exist then."""
@@ -97,17 +95,6 @@ class Watch:
             object.__setattr__(part, name, self._empty.get(name, self._before[name]))
 
 
-def attribute_hashes(part: Part) -> dict[str, bytes]:
-    """Return a hash of each attribute in which a part holds data outside its `state`, to tell later if it changed."""
-    hashes = {}
-    for name, value in vars(part).items():
-        if name not in ("state", "context"):
-            with suppress(Exception):  # such as an open file or a lock, which holds no data of the run
-                if not _is_empty(value):
-                    hashes[name] = hashlib.sha256(pickle.dumps(value)).digest()
-    return hashes
-
-
 def _attributes(part: Part) -> dict[str, Any]:
     """Return a part's attributes and those of its class and base classes.
 
@@ -118,7 +105,7 @@ def _attributes(part: Part) -> dict[str, Any]:
     return {name: getattr(part, name, None) for name in names if name != "state"}
 
 
-def _is_empty(value: Any) -> bool:
+def is_empty(value: Any) -> bool:
     """Return whether a value holds no data yet.
 
     That is None, 0, an array of zeros, an infinity (from which a search for a minimum or maximum starts), or a
@@ -127,5 +114,5 @@ def _is_empty(value: Any) -> bool:
     if hasattr(type(value), "__array__") and hasattr(value, "dtype"):  # an array or a tensor
         return not value.any()
     if isinstance(value, list | tuple | set | deque | dict):
-        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
+        return all(map(is_empty, value.values() if isinstance(value, dict) else value))
     return value is None or (isinstance(value, int | float) and abs(value) in (0, math.inf))

@@ -30,12 +30,12 @@ from typing import BinaryIO
 
 import numpy as np
 
-from fedwatt_coordinator.algorithms import Part, builtin
-from fedwatt_coordinator.algorithms.afresh import attribute_hashes
+from fedwatt_coordinator.algorithms import Part
 from fedwatt_coordinator.algorithms.state import load_state, save_state
 from fedwatt_coordinator.simulation.journal import ReplayError
 from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
+from fedwatt_coordinator.simulation.unsaved import UnsavedData
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_at, holds, write_atomically
 from fedwatt_wire.manifest import Array, Tensor
@@ -59,7 +59,6 @@ class _Header:
 
     The file of `arrays` has those of `parts_state`, then the weights of the `versions`, then those of any centralised
     baseline, then what each of the `spools` holds under these names. `scaling` is the state of masking's scale.
-    `unsaved` are the attributes in which users' parts remember something that the checkpoint lacks.
     """
 
     format: int
@@ -76,7 +75,6 @@ class _Header:
     has_baseline: bool
     spools: tuple[tuple[str, ...], ...]
     scaling: tuple[float, ...]
-    unsaved: tuple[str, ...]
 
 
 class Checkpoints:
@@ -94,7 +92,7 @@ class Checkpoints:
         self._journal_hash, self._journal_bytes = hashlib.sha256(), 0
         self._written_at = 0  # the position of the checkpoint in the folder
         self._resuming: _Header | None = None
-        self._first_attributes = self._users_attributes()
+        self._unsaved = UnsavedData(self._parts() if run.is_resumable else {})
         run.journal.is_recording = run.is_resumable
         try:
             self._resuming = self._read(stack)
@@ -131,15 +129,22 @@ class Checkpoints:
         has_masked_updates = run.task.privacy and run.task.privacy.masking and self._spools[0].names()
         if not run.journal.is_recording or has_masked_updates or self._position == self._written_at:
             return
+        if changed := self._unsaved.first_change():
+            self._end_writing(f"{changed} has changed, and only what a part keeps in self.state is stored")
+            return
         try:
             self._write_files()
         except OSError as error:
-            log.warning("%s: it can write no more checkpoints (%s), but goes on", run.folder.path, error)
-            run.journal.is_recording = False
+            self._end_writing(str(error))
             if self._written_at != self._position:
                 (self._folder / ARRAYS_FILE.format(self._position)).unlink(missing_ok=True)
         ended_s = time.monotonic()
         self._due_s = ended_s + max(MIN_INTERVAL_S, (ended_s - began_s) / MAX_TIME_SHARE)
+
+    def _end_writing(self, cause: str) -> None:
+        """Write no more checkpoints, and say so. Any earlier one can still be resumed."""
+        log.warning("%s: it can write no more checkpoints to resume from (%s)", self._run.folder.path, cause)
+        self._run.journal.is_recording = False
 
     def _write_files(self) -> None:
         run, arrays_path = self._run, self._folder / ARRAYS_FILE.format(self._position)
@@ -179,7 +184,6 @@ class Checkpoints:
             bool(baseline),
             tuple(map(tuple, names)),
             run.protection.scaling.state if run.protection and run.protection.scaling else (),
-            tuple(name for name, now in self._users_attributes().items() if now != self._first_attributes.get(name)),
         )
         write_atomically(self._folder / HEADER_FILE, to_json(header).encode())
         self._written_at = self._position
@@ -200,8 +204,6 @@ class Checkpoints:
             raise ReplayError("its checkpoint is damaged") from None
         if (header.inputs, header.stop) != (run.inputs_sha256, to_json(run.task.stop)):
             raise ReplayError("its task or files have changed")
-        if header.unsaved:
-            raise ReplayError(f"{header.unsaved[0]} had changed, and only what a part keeps in self.state is stored")
         if not run.is_resumable:
             raise ReplayError("a part is given as an object, whose code may have changed")
         arrays_path, journal_path = self._folder / ARRAYS_FILE.format(header.position), self._folder / JOURNAL_FILE
@@ -225,7 +227,7 @@ class Checkpoints:
     def _restore(self, header: _Header) -> None:
         """End the replay: check that it has come to the checkpoint's state, and load the arrays."""
         run = self._run
-        run.journal.end_replay()
+        run.end_replay()
         if (self._now_s(), run.co2e_g) != (header.now_s, header.co2e_g):
             raise ReplayError("it took another course than before")
         load_state(self._parts(), header.parts_state, Path(self._arrays.name))
@@ -238,7 +240,9 @@ class Checkpoints:
         if run.protection and run.protection.scaling:
             run.protection.scaling.state = header.scaling
         self._arrays.close()
-        self._resuming, run.stored_weights, self._due_s = None, {}, time.monotonic() + MIN_INTERVAL_S
+        self._resuming, self._due_s = None, time.monotonic() + MIN_INTERVAL_S
+        if run.terms and run.terms.mechanism and run.terms.mechanism.theta and run.latest.version:
+            log.warning("the noise buffers are not stored, so they start afresh; the guarantee holds, at some accuracy")
 
     def _next(self, tensors: Sequence[Tensor]) -> list[Array]:
         """Read the next arrays of the checkpoint."""
@@ -249,13 +253,6 @@ class Checkpoints:
 
     def _parts(self) -> Mapping[str, Part]:
         return {role: part for role, part in self._run.parts.by_role.items() if not role.startswith(_REPLAYED_ROLES)}
-
-    def _users_attributes(self) -> dict[str, bytes]:
-        """Return a hash of each attribute of the user's own parts that neither a replay nor a checkpoint restores."""
-        own = [part for part in self._parts().values() if not part.__module__.startswith(builtin.__name__)]
-        return {
-            f"{type(part).__name__}.{name}": digest for part in own for name, digest in attribute_hashes(part).items()
-        }
 
     def _arrays_files(self) -> list[Path]:
         return list(self._folder.glob(ARRAYS_FILE.format("*")))

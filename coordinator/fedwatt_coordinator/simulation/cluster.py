@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5
 NO_WORKERS_S = 30.0  # how long to wait for a worker after the last one is lost
 SILENT_SCHEDULER_S = 30.0
-MAX_LOSSES = 3  # a job that was on this many workers as they were lost is taken for the cause
+MAX_LOSSES = 3  # a job or the data is taken for the cause once this many workers were lost while they had it
 CHUNK_BYTES = 2**24
 MAX_AHEAD_BYTES = 2**30  # of the deltas that are trained before they are needed
 FINAL_WEIGHTS = -1  # the key of the uncompressed weights from which personal models start. Other keys are versions.
@@ -127,6 +127,7 @@ class ClusterTrainers:
         self._workers: dict[str, _Worker] = {}  # by address. The monitor replaces the whole dict.
         self._in_use: set[int] = set()
         self._failure: str | None = None
+        self._failed_loads = 0  # workers that were lost before they had loaded the data, while no other had it
         self._closed = threading.Event()
         self._list_workers()
         if not self._workers:
@@ -199,6 +200,12 @@ class ClusterTrainers:
             new = workers[address] = _Worker(address, listed[address])
             for _ in range(new.threads + 1):  # one more, so that it has a job at hand while a result travels
                 threading.Thread(target=self._serve, args=(new,), name="cluster", daemon=True).start()
+        # Dask restarts a worker that runs out of memory, so without this limit the data would be sent for ever.
+        self._failed_loads += sum(known.is_lost and not known.is_loaded for known in self._workers.values())
+        if any(each.is_loaded for each in workers.values()):
+            self._failed_loads = 0
+        elif self._failed_loads >= MAX_LOSSES:
+            self._failure = f"{MAX_LOSSES} workers were lost while they loaded the model and data; check their memory"
         self._workers = workers
 
     def _serve(self, target: _Worker) -> None:

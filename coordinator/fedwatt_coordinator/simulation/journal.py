@@ -24,8 +24,11 @@ Fields = dict[str, Any]
 _UPDATE_FIELDS = [field.name for field in fields(Update) if field.name not in ("entry", "read_unscaled")]
 
 
-class ReplayError(Exception):
-    """The simulation cannot be replayed up to its checkpoint. The message says why."""
+class ReplayError(BaseException):
+    """The simulation cannot be replayed up to its checkpoint. The message says why.
+
+    It is no `Exception`, as it passes through users' parts, which must not catch it and go on without the arrays.
+    """
 
 
 def refuse_reading(*_: object) -> NoReturn:

@@ -51,9 +51,13 @@ def archive(files: Iterable[Path], root: Path, out: IO[bytes]) -> None:
 
 
 def archive_input(name: str, out: IO[bytes]) -> None:
-    """Write a zip archive of a file or folder that a task names."""
-    path = Path(name).absolute()
-    archive(files_of(path), path.parent, out)
+    """Write a zip archive of a file or folder that a task names.
+
+    It has the subfolders two levels down even if they are empty, as those of photos decide the numbers of the classes.
+    """
+    path = Path(name).resolve() if Path(name).name == ".." else Path(name).absolute()
+    subfolders = filter(Path.is_dir, [*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])
+    archive([*subfolders, *files_of(path)], path.parent, out)
 
 
 def unpack_input(name: str, source: IO[bytes], folder: Path) -> str:

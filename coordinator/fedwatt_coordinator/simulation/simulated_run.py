@@ -5,9 +5,11 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from fedwatt_coordinator.aggregation.pipeline import ReadChanges, Step
-from fedwatt_coordinator.algorithms import Update, builtin
+from fedwatt_coordinator.algorithms import Update
+from fedwatt_coordinator.algorithms.parts import is_built_in
 from fedwatt_coordinator.algorithms.state import save_state
 from fedwatt_coordinator.engine.events import Aggregate, Committed
 from fedwatt_coordinator.engine.stopping import HOPELESS
@@ -34,7 +36,7 @@ Keeping = Literal["all", "brief", "none"]
 
 
 class _UnknownWeights(Mapping[str, Array]):
-    """What parts see of a replayed version's weights. A part that reads them ends the replay."""
+    """What parts see of a replayed version's weights. A part that reads or keeps them ends the replay."""
 
     def __getitem__(self, name: str) -> Array:
         refuse_reading()
@@ -67,6 +69,7 @@ class SimulatedRun(Run):
         self.is_resumable = is_named and keeping != "none"
         self.weights_in_use: dict[int, list[Array]] = {}  # of the latest version, and of those that sessions train from
         self.stored_weights: dict[int, list[Array]] = {}  # during a replay, the checkpoint's `weights_in_use`
+        self._unknown_weights = WeakValueDictionary[int, _UnknownWeights]()  # those that something still refers to
         self.keeper_work: list[Usage] = []  # on the round that is being aggregated
         if task.schedule and not task.carbon.intensity:
             raise FedwattError("a simulation does not use carbon.feed; give [schedule] a series in carbon.intensity")
@@ -112,11 +115,20 @@ class SimulatedRun(Run):
             self.replay_keeper_work(usage)
         if not (self.task.privacy and self.task.privacy.masking):
             self.parts.context.online_devices = batch.online_devices
+            if self._evaluation and self.task.is_judged_on_eval_data:
+                self.parts.context.held_out_loss = refuse_reading
         if done.counted and not self.task.privacy:  # as the pipeline does
             self.parts.selector.observe(list(done.counted))
         # Nothing trains from a version that the checkpoint lacks, so any weights can stand in for it.
         step = Step(self.stored_weights.get(version, self.model.weights), list(done.counted), list(done.rejected))
         return super().make_version(step, versions_in_use)
+
+    def end_replay(self) -> None:
+        """Go over to running the costly steps. Raise `ReplayError` if the replay is not complete and true."""
+        if self._unknown_weights:  # a part has kept them to read later, perhaps after the run
+            refuse_reading()
+        self.journal.end_replay()
+        self.stored_weights = {}
 
     def make_version(self, step: Step, versions_in_use: Collection[int]) -> Committed:
         work, self.keeper_work = self.keeper_work, []
@@ -128,7 +140,7 @@ class SimulatedRun(Run):
 
     def _commit(self, updates: Sequence[Update], sha256: str, optimizer_sha256: str) -> None:
         if self._lacks_weights(self.model.version):
-            self.parts.context.weights = _UnknownWeights()
+            self.parts.context.weights = self._unknown_weights[self.model.version] = _UnknownWeights()
         super()._commit(updates, sha256, optimizer_sha256)
 
     def _write_results(self, *, is_brief: bool) -> None:
@@ -138,8 +150,7 @@ class SimulatedRun(Run):
     def _keep(self, weights: list[Array], version: int, versions_in_use: Collection[int]) -> tuple[str, str]:
         """Keep a new version in memory only. Return the hash of its weights, and an empty hash for the parts' state."""
         # Call `save_state` only so that it raises, as `serve` would, if a user's part cannot be checkpointed.
-        parts = self.parts.by_role.items()
-        save_state({role: part for role, part in parts if not part.__module__.startswith(builtin.__name__)})
+        save_state({role: part for role, part in self.parts.by_role.items() if not is_built_in(part)})
         encoding = self.task.compression.download
         if not self._lacks_weights(version):
             self.received = as_received(self.bundle.manifest, encoding, weights)

@@ -19,7 +19,6 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from itertools import count
@@ -31,7 +30,6 @@ import numpy as np
 
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_common.user_code import errors_explained_in
-from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer, measure_norms
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import HOPELESS
 from fedwatt_coordinator.engine.timeouts import timeout_detail
@@ -40,6 +38,7 @@ from fedwatt_coordinator.run.base import Run, headline
 from fedwatt_coordinator.run.delivery import has_final_model
 from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.simulation.baseline import CentralisedBaseline
+from fedwatt_coordinator.simulation.checking import outcome_of
 from fedwatt_coordinator.simulation.checkpoint import Checkpoints
 from fedwatt_coordinator.simulation.cluster import ClusterTrainers
 from fedwatt_coordinator.simulation.declining import count_declining, warn_of_memory
@@ -56,7 +55,7 @@ from fedwatt_coordinator.simulation.shipping import connected
 from fedwatt_coordinator.simulation.simulated_run import Keeping, SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
 from fedwatt_coordinator.simulation.trainers import HaltedError, LocalTrainers, Trainers
-from fedwatt_coordinator.simulation.training import NO_FILE, Result, Training
+from fedwatt_coordinator.simulation.training import Result, Training
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
@@ -64,8 +63,6 @@ from fedwatt_wire.messages import HELLO_EVERY_S, Device, Ending, Usage
 
 log = logging.getLogger(__name__)
 
-# With less arithmetic than this in a step, threads would mostly wait for Python's global lock.
-MIN_THREADED_OPERATIONS = 10**7
 # What a device would log for each of the engine's verdicts on a session. For any other it would log "cancelled".
 _ENDINGS: dict[str, Ending] = {"timed_out": "timed_out", "failed": "failed", "rejected": "failed", "dropped": "dropped"}
 
@@ -239,18 +236,10 @@ class Simulator:
 
     def _open_trainers(self, training: Training, client: Any, stack: ExitStack) -> Trainers:
         """Return what trains the sessions: the cluster of a Dask `client`, if there is one, or else this process."""
-        task, world = self._task, self._world
-        if client:
-            needs = lambda: self._engine.versions_in_use, lambda: self._stopping, self._run.folder.scratch
-            return stack.enter_context(closing(ClusterTrainers(client, task, training, *needs)))
-        # The arithmetic in one training step decides whether threads are worth using.
-        operations = world.step_operations(task.local).of(1, task.local.batch_size)
-        is_costly = operations >= MIN_THREADED_OPERATIONS or world.bundle.manifest.prefix
-        if not (self._threads > 1 and training.runtime == "onnx" and is_costly):
-            return LocalTrainers(training, world)
-        executor = ThreadPoolExecutor(self._threads, "training")
-        stack.callback(executor.shutdown, cancel_futures=True)
-        return LocalTrainers(training, world, executor, ahead=2 * self._threads)
+        if not client:
+            return LocalTrainers(training, self._world, self._task.local, self._threads, stack)
+        needs = lambda: self._engine.versions_in_use, lambda: self._stopping, self._run.folder.scratch
+        return stack.enter_context(closing(ClusterTrainers(client, self._task, training, *needs)))
 
     def _plan_privacy(self, run: SimulatedRun, protection: Protection) -> SimulatedMasking | None:
         """Plan the task's [privacy] for the virtual fleet. Return what masks its updates, if they are masked."""
@@ -307,24 +296,9 @@ class Simulator:
 
     def _train(self, session: SimulatedSession) -> Outcome:
         """Train a session, leave its arrays in its `result`, and check its update as `serve` would."""
-        result = session.result = self._sessions.train(session)
-        if result.offer is None:
-            return Outcome(result.progress, verdict="failed", detail=result.fault or "")
-        lease, manifest = session.lease, self._run.split.shared
-        if self._masking:
-            result = session.result = self._masking.masked(session, result)
-        assert result.offer
-        encoding, terms = self._task.compression.upload, self._run.terms
-        try:
-            if terms:
-                update = check_private_offer(manifest, encoding, terms, lease, result.offer, NO_FILE)
-            else:
-                update = check_offer(manifest, encoding, lease, result.offer, self.now_s)
-            if not lease.only_scores and not self._masking:
-                update = replace(update, norms=measure_norms(manifest, result.delta))
-        except RejectedError as error:
-            return Outcome(result.progress, bool(result.local), verdict="rejected", detail=str(error))
-        return Outcome(result.progress, bool(result.local), update)
+        result = self._sessions.train(session)
+        session.result = self._masking.masked(session, result) if self._masking and result.offer else result
+        return outcome_of(self._run, session.lease, session.result, self.now_s)
 
     def dispatch(self, event: events.Event) -> None:
         """Give the engine an event, and carry out its actions."""

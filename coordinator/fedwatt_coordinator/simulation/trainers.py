@@ -4,7 +4,8 @@
 """
 
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +15,10 @@ from fedwatt_coordinator.simulation.training import Result, Training
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array
-from fedwatt_wire.messages import Personalisation
+from fedwatt_wire.messages import LocalConfig, Personalisation
+
+# With less arithmetic than this in a step, threads would mostly wait for Python's global lock.
+MIN_THREADED_OPERATIONS = 10**7
 
 
 class HaltedError(FedwattError):
@@ -60,10 +64,16 @@ class Trainers(Protocol):
 
 
 class LocalTrainers:
-    """Runs jobs in this process. Without an `executor`, `ahead` must be 0."""
+    """Runs jobs in this process: on `threads` threads, which `stack` ends, if the steps of `local` are worth that."""
 
-    def __init__(self, training: Training, world: World, executor: Executor | None = None, ahead: int = 0) -> None:
-        self._training, self._members, self._executor, self.ahead = training, world.members, executor, ahead
+    def __init__(self, training: Training, world: World, local: LocalConfig, threads: int, stack: ExitStack) -> None:
+        self._training, self._members, self.ahead = training, world.members, 0
+        self._executor: Executor | None = None
+        operations = world.step_operations(local).of(1, local.batch_size)
+        is_costly = operations >= MIN_THREADED_OPERATIONS or world.bundle.manifest.prefix
+        if threads > 1 and training.runtime == "onnx" and is_costly:
+            self._executor, self.ahead = ThreadPoolExecutor(threads, "training"), 2 * threads
+            stack.callback(self._executor.shutdown, cancel_futures=True)
 
     def start(self, job: Job, weights: Sequence[Array]) -> Future[Result]:
         assert self._executor
