@@ -1,5 +1,6 @@
 """One simulation on a real Dask cluster, whose workers have none of its files, against the same on this machine."""
 
+import gc
 import json
 import logging
 import signal
@@ -168,6 +169,8 @@ def test_it_outlives_its_workers_its_scheduler_and_a_kill(lab, tmp_path_factory,
 
     assert simulated(task, out) == simulated(task, lab.folder / "local")
     assert "starts again" not in caplog.text
+    gc.collect()  # at which asyncio logs the error of an abandoned task
+    assert "never retrieved" not in caplog.text
 
 
 DEADLY = """

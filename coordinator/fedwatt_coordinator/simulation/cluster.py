@@ -306,8 +306,7 @@ class ClusterTrainers:
             # A task that is pinned to a lost worker would wait for ever, so watch the worker while waiting.
             outcome = asyncio.run_coroutine_threadsafe(_result_of(future), self._client.loop.asyncio_loop)
             while not futures.wait([outcome], POLL_S).done:
-                if self._is_gone(target):
-                    outcome.cancel()
+                if self._is_gone(target):  # the release below ends `outcome`. Cancelling that makes Dask log an error.
                     raise _LostError
             return outcome.result()
         except (KilledWorker, futures.CancelledError):

@@ -19,8 +19,13 @@ CONNECT_S = 10  # the longest wait for the Dask scheduler
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Drop the traceback that Dask logs when a client is closed while it tries to reach a lost scheduler."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+    """Drop what Dask logs of losses that fedwatt reports itself.
+
+    That is a traceback when a client is closed while it tries to reach a lost scheduler, and a warning for each
+    attempt to fetch a result from a lost worker.
+    """
+    is_cancelled = record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError)
+    return not (is_cancelled or str(record.msg).startswith("Couldn't gather"))
 
 
 @contextlib.contextmanager
