@@ -14,6 +14,7 @@ new setting. So a device lists its capabilities when it checks in (`Hello`), und
     planning                      it plans its training window under a green schedule
     runtime.NAME                  it trains with onnx or executorch
     score.STATISTIC               it adds class_counts or errors to the score of its held-out rows
+    tasks                         it takes sessions of several runs in turn, each on the dataset that `Assign` names
     transform.NAME                its owner has installed that device transform
 
 A key that is added to `LocalConfig` needs no change here. Its default must mean "as before this key existed".
@@ -37,6 +38,7 @@ PROTOCOL_1 = frozenset(
 _COORDINATOR_KEYS = ("lr_schedule", "warmup_versions")  # of `LocalConfig`; a device gets only the resulting rate
 FINAL_MODEL, PRIVACY, MASKING = "final_model", "privacy.terms", "privacy.masking"
 TABLE, PLANNING = "bundle.table", "planning"
+TASKS = "tasks"
 
 
 def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, ...]:

@@ -1,0 +1,97 @@
+"""The messages that say which devices and which coordinator are online."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fedwatt_wire.messages.hardware import Device, UnpricedDevice
+from fedwatt_wire.messages.names import DEFAULT_DATASET, Name
+from fedwatt_wire.schema import Rule, Text, omit_if_default
+
+HELLO_EVERY_S = 20.0
+DECLINED = "declined: "  # starts the `idle` of a device whose owner rules out the current run
+MAX_CAPABILITIES, MAX_CAPABILITY_CHARS = 128, 80
+MAX_LISTED = 64  # datasets, tags, declined runs or final models in one `Hello`
+_FEW = Rule(f"at most {MAX_LISTED} entries", lambda entries: len(entries) <= MAX_LISTED)
+# One rule for the whole list is cheaper to check than a rule for each name, and devices say hello often.
+_FEW_SHORT_NAMES = Rule(
+    f"at most {MAX_CAPABILITIES} names of at most {MAX_CAPABILITY_CHARS} characters",
+    lambda names: len(names) <= MAX_CAPABILITIES and max(map(len, names), default=0) <= MAX_CAPABILITY_CHARS,
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """The coordinator names its run and asks devices to check in."""
+
+    run: Name
+
+
+@dataclass(frozen=True)
+class Decline:
+    """A device will not work for this `run`, though it may for others. `reason` says nothing about its data."""
+
+    run: Name
+    reason: Text
+
+
+@dataclass(frozen=True)
+class Hello:
+    """A device checks in. It names the last run that it heard of, and the session that it is in, if any.
+
+    `idle` says why the device cannot train now, such as "on battery", and is empty if it can. Under a green schedule,
+    `day` names the planned day for which the device has a training window, and `is_in_window` says whether that window
+    is open now.
+
+    `instance` is a random token for one start of the agent, which tells apart two agents with the same name.
+    `capabilities` lists what the device can do; see `fedwatt_wire.capabilities`. An older agent sends none, which
+    stands for a fixed set.
+
+    `finals` has the tags of the final models that the device keeps, and `final` that of the latest. While it
+    `is_metered`, it is not sent another.
+
+    A task chooses its devices by their `datasets` and `tags`. `version` is the client's release of fedwatt.
+    """
+
+    device: Device | UnpricedDevice
+    run: Name | None = None
+    session: Name | None = None
+    idle: Text = ""
+    day: Name | None = None
+    is_in_window: bool = False
+    instance: Name | None = None
+    capabilities: Annotated[tuple[str, ...], _FEW_SHORT_NAMES] | None = None
+    final: Name | None = None
+    is_metered: bool = False
+    datasets: Annotated[tuple[Name, ...], _FEW] = (DEFAULT_DATASET,)
+    tags: Annotated[tuple[Name, ...], _FEW] = ()
+    version: Text = ""
+    declines: Annotated[tuple[Decline, ...], _FEW] = ()
+    finals: Annotated[tuple[Name, ...], _FEW] = ()
+
+
+omit_if_default(Hello, "final", "is_metered", "datasets", "tags", "version", "declines", "finals")
+
+
+@dataclass(frozen=True)
+class Bye:
+    """A device has gone offline. The broker also sends this for a device whose connection dies, as its MQTT will."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The coordinator will not work with this `instance` of a device, as another agent holds its name."""
+
+    instance: Name
+    detail: Text = ""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A message between coordinators, which keeps two of them from serving one fleet.
+
+    A coordinator that is starting sends it with `serving=False`. Any that already serves the fleet answers with
+    `serving=True`. `instance` is the sender's random token.
+    """
+
+    instance: Name
+    serving: bool
