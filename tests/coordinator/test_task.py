@@ -1,4 +1,5 @@
 import contextlib
+import json
 import re
 from pathlib import Path
 
@@ -6,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwatt_coordinator.task import load_task
+from fedwatt_coordinator.task import Task, load_task
+from fedwatt_coordinator.task.loading import stored_form
 from fedwatt_wire import FedwattError
+from fedwatt_wire.schema import from_json
 
 ROOT = Path(__file__).parents[2]
 
@@ -79,3 +82,28 @@ def test_any_task_is_refused_or_usable(tmp_path_factory, keys):
         task = load(tmp_path_factory.getbasetemp(), text)
         assert type(task.seed) is int
         assert type(task.local.lr) is float
+
+
+def test_the_keys_for_a_service_are_read_as_people_type_them(tmp_path):
+    task = load(tmp_path, 'bundle = "b"\ndataset = "photos"\ntags = "lab"\n[repeat]\nevery = " 2 Days"\nat = 03:30:00')
+    assert (task.dataset, task.tags, task.repeat.every_s) == ("photos", ("lab",), 2 * 86_400)
+    assert task.repeat.next_unix_s(100, 100) == 3.5 * 3600
+    assert from_json(stored_form(task), Task) == task
+    assert not {"dataset", "tags", "requires", "priority", "repeat"} & set(json.loads(stored_form(Task(bundle="b"))))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"every": text} for text in ("", "5", "0s", "5ms", "1 month", "-1d", "99999w")] + [{"every": "7h", "at": "3:00"}],
+)
+def test_a_repeat_needs_a_clear_period(keys):
+    with pytest.raises(FedwattError, match="every"):
+        Task(bundle="b", repeat=keys)
+
+
+@given(st.sampled_from(["1s", "90m", "1d", "1w"]), st.integers(0, 2**31), st.integers(0, 2**24))
+def test_the_next_repeat_is_on_the_schedule_and_within_one_period_of_the_last_start(every, first_s, later_s):
+    repeat = Task(bundle="b", repeat={"every": every}).repeat
+    due_s = repeat.next_unix_s(first_s, first_s + later_s)
+    assert 0 < due_s - (first_s + later_s) <= repeat.every_s
+    assert (due_s - first_s) % repeat.every_s == 0

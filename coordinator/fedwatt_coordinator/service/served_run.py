@@ -41,7 +41,10 @@ log = logging.getLogger(__name__)
 
 # A run resumes only with the same values for these keys and tables, as they say what its versions mean.
 # "the bundle" is not a key: `_open` adds it to the changed keys if the bundle's manifest differs.
-_FIXED = ("the bundle", "start_from", "seed", "local", "server", "device_transforms", "personal.local", "privacy")
+_FIXED = (
+    *("the bundle", "start_from", "dataset", "seed"),
+    *("local", "server", "device_transforms", "personal.local", "privacy"),
+)
 # These keys of [server] may change all the same. Like the stop rules, they only decide how the run goes on.
 _MAY_CHANGE = (
     "server.concurrency",

@@ -66,6 +66,8 @@ def fingerprint(task: Task) -> str:
         if keys["carbon"][key] is None:
             del keys["carbon"][key]
     keys["carbon"].pop("feed", None)  # a simulation does not use it
+    for key in "dataset", "tags", "requires", "priority", "repeat":  # nor these, which are about a real fleet
+        keys.pop(key, None)
     return blob_of(json.dumps(keys).encode()).sha256
 
 

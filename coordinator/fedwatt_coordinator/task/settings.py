@@ -14,11 +14,12 @@ from typing import Annotated, Any, Literal
 from fedwatt_coordinator.task.metric_names import ALWAYS_REPORTED, BUILT_IN_METRICS, higher_is_better, in_lower_case
 from fedwatt_coordinator.task.personal import DEFAULT_HOLDOUT, Personal
 from fedwatt_coordinator.task.privacy import Privacy, check_private, with_private_defaults
+from fedwatt_coordinator.task.repeat import Repeat
 from fedwatt_coordinator.task.validation import validated
 from fedwatt_power import PowerError, find_country
 from fedwatt_power.model import Link, Method
 from fedwatt_power.pricing import NETWORK_NJ_PER_BIT, SERVER_CORE_W, SERVER_PUE
-from fedwatt_wire.messages import Compression, LocalConfig, Name
+from fedwatt_wire.messages import DEFAULT_DATASET, Compression, LocalConfig, Name
 from fedwatt_wire.schema import (
     Amount,
     ConflictError,
@@ -30,6 +31,7 @@ from fedwatt_wire.schema import (
     SchemaError,
     Text,
     between,
+    matching,
     omit_if_default,
 )
 
@@ -72,6 +74,7 @@ def _part(*built_in: str) -> Rule:
     return Rule(" or ".join([*map(repr, built_in), "a part of your own, as 'FILE.py:NAME'"]), holds)
 
 
+Capability = Annotated[str, matching(r"[\w.-]{1,80}", 'a capability, such as "runtime.executorch"')]
 OwnParts = OneOrMore[Annotated[Any, _part()]]
 
 
@@ -324,6 +327,12 @@ class Task:
     start_from: FileName | None = None  # a run, an adapter or a safetensors file with the weights of version 0
     personal: Personal | None = None
     privacy: Privacy | None = None
+    # Which devices take part: those that have the dataset, all the tags and all the further capabilities.
+    dataset: Name = DEFAULT_DATASET
+    tags: OneOrMore[Name] = ()
+    requires: OneOrMore[Capability] = ()
+    priority: Annotated[int, between(-(10**6), 10**6)] = 0  # in a service, the higher gets a device first
+    repeat: Repeat | None = None
 
     @staticmethod
     def _normalise(keys: dict[str, Any]) -> dict[str, Any]:
@@ -400,4 +409,8 @@ omit_if_default(Server, "selector", "transforms")
 omit_if_default(Carbon, "feed")
 omit_if_default(Simulation, "zones")
 omit_if_default(Stop, "deliver", "maximise")
-omit_if_default(Task, "start_from", "device_transforms", "metrics", "callbacks", "personal", "privacy")
+omit_if_default(
+    Task,
+    *("start_from", "device_transforms", "metrics", "callbacks", "personal", "privacy"),
+    *("dataset", "tags", "requires", "priority", "repeat"),
+)

@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Mapping
 from dataclasses import field, fields, make_dataclass
-from datetime import date
+from datetime import date, time
 from typing import Any, TypeVar
 
 from fedwatt_wire.messages import Compression, LocalConfig
@@ -15,14 +15,14 @@ _TABLES: set[type] = {Compression, LocalConfig}  # the classes that stand for a 
 
 
 def _as_in_a_file(value: Any) -> Any:
-    """Turn settings objects, paths, dates and NumPy's numbers into the plain values that parsed TOML has."""
+    """Turn settings objects, paths, dates, times and NumPy's numbers into the plain values that parsed TOML has."""
     if type(value) in _TABLES:
         value = vars(value)
     if isinstance(value, Mapping):
         return {key: _as_in_a_file(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_as_in_a_file, value))
-    if isinstance(value, date):
+    if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, numbers.Real) and hasattr(value, "item"):
         return value.item()
