@@ -87,7 +87,7 @@ def test_any_task_is_refused_or_usable(tmp_path_factory, keys):
 def test_the_keys_for_a_service_are_read_as_people_type_them(tmp_path):
     task = load(tmp_path, 'bundle = "b"\ndataset = "photos"\ntags = "lab"\n[repeat]\nevery = " 2 Days"\nat = 03:30:00')
     assert (task.dataset, task.tags, task.repeat.every_s) == ("photos", ("lab",), 2 * 86_400)
-    assert task.repeat.next_unix_s(100, 100) == 3.5 * 3600
+    assert task.repeat.next_unix_s(4 * 3600, 4 * 3600) == (48 + 3.5) * 3600
     assert from_json(stored_form(task), Task) == task
     assert not {"dataset", "tags", "requires", "priority", "repeat"} & set(json.loads(stored_form(Task(bundle="b"))))
 
