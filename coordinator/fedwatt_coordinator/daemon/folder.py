@@ -1,0 +1,94 @@
+"""The service folder, through which the commands and the service meet. It may be a fleet folder as well.
+
+    service/queue.db     the tasks and their states
+    service/inputs/      a folder for each task, with copies of the files that it names
+    service/lock         held while the service runs
+    runs/NAME            a task's run; its repeats are NAME@2, NAME@3 and so on
+    logs/NAME.log        what the task's processes have logged
+
+No path to the folder is stored in the queue, so the folder may be moved or restored elsewhere.
+"""
+
+import os
+import stat
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from fedwatt_coordinator.daemon.queue import Queue
+from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.task.loading import map_paths
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_wire import FedwattError
+from fedwatt_wire.files import is_locked, lock_folder
+from fedwatt_wire.schema import from_json
+
+OWN_FOLDER, QUEUE_FILE = "service", "queue.db"
+
+
+def is_service_folder(path: Path) -> bool:
+    return (path / OWN_FOLDER / QUEUE_FILE).is_file()
+
+
+def _check_private(path: Path) -> None:
+    """Raise unless only this user can write to the folder. Whoever can write there can make the service run code."""
+    status = path.stat()
+    if status.st_uid != os.geteuid():
+        raise FedwattError(f"{path}: it belongs to another user; run this as the user of the service, as with sudo -u")
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise FedwattError(f"{path}: other users may write to it, and so could submit tasks; run chmod go-w on it")
+
+
+def _make_private(path: Path) -> None:
+    """Make the folder if it is missing. An empty one of this user is made private, unless it is open to everyone."""
+    if path.exists() and not path.is_dir():
+        raise FedwattError(f"{path}: it is a file; give a folder as --dir")
+    path.mkdir(0o700, parents=True, exist_ok=True)
+    status = path.stat()
+    if status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH and not any(path.iterdir()):
+        path.chmod(0o700)
+
+
+class ServiceFolder:
+    """Opens the service folder at `path`, and refuses one that others can write to. `create` makes a missing one."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path = path.expanduser().absolute()
+        self.own, self.runs, self.logs = self.path / OWN_FOLDER, self.path / "runs", self.path / "logs"
+        self.inputs = self.own / "inputs"
+        if create:
+            _make_private(self.path)
+        elif not is_service_folder(self.path):
+            raise FedwattError(f"{path}: no service is here; give the --dir of `fedwatt service`")
+        for folder in self.path, self.own, self.inputs, self.runs, self.logs:
+            folder.mkdir(0o700, exist_ok=True)
+            _check_private(folder)
+        self.queue = Queue(self.own / QUEUE_FILE)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether a service is running on the folder."""
+        return is_locked(self.own)
+
+    def lock(self) -> BinaryIO:
+        """Keep other services out until the returned file is closed, or this process dies."""
+        return lock_folder(self.own, "another service is running on this folder; stop it, or choose another --dir")
+
+    def run_path(self, name: str, number: int = 1) -> Path:
+        """Return the folder of a task's run of that number, which need not exist yet."""
+        return self.runs / (name if number == 1 else f"{name}@{number}")
+
+    def run_paths(self, entry: Entry) -> list[Path]:
+        """Return the folders of all a task's runs, the latest last. That one may not exist yet."""
+        return [self.run_path(entry.name, number) for number in range(1, entry.number + 1)]
+
+    def log_path(self, name: str) -> Path:
+        return self.logs / f"{name}.log"
+
+    def task_of(self, entry: Entry) -> Task:
+        """Return the task of an entry's latest run. A repeat starts from the run before it, with the next seed."""
+        task = map_paths(from_json(entry.task_json, Task), lambda path: str(self.inputs / entry.inputs / path))
+        if entry.number == 1:
+            return task
+        start_from = str(self.run_path(entry.name, entry.number - 1))
+        return replace(task, start_from=start_from, seed=task.seed + entry.number - 1)
