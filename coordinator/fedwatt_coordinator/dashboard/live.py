@@ -18,7 +18,7 @@ from fedwatt_coordinator.dashboard.rendering import render
 from fedwatt_coordinator.dashboard.updates import Edition
 from fedwatt_coordinator.dashboard.view import View, Watcher
 from fedwatt_coordinator.report.condition import Condition, condition_of
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading
+from fedwatt_coordinator.store.database import reading, stamp_of
 from fedwatt_coordinator.store.folder import locked_since_unix_s
 from fedwatt_wire import FedwattError
 
@@ -31,12 +31,7 @@ PAGE_SESSIONS = 20  # as in static/device.js
 
 def _stamp(folder: Path) -> list[object]:
     """Return a value that changes whenever the run may have."""
-    stamp: list[object] = [locked_since_unix_s(folder)]
-    for name in DATABASE_FILE, f"{DATABASE_FILE}-wal":
-        with suppress(OSError):
-            stat = (folder / name).stat()
-            stamp += [stat.st_mtime_ns, stat.st_size]
-    return stamp
+    return [locked_since_unix_s(folder), *stamp_of(folder)]
 
 
 class LiveRuns:

@@ -121,6 +121,16 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         yield db
 
 
+def stamp_of(folder: Path) -> list[int]:
+    """Return a value that changes whenever a run's database may have."""
+    stamp = []
+    for name in DATABASE_FILE, f"{DATABASE_FILE}-wal":
+        with contextlib.suppress(OSError):
+            if (stat := (folder / name).stat()).st_size:  # a reader may leave an empty log
+                stamp += [stat.st_mtime_ns, stat.st_size]
+    return stamp
+
+
 def stored_task(db: sqlite3.Connection) -> Task:
     """Return the task with which the run was last served or simulated."""
     try:
