@@ -34,6 +34,7 @@ CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S = 5.0, 10.0
 MAX_RECONNECT_S = 30.0  # the longest wait between two attempts to reconnect
 MAX_QUEUED_MESSAGES = 50_000  # outgoing messages that the MQTT library may hold
 MAX_UNACKNOWLEDGED = 100  # messages that have been sent, and that the broker has not yet acknowledged
+MAX_FILTERS_AT_ONCE = 8  # in one subscription request; AWS IoT Core hangs up on more
 MAX_READ_AT_ONCE = 64  # messages in one poll, so that a flood cannot keep the caller from its other work
 
 
@@ -50,12 +51,19 @@ def reconnect_delay_s(failures: int, rng: random.Random) -> float:
     return min(1.5 ** min(failures, 16), MAX_RECONNECT_S) * rng.uniform(0.25, 1)
 
 
+def _batches(filters: Sequence[str]) -> list[list[str]]:
+    return [list(filters[i : i + MAX_FILTERS_AT_ONCE]) for i in range(0, len(filters), MAX_FILTERS_AT_ONCE)]
+
+
 class Connection:
     """Publishes messages, and puts those that arrive into `inbox`.
 
     It subscribes to the topic filters in `filters` and `optional`, and counts as online once the broker has granted all
     of `filters`. `will` is MQTT's last will: a topic and a payload that the broker publishes if the connection dies.
     A caller that handles a lost connection itself turns `logs_losses` off.
+
+    Attributes:
+        granted: For each filter that `subscribe` has added, the broker's answer, or None while that is awaited.
     """
 
     def __init__(
@@ -71,6 +79,8 @@ class Connection:
     ) -> None:
         self._logs_losses = logs_losses
         self._broker, self._inbox, self._filters, self._optional = broker, inbox, filters, optional
+        self.granted: dict[str, bool | None] = {}
+        self._requested: dict[int, Sequence[str]] = {}  # the filters of each unanswered request, by its message id
         self._max_idle_s = broker.keepalive_s / 10  # the longest that the socket may go without being polled
         self._warn, self._rng = RateLimitedLog(log).warn, random.Random()
         # While there is a socket, this lock guards the client and the inbox. While there is none, only the background
@@ -199,6 +209,31 @@ class Connection:
                 sent = self._client.publish(topic, payload, qos)
                 self._last_sent = sent if qos else self._last_sent
                 self._check_for_loss()
+
+    def subscribe(self, filters: Sequence[str]) -> None:
+        """Add optional subscriptions, for later connections too. `take` returns once the broker has answered."""
+        with self._lock:
+            new = [each for each in filters if each not in self.granted]
+            self.granted |= dict.fromkeys(new)
+            if self._socket and self._client.is_connected():
+                self._request(new)
+                self._check_for_loss()
+
+    def unsubscribe(self, filters: Sequence[str]) -> None:
+        """Drop subscriptions that `subscribe` has added."""
+        with self._lock:
+            for each in filters:
+                self.granted.pop(each, None)
+            if self._socket and self._client.is_connected():
+                for batch in _batches(filters):
+                    self._client.unsubscribe(batch)
+                self._check_for_loss()
+
+    def _request(self, filters: Sequence[str]) -> None:
+        for batch in _batches(filters):
+            _, message_id = self._client.subscribe([(topic_filter, 1) for topic_filter in batch])
+            if message_id is not None:
+                self._requested[message_id] = batch
 
     def has_room(self) -> bool:
         """Return whether the connection is online and has written everything that was published to its socket.
@@ -348,13 +383,19 @@ class Connection:
         if reason.is_failure:
             self._refused(f"the connection ({reason})")
         else:
-            client.subscribe([(topic_filter, 1) for topic_filter in (*self._filters, *self._optional)])
+            self._requested, self.granted = {}, dict.fromkeys(self.granted)
+            self._request([*self._filters, *self._optional, *self.granted])
 
-    def _on_subscribe(self, client: mqtt.Client, _userdata: None, _mid: int, reasons: Any, _: Any) -> None:
-        if any(reason.is_failure for reason in reasons[: len(self._filters)]):
+    def _on_subscribe(self, client: mqtt.Client, _userdata: None, message_id: int, reasons: Any, _: Any) -> None:
+        filters = self._requested.pop(message_id, ())
+        answers = {each: not reason.is_failure for each, reason in zip(filters, reasons, strict=False)}
+        if added := answers.keys() & self.granted.keys():
+            self.granted |= {each: answers[each] for each in added}
+            self.wake()
+        if not all(answers.get(each, True) for each in self._filters):
             self._refused("a subscription")
             client.disconnect()  # it will try again, as the operator may fix the access rules
-        else:
+        elif not self._requested and not self.is_online and client.is_connected():
             self.is_online, self._failures = True, 0
             self._inbox.put_connected()
 

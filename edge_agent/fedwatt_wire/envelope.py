@@ -9,12 +9,13 @@ from typing import get_args
 
 import numpy as np
 
+from fedwatt_wire.aggregators import AggregatorMessage
 from fedwatt_wire.keepers import KeeperMessage
 from fedwatt_wire.messages import CHUNK_BYTES, Chunk, TrainingMessage
 from fedwatt_wire.planning import PlanningMessage
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 
-Message = TrainingMessage | PlanningMessage | KeeperMessage
+Message = TrainingMessage | PlanningMessage | KeeperMessage | AggregatorMessage
 
 KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
 _CHUNK_HEADER = struct.Struct("<32sII")  # the file's SHA-256, the chunk's index, its checksum

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fedwatt_wire.envelope import MAX_PAYLOAD_BYTES
 from fedwatt_wire.rate_limited_log import RateLimitedLog
-from fedwatt_wire.topics import Topics
+from fedwatt_wire.topics import Topics, is_aggregator
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ class RawMessage(NamedTuple):
 class Inbox:
     """Holds messages until `take`. It drops those that are too large or too many, and counts them in `dropped`.
 
-    With `limits_senders`, each device also has its own limits on rate and on waiting bytes. Only the coordinator sets
-    this.
+    With `limits_senders`, each device also has its own limits on rate and on waiting bytes. Only the coordinator and
+    aggregators set this.
     """
 
     def __init__(self, *, limits_senders: bool) -> None:
@@ -84,7 +84,7 @@ class Inbox:
             return "they are too large"
         if not self.has_room:
             return "too many are waiting"
-        if not self._limits_senders:
+        if not self._limits_senders or is_aggregator(message.sender):  # one of those speaks for many devices
             return None
         if self._second != (second := int(time.monotonic())):  # each second, every sender's cost starts from 0
             self._second = second

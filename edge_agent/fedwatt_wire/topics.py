@@ -9,9 +9,23 @@ PROTOCOL = 1
 DEFAULT_FLEET = "default"
 UP, DOWN, PEER = "up", "down", "peer"  # to the coordinator, from the coordinator, and from device to device
 REGISTRAR = "registrar"  # to and from the registrar, by the common name in a client's certificate
-# These take the place of a device's name in a topic, to address all devices or all coordinators. No device's name can
-# start with an underscore.
-EVERYONE, COORDINATORS = "_all", "_coordinators"
+# These take the place of a device's name in a topic, to address all devices, coordinators or aggregators. No device's
+# name can start with an underscore.
+EVERYONE, COORDINATORS, AGGREGATORS = "_all", "_coordinators", "_aggregators"
+_AGGREGATOR_PREFIX = "_aggregator."
+
+
+def aggregator_address(name: str) -> str:
+    """Return what stands for the aggregator `name` in topics and in the ledger. No device can have that name."""
+    return _AGGREGATOR_PREFIX + name
+
+
+def is_aggregator(address: str) -> bool:
+    return address.startswith(_AGGREGATOR_PREFIX) and bool(NAME.holds(aggregator_name(address)))
+
+
+def aggregator_name(address: str) -> str:
+    return address.removeprefix(_AGGREGATOR_PREFIX)
 
 
 def check_name(what: str, name: str) -> str:
@@ -37,6 +51,10 @@ class Topics:
     def between(self, receiver: str, sender: str = "+", kind: str = "+") -> str:
         """Return a topic from one device to another: `fedwatt/1/<fleet>/peer/<receiver>/<sender>/<kind>`."""
         return self.of(f"{PEER}/{receiver}", sender, kind)
+
+    def of_transfers(self, direction: str, device: str) -> list[str]:
+        """Return the topics of a device's file transfers, in one direction."""
+        return [self.of(direction, device, kind) for kind in ("want", "chunk")]
 
     @staticmethod
     def is_between_devices(topic: str) -> bool:

@@ -33,6 +33,9 @@ names_argument = click.argument(
 )
 @click.option("--out", type=PATH, help="The folder for identity files. [default: the current one]")
 @click.option("--websockets", is_flag=True, help="For a device whose network allows only the fleet's --wss-port.")
+@click.option(
+    "--aggregator", "as_aggregators", is_flag=True, help="Enrol for `fedwatt aggregator`, and not as a device."
+)
 @fleet_dir_option
 @json_option
 def enroll(
@@ -44,6 +47,7 @@ def enroll(
     until: str | None,
     out: Path | None,
     websockets: bool,
+    as_aggregators: bool,
     fleet_dir: Path | None,
     as_json: bool,
 ) -> None:
@@ -54,8 +58,8 @@ def enroll(
     """
     if by_code and out:
         raise click.UsageError("--code writes no files; give --out to `fedwatt-agent enroll` on the device")
-    if by_link and (by_code or out or websockets):
-        raise click.UsageError("--link is for browsers, which need no --code, --out or --websockets")
+    if by_link and (by_code or out or websockets or as_aggregators):
+        raise click.UsageError("--link is for browsers, which need no --code, --out, --websockets or --aggregator")
     if valid_hours is not None and not (by_code or by_link):
         raise click.UsageError("--valid-hours is for codes and links; add --code or --link")
     if (devices is not None or until is not None) and not by_link:
@@ -70,9 +74,9 @@ def enroll(
         print_links(folder, names, devices, expiry_after(hours) if until is None else parse_until(until), as_json)
         return
     if by_code:
-        _print_codes(folder, names, websockets, hours, as_json)
+        _print_codes(folder, names, websockets, hours, as_json, as_aggregators)
         return
-    paths = folder.enroll(names, out or Path(), websockets)
+    paths = folder.enroll(names, out or Path(), websockets, as_aggregators=as_aggregators)
     apply_to_broker(folder)
     if as_json:
         print_json({"identities": {name: str(path) for name, path in paths.items()}})
@@ -81,10 +85,15 @@ def enroll(
 
 
 def _print_codes(
-    folder: "FleetFolder", names: tuple[str, ...], websockets: bool, valid_hours: float, as_json: bool
+    folder: "FleetFolder",
+    names: tuple[str, ...],
+    websockets: bool,
+    valid_hours: float,
+    as_json: bool,
+    as_aggregators: bool,
 ) -> None:
     """Issue a code for each device, and print one to a line."""
-    codes = folder.issue_codes(names, websockets, valid_hours)
+    codes = folder.issue_codes(names, websockets, valid_hours, as_aggregators=as_aggregators)
     is_running, [expires_unix_s] = apply_to_broker(folder), {code.expires_unix_s for code in codes.values()}
     if as_json:
         texts = {name: code.text() for name, code in codes.items()}

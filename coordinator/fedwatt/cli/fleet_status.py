@@ -54,15 +54,16 @@ def show_fleet(register: "Register", as_json: bool, **more: object) -> None:
     if as_json:
         expiries = {"certificate_expires_unix_s": certificates, "code_expires_unix_s": codes}
         browsers = _browser_keys(register) if register.page or register.links else {}
-        print_json({"fleet": register.name, "brokers": urls, **members, **expiries, **browsers, **more})
+        aggregators = {"aggregators": sorted(register.aggregators)} if register.aggregators else {}
+        print_json({"fleet": register.name, "brokers": urls, **members, **expiries, **browsers, **aggregators, **more})
         return
     click.echo(f"The fleet {register.name!r} has its broker at {' and '.join(urls)}.")
     if register.page:
         click.echo(_page_sentence(register.page))
-    in_browsers = register.browsers
+    notes = dict.fromkeys(register.browsers, " (browser)") | dict.fromkeys(register.aggregators, " (aggregator)")
     for title, names in members.items():
         if names:
-            labels = (f"{name} (browser)" if name in in_browsers else name for name in names)
+            labels = (name + notes.get(name, "") for name in names)
             click.echo(f"{title.capitalize()}: {', '.join(labels)}")
     for name, unix_s in certificates.items():
         click.echo(f"{name}'s certificate {_expiry(unix_s)}, and is renewed when the device is online.")

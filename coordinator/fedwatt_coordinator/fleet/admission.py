@@ -35,7 +35,8 @@ def enroll(register: Register, authority: Authority, user: str, request: Enroll)
     if member is None:
         if time.time() >= code.expires_unix_s:
             return register, Answer(refusal=f"this code expired on {date_of(code.expires_unix_s)}; {fix}")
-        member = _with_new_certificate(Member(code.name, new_user(code.name), "0", code=user), key, authority)
+        member = Member(code.name, new_user(code.name), "0", code=user, is_aggregator=code.is_aggregator)
+        member = _with_new_certificate(member, key, authority)
         register = replace(register, members=(*register.members, member))
     elif member.is_revoked:
         return register, Answer(refusal=f"this code was used already, and that enrolment is revoked; {fix}")

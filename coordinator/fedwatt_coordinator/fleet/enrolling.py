@@ -45,7 +45,13 @@ def new_names(register: Register, typed: Sequence[str], over_websockets: bool = 
 
 
 def with_codes(
-    register: Register, authority: Authority, typed: Sequence[str], over_websockets: bool, expires_unix_s: int
+    register: Register,
+    authority: Authority,
+    typed: Sequence[str],
+    over_websockets: bool,
+    expires_unix_s: int,
+    *,
+    as_aggregators: bool = False,
 ) -> tuple[Register, dict[str, Code]]:
     """Return the register with a one-time code for each device, and the codes by name."""
     where = register.name, register.url(over_websockets)
@@ -54,10 +60,13 @@ def with_codes(
         for name in new_names(register, typed, over_websockets)
     }
     register = register.withdrawing(codes)
+    if as_aggregators:
+        register = register.allowing_aggregators()
     # Forget the codes that can no longer log in.
     kept = [code for code in register.codes if code.expires_unix_s + GRACE_S > time.time()]
     for name, code in codes.items():
-        kept.append(IssuedCode(code.user, to_base64(compressed(code.key.public_key())), name, expires_unix_s))
+        public_key = to_base64(compressed(code.key.public_key()))
+        kept.append(IssuedCode(code.user, public_key, name, expires_unix_s, as_aggregators))
     return replace(register, codes=tuple(kept), format=max(register.format, FORMAT_WITH_CODES)), codes
 
 

@@ -115,7 +115,9 @@ class FleetFolder:
             self._save(register)
         return register
 
-    def enroll(self, names: Sequence[str], out: Path, over_websockets: bool = False) -> dict[str, Path]:
+    def enroll(
+        self, names: Sequence[str], out: Path, over_websockets: bool = False, *, as_aggregators: bool = False
+    ) -> dict[str, Path]:
         """Enrol devices with keys made here, write their identity files into `out`, and return those by name."""
         with self._locked():
             register, authority = self.register(), self.authority()
@@ -131,18 +133,27 @@ class FleetFolder:
                 user = new_user(name)
                 issued = authority.issue(user)
                 self.write(path, headers[name].line() + issued.pem(), owner_of=out)
-                members.append(Member(name, user, f"{issued.certificate.serial_number:x}"))
+                members.append(
+                    Member(name, user, f"{issued.certificate.serial_number:x}", is_aggregator=as_aggregators)
+                )
+            if as_aggregators:
+                register = register.allowing_aggregators()
             self._save(replace(register.withdrawing(paths), members=(*register.members, *members)))
         return paths
 
     def issue_codes(
-        self, names: Sequence[str], over_websockets: bool = False, valid_hours: float = DEFAULT_CODE_HOURS
+        self,
+        names: Sequence[str],
+        over_websockets: bool = False,
+        valid_hours: float = DEFAULT_CODE_HOURS,
+        *,
+        as_aggregators: bool = False,
     ) -> dict[str, Code]:
         """Return a one-time code for each device, by name. It replaces any unused code for that device."""
         expires_unix_s = enrolling.expiry_after(valid_hours)
         with self.changing() as change:
             change.register, codes = enrolling.with_codes(
-                change.register, self.authority(), names, over_websockets, expires_unix_s
+                change.register, self.authority(), names, over_websockets, expires_unix_s, as_aggregators=as_aggregators
             )
         return codes
 

@@ -10,7 +10,7 @@ from fedwatt_coordinator.fleet.page import LOOPBACK
 from fedwatt_coordinator.fleet.register import Register
 from fedwatt_wire.broker import is_loopback
 from fedwatt_wire.enrollment.messages import ANSWER, ENROLL, RENEW
-from fedwatt_wire.topics import COORDINATORS, DOWN, EVERYONE, REGISTRAR, UP, Topics
+from fedwatt_wire.topics import AGGREGATORS, COORDINATORS, DOWN, EVERYONE, REGISTRAR, UP, Topics, aggregator_address
 
 CONFIG_FILE, RULES_FILE, CUSTOM_FOLDER = "mosquitto.conf", "access.acl", "conf.d"
 AUTHORITY_FILE, REVOKED_FILE, BROKER_FILE = "authority.crt", "revoked.crl", "broker.pem"
@@ -84,6 +84,14 @@ def device_topics(topics: Topics, name: str) -> tuple[list[str], list[str]]:
     return reads, [topics.of(UP, name), topics.between("+", name)]
 
 
+def aggregator_topics(topics: Topics, name: str) -> tuple[list[str], list[str]]:
+    """Do the same for an aggregator. Of the devices' topics it has only those of file transfers."""
+    address, between = aggregator_address(name), ("fetch", "chunk")
+    reads = [topics.of(DOWN, address), topics.of(DOWN, AGGREGATORS), topics.between(address)]
+    writes = [topics.of(UP, address), *(topics.between("+", address, kind) for kind in between)]
+    return reads + topics.of_transfers(UP, "+"), writes + topics.of_transfers(DOWN, "+")
+
+
 def access_rules(register: Register) -> str:
     """Return the access control list, which confines each device to its own topics. All else is denied."""
     topics = Topics(register.name)
@@ -93,7 +101,7 @@ def access_rules(register: Register) -> str:
     requests = [topics.of(REGISTRAR, "+", kind) for kind in (ENROLL, RENEW)]
     users[REGISTRAR_USER] = requests, [topics.of(REGISTRAR, "+", ANSWER)]
     for name, member in register.enrolled.items():
-        users[member.user] = device_topics(topics, name)
+        users[member.user] = (aggregator_topics if member.is_aggregator else device_topics)(topics, name)
     # A pattern holds for every client, with "%u" as its own name. Code and renewal certificates have no other rule.
     lines = [f"pattern write {topics.of(REGISTRAR, '%u', kind)}" for kind in (ENROLL, RENEW)]
     lines += [f"pattern read {topics.of(REGISTRAR, '%u', ANSWER)}", ""]

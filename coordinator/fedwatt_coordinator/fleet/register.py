@@ -13,10 +13,11 @@ from fedwatt_wire.enrollment.messages import RENEWAL_PREFIX, Base64
 from fedwatt_wire.messages import Name
 from fedwatt_wire.schema import Count, PositiveCount, Rule, Sha256, matching, omit_if_default
 
-# The versions of the file's layout. Format 2 adds codes and renewed certificates, and format 3 the page, links and
-# browsers. A fleet keeps its format until it needs a later one, so that until then older releases can still manage it.
-FORMAT_WITH_CODES, FORMAT_WITH_LINKS = 2, 3
-FLEET_FORMAT = FORMAT_WITH_LINKS  # the latest
+# The versions of the file's layout. Format 2 adds codes and renewed certificates, format 3 the page, links and
+# browsers, and format 4 aggregators. A fleet keeps its format until it needs a later one, so that until then older
+# releases can still manage it.
+FORMAT_WITH_CODES, FORMAT_WITH_LINKS, FORMAT_WITH_AGGREGATORS = 2, 3, 4
+FLEET_FORMAT = FORMAT_WITH_AGGREGATORS  # the latest
 
 
 def new_user(name: str) -> str:
@@ -35,6 +36,10 @@ class IssuedCode:
     public_key: Base64  # of the code certificate, as a compressed point
     name: Name  # the device that it admits
     expires_unix_s: Count
+    is_aggregator: bool = False
+
+
+omit_if_default(IssuedCode, "is_aggregator")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class IssuedLink:
 
 @dataclass(frozen=True)
 class Member:
-    """An enrolled device.
+    """An enrolled device or aggregator.
 
     `user` is the name in its certificate, which Mosquitto's access rules go by. It is new at each enrolment, so a
     revoked certificate gets no access when the device's `name` is enrolled again. A browser has no certificate of its
@@ -72,6 +77,7 @@ class Member:
     # Only for a browser: the `sha256` of the link that admitted it, and the hash of its password.
     link: Sha256 | None = None
     password_sha256: Sha256 | None = None
+    is_aggregator: bool = False
 
     @property
     def renewal_user(self) -> str:
@@ -84,7 +90,7 @@ class Member:
         return (self.user, self.renewal_user, self.code) if self.code else (self.user,)
 
 
-omit_if_default(Member, "code", "certificate", "expires_unix_s", "link", "password_sha256")
+omit_if_default(Member, "code", "certificate", "expires_unix_s", "link", "password_sha256", "is_aggregator")
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,15 @@ class Register:
     def enrolled(self) -> dict[str, Member]:
         """The members that are not revoked, by device name."""
         return {member.name: member for member in self.members if not member.is_revoked}
+
+    @property
+    def devices(self) -> dict[str, Member]:
+        """The enrolled members that are not aggregators."""
+        return {name: member for name, member in self.enrolled.items() if not member.is_aggregator}
+
+    @property
+    def aggregators(self) -> dict[str, Member]:
+        return {name: member for name, member in self.enrolled.items() if member.is_aggregator}
 
     @property
     def browsers(self) -> set[str]:
@@ -157,6 +172,10 @@ class Register:
         """Return the register with the members that have these `user` names revoked."""
         members = (replace(member, is_revoked=True) if member.user in users else member for member in self.members)
         return replace(self, members=tuple(members))
+
+    def allowing_aggregators(self) -> "Register":
+        """Return the register in a format that older releases refuse, as they would make devices of its aggregators."""
+        return replace(self, format=max(self.format, FORMAT_WITH_AGGREGATORS))
 
     def with_page(self, page: Page | None) -> "Register":
         """Return the register with these settings for its page, or with no page."""

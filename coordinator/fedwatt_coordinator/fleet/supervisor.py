@@ -205,7 +205,7 @@ class Supervisor:
             except FedwattError as error:
                 self._folder.write(self._folder.broker_folder / APPLIED_FILE, f"{sha256}{error}".encode())
                 raise
-            log.info("Mosquitto serves %s, for %d enrolled devices", new.url(), len(new.enrolled))
+            log.info("Mosquitto serves %s, for %d enrolled devices", new.url(), len(new.devices))
         self._register, self._stamp = new, stamp
         self._folder.write(self._folder.broker_folder / APPLIED_FILE, sha256.encode())
 
