@@ -23,8 +23,7 @@ its `Offer` is empty. It goes ahead whether or not the device may train, unless 
 afresh with each chunk, as a large model may need long, and the device checks in often, to show that it is alive. One
 in which the device also makes its personal model from its data needs the training conditions, like any session.
 
-**Events** are either messages from the coordinator (`Call`, `Assign`, `Release`, `Receipt`) or reports from the driver
-(`Online`, `Tick`, `Availability`, `HasModel`, `Metered`, `Downloaded`, `Trained`, `Faulted`, `Stopping`).
+**Events** are either messages from the coordinator (`CoordinatorEvent`) or reports from the driver (`DriverEvent`).
 
 **Actions** start a phase's work (`Download`, `Train`), stop it (`Halt`), publish a message (`Send`), or change the
 logs on disk (`Record`, `Forget`). The upload needs no action: the coordinator pulls the delta once it has the `Offer`.
@@ -32,7 +31,7 @@ logs on disk (`Record`, `Forget`). The upload needs no action: the coordinator p
 Any message may be lost, repeated or late, and the agent may be killed at any time. Three rules deal with that:
 
 1. Whatever matters is repeated until it is answered: `Offer` until `Release`, and a session's `Log` until `Receipt`.
-   `Hello` is repeated for ever.
+   `Hello` is repeated until `Noted`; `check_ins.py` has the rules.
 2. Repeats are harmless. An `Assign` for the current session or for one that has ended is ignored.
 3. While a session runs, a log with the outcome "died" is kept up to date on disk. The real log replaces it at the end.
    After a kill, the next start finds that log and delivers it, so the energy that was spent is still counted.
@@ -48,9 +47,26 @@ from itertools import islice
 from random import Random
 from typing import Literal, get_args
 
+from fedwatt_agent.check_ins import CheckIns
 from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
-from fedwatt_wire.messages import Assign, Blob, Bye, Call, Device, Ending, Hello, Log, Offer, Receipt, Release, Usage
+from fedwatt_wire.messages import (
+    Assign,
+    Blob,
+    Bye,
+    Call,
+    Census,
+    Device,
+    Ending,
+    Hello,
+    Log,
+    Noted,
+    Offer,
+    Probe,
+    Receipt,
+    Release,
+    Usage,
+)
 from fedwatt_wire.privacy import Ticket
 
 LOGS_AT_ONCE = 50  # undelivered logs in one check-in, which keeps it within the coordinator's rate limit
@@ -176,7 +192,8 @@ class Forget:
 
 
 DriverEvent = Online | Tick | Availability | HasModel | Metered | Downloaded | Trained | Faulted | Stopping
-Event = DriverEvent | Call | Assign | Release | Receipt
+CoordinatorEvent = Call | Noted | Census | Probe | Assign | Release | Receipt
+Event = DriverEvent | CoordinatorEvent
 Action = Send | Download | Train | Halt | Record | Forget
 Phase = Literal["download_s", "compute_s", "upload_s"]  # each is named after the field of `Usage` that holds its time
 
@@ -255,22 +272,21 @@ class SessionLogic:
         instance: str | None = None,
         capabilities: tuple[str, ...] | None = None,
     ) -> None:
-        self._device, self._rng, self._instance = device, rng, instance
+        self._device, self._instance = device, instance
         self._hello = partial(Hello, device, instance=instance, capabilities=capabilities)
         self._undelivered = {log.session: log for log in undelivered}
         self._ended: deque[str] = deque(self._undelivered, maxlen=1000)  # to recognise a late repeat of an `Assign`
         self._run: str | None = None
         self._final: str | None = None
         self._session: _Session | None = None
-        # `_hello_s` is when the next check-in is due.
-        self._hello_s, self._availability = 0.0, Availability()
+        self.check_ins, self._availability = CheckIns(rng), Availability()
 
     @property
     def wake_s(self) -> float:
         """When the next `Tick` is needed."""
         if self._session is None:
-            return self._hello_s
-        return min(self._hello_s, self._session.deadline_s, self._session.repeat_s)
+            return self.check_ins.due_s
+        return min(self.check_ins.due_s, self._session.deadline_s, self._session.repeat_s)
 
     def handle(self, event: Event, now_s: float) -> list[Action]:
         """Take one event, and return the actions that the driver must carry out, in order."""
@@ -284,8 +300,15 @@ class SessionLogic:
                 return (self._end("dropped", obstacle, now_s) if obstacle else []) + self._check_in(now_s)
             case HasModel(tag):
                 self._final = tag
-            case Call(run):
+            case Call(run, has_census=False):
+                self.check_ins.on_call()
                 return self._join(run, now_s) + self._check_in(now_s)
+            case Noted(self._instance):
+                self.check_ins.on_noted(event, now_s, has_logs=bool(self._undelivered))
+            case Census():
+                self.check_ins.on_census(event, now_s)
+            case Probe(self._instance):
+                return self._check_in(now_s)
             case Assign() if event.session not in self._ended and event.instance in (None, self._instance):
                 return self._begin(event, now_s)
             case Receipt(name) if self._undelivered.pop(name, None):  # matches, and removes, a log that we still hold
@@ -338,6 +361,7 @@ class SessionLogic:
             return []
         actions = self._join(assign.run, now_s) + self._end("cancelled", "a newer session began", now_s)
         self._session = _Session(assign, now_s, now_s + assign.lease_s, since_s=now_s, repeat_s=now_s)
+        self.check_ins.begin_session(now_s)
         if obstacle := self._availability.obstacle_to(assign):  # the coordinator had not yet heard of it
             return actions + self._end("dropped", obstacle, now_s)
         return [*actions, *self._repeat(self._session, now_s), Download(assign)]
@@ -353,7 +377,7 @@ class SessionLogic:
         self._undelivered[log.session] = log
         # After a failure, the coordinator gives this device no work until it checks in again, so do that at once. After
         # a success, a check-in within a few seconds is enough.
-        self._hello_s = min(self._hello_s, now_s + (messages.SNAPSHOT_EVERY_S if outcome == "completed" else 0))
+        self.check_ins.end_session(now_s + (messages.SNAPSHOT_EVERY_S if outcome == "completed" else 0))
         return [Halt(for_owner), Record(log), Send(log)]
 
     def _tick(self, now_s: float) -> list[Action]:
@@ -363,7 +387,7 @@ class SessionLogic:
             actions += self._end("timed_out", self._session.timeout_detail(), now_s)
         if self._session and now_s >= self._session.repeat_s:
             actions += self._repeat(self._session, now_s)
-        if now_s >= self._hello_s:
+        if now_s >= self.check_ins.due_s:
             actions += self._check_in(now_s)
         return actions
 
@@ -371,19 +395,20 @@ class SessionLogic:
         """Store the log that a kill would leave behind, and send the offer again in case it was lost."""
         session.repeat_s = now_s + messages.SNAPSHOT_EVERY_S
         if session.assign.final:
-            self._hello_s = min(self._hello_s, session.repeat_s)
+            self.check_ins.hurry(session.repeat_s)
         record = Record(self._log(session, "died", "the agent died", now_s))
         return [Send(session.offer), record] if session.offer else [record]
 
     def _check_in(self, now_s: float) -> list[Action]:
-        """Send this run's undelivered logs and a `Hello`. Set the next check-in, with jitter to spread the load."""
+        """Send this run's undelivered logs and a `Hello`."""
         is_delivery = self._session and self._session.assign.final
         every_s = messages.SNAPSHOT_EVERY_S if is_delivery else messages.HELLO_EVERY_S
-        self._hello_s = now_s + every_s * self._rng.uniform(0.5, 1)
+        serial = self.check_ins.next_serial(now_s, every_s)
         # Logs go first: one of them may end a session whose lease the coordinator would otherwise renew on the `Hello`.
         logs = islice((log for log in self._undelivered.values() if log.run == self._run), LOGS_AT_ONCE)
         current = self._session.assign.session if self._session else None
-        return [*map(Send, logs), Send(self._hello(self._run, current, final=self._final, **vars(self._availability)))]
+        hello = self._hello(self._run, current, final=self._final, serial=serial, **vars(self._availability))
+        return [*map(Send, logs), Send(hello)]
 
     def _log(self, session: _Session, outcome: Ending, detail: str, now_s: float) -> Log:
         """Return the usage record as the coordinator is to get it."""

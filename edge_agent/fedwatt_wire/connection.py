@@ -93,6 +93,7 @@ class Connection:
         self._background_due = threading.Event()  # set to wake the background thread
         self.is_online = self._is_reconnecting = self._is_closed = self._waits_for_room = False
         self.stopped_s = math.inf  # when `stop` was first called
+        self.hold_back_s = 0.0  # added to the wait before each attempt to reconnect; the caller may change it
         self._opening_thread: int | None = None  # the thread that is inside `open`, if any
         self._refusal: FedwattError | None = None  # the error, if the broker has turned this client away
         # These are the attempts to reconnect since it was last online, all messages read, and the last poll's time.
@@ -342,7 +343,7 @@ class Connection:
 
     def _reconnect(self) -> None:
         """Wait for the backoff, then make one attempt to connect."""
-        time.sleep(reconnect_delay_s(self._failures, self._rng))
+        time.sleep(reconnect_delay_s(self._failures, self._rng) + self.hold_back_s)
         self._failures += 1
         try:
             if not self._is_closed:

@@ -92,7 +92,7 @@ def test_a_log_waits_for_its_own_run_and_is_kept_until_its_receipt():
     log = Log("old", "s-1", DEVICE, Usage(), "dropped")
     logic = s.SessionLogic(DEVICE, [log], Random(0))
     assert sent(logic.handle(Call("new"), 0), Log) == []
-    assert logic.handle(Call("old"), 1) == [s.Send(log), s.Send(Hello(DEVICE, "old"))]
+    assert logic.handle(Call("old"), 1) == [s.Send(log), s.Send(Hello(DEVICE, "old", serial=2))]
     assert sent(logic.handle(s.Tick(), 30), Log) == [log]
     assert logic.handle(Receipt("s-1"), 31) == [s.Forget("s-1")]
     assert sent(logic.handle(s.Tick(), 60), Log) == []

@@ -42,7 +42,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Receipt, Refusal, Release, Stale, Usage, Want
+from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Refusal, Stale, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
@@ -170,6 +170,7 @@ class Agent:
                 self._advance()
                 self._planner.tick()
                 self._dispatch(session.Tick())
+                self._link.hold_back_s = self._logic.check_ins.delay_s
                 if time.monotonic() >= self._unload_s:
                     self._unload_s = math.inf
                     self._worker.unload()
@@ -200,7 +201,7 @@ class Agent:
                 current.stale = stale
                 if current.job:
                     current.job.stale = stale
-            case Received(message=Assign() | Release() | Receipt() as message):
+            case Received(message=message) if isinstance(message, session.CoordinatorEvent):
                 self._dispatch(message)
             case Received(message=Refusal(instance, detail)):
                 if instance == self._instance:

@@ -3,8 +3,9 @@
 A session goes like this:
 
     coordinator                     device
-    Call (to all)       ->
+    Census (to all)     ->
                         <-          Hello
+    Noted               ->          is quiet until it has news
     Assign              ->          downloads the files, and trains
                         <-          Offer
     downloads the delta
@@ -37,9 +38,12 @@ from fedwatt_wire.messages.presence import (
     MAX_LISTED,
     Bye,
     Call,
+    Census,
     Claim,
     Decline,
     Hello,
+    Noted,
+    Probe,
     Refusal,
 )
 from fedwatt_wire.messages.recipe import DEFAULT_LR, Beta, Compression, Encoding, LocalConfig, Personalisation
@@ -75,6 +79,7 @@ __all__ = [
     "Blob",
     "Bye",
     "Call",
+    "Census",
     "Chunk",
     "Claim",
     "Compression",
@@ -87,10 +92,12 @@ __all__ = [
     "LocalConfig",
     "Log",
     "Name",
+    "Noted",
     "Offer",
     "PersonalScores",
     "Personalisation",
     "Power",
+    "Probe",
     "Receipt",
     "Refusal",
     "Release",
@@ -107,4 +114,5 @@ __all__ = [
     "radio_s",
 ]
 
-TrainingMessage = Call | Hello | Bye | Refusal | Assign | Stale | Offer | Release | Log | Receipt | Want | Chunk | Claim
+PresenceMessage = Call | Hello | Noted | Census | Probe | Bye | Refusal | Claim
+TrainingMessage = PresenceMessage | Assign | Stale | Offer | Release | Log | Receipt | Want | Chunk

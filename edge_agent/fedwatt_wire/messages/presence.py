@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fedwatt_wire.messages.hardware import Device, UnpricedDevice
 from fedwatt_wire.messages.names import DEFAULT_DATASET, Name
-from fedwatt_wire.schema import Rule, Text, omit_if_default
+from fedwatt_wire.schema import Amount, Count, Rule, Text, omit_if_default
 
 HELLO_EVERY_S = 20.0
 DECLINED = "declined: "  # starts the `idle` of a device whose owner rules out the current run
@@ -21,9 +21,16 @@ _FEW_SHORT_NAMES = Rule(
 
 @dataclass(frozen=True)
 class Call:
-    """The coordinator names its run and asks devices to check in."""
+    """The coordinator names its run and asks devices to check in at once.
+
+    A call that `has_census` comes with a `Census`, and is only for the clients that do not know that message.
+    """
 
     run: Name
+    has_census: bool = False
+
+
+omit_if_default(Call, "has_census")
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,8 @@ class Hello:
     `is_metered`, it is not sent another.
 
     A task chooses its devices by their `datasets` and `tags`. `version` is the client's release of fedwatt.
+
+    `serial` numbers the check-ins of a client that can be quiet, so that `Noted` can say which one it answers.
     """
 
     device: Device | UnpricedDevice
@@ -67,9 +76,39 @@ class Hello:
     version: Text = ""
     declines: Annotated[tuple[Decline, ...], _FEW] = ()
     finals: Annotated[tuple[Name, ...], _FEW] = ()
+    serial: Count | None = None
 
 
-omit_if_default(Hello, "final", "is_metered", "datasets", "tags", "version", "declines", "finals")
+omit_if_default(Hello, "final", "is_metered", "datasets", "tags", "version", "declines", "finals", "serial")
+
+
+@dataclass(frozen=True)
+class Noted:
+    """The coordinator has this `instance`'s check-in number `serial`, so the device may be quiet until it has news.
+
+    It is to check in again within `refresh_s` all the same. `census` is the latest census, in which it is now counted.
+    It waits `delay_s` before it answers another, and before it reconnects, so that a fleet returns at a steady rate.
+    """
+
+    instance: Name
+    serial: Count
+    census: Name
+    delay_s: Amount
+    refresh_s: Amount
+
+
+@dataclass(frozen=True)
+class Census:
+    """The coordinator has started or reconnected, and asks each device to check in once. Repeats have the same name."""
+
+    name: Name
+
+
+@dataclass(frozen=True)
+class Probe:
+    """The coordinator asks whether this `instance` of a device is still there. It answers by checking in at once."""
+
+    instance: Name
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ import { modelStatus, standing, unsuitable } from "./status.js";
 import { Work } from "./work.js";
 
 const RECEIPTS_S = 2;
+const MAX_TIMER_S = 3600; // a timer of over 24 days would fire at once
 const FLUSH_EVERY_S = 10; // how often to try again to save what full storage would not take
 
 export class Driver {
@@ -235,8 +236,10 @@ export class Driver {
     } finally {
       this.#events = [];
     }
+    this.#link.holdBack_s = this.#logic.checkIns.delay_s;
     clearTimeout(this.#timer);
-    this.#timer = setTimeout(() => this.#dispatch({ kind: "tick" }), Math.ceil((this.#logic.wake_s - now_s()) * 1000));
+    const wait_s = Math.min(this.#logic.wake_s - now_s(), MAX_TIMER_S);
+    this.#timer = setTimeout(() => this.#dispatch({ kind: "tick" }), Math.ceil(wait_s * 1000));
     this.#host.onChange();
   }
 

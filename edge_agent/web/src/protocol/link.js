@@ -23,6 +23,8 @@ export class Link {
   isOnline = false;
   /** Whether an attempt has failed or a connection was lost, since the link was last online. */
   hasFailed = false;
+  /** Added to the wait before each attempt to reconnect. */
+  holdBack_s = 0;
 
   #identity;
   #listener;
@@ -164,7 +166,8 @@ export class Link {
     client.stream.destroy(); // `end` does nothing to a client that is already waiting to end politely
     for (const settle of this.#sending) settle();
     if (this.#isClosed) return;
-    this.#timer = setTimeout(() => this.connect(), this.#retry_s * (1 + Math.random()) * 500);
+    const wait_s = (this.#retry_s * (1 + Math.random())) / 2 + this.holdBack_s;
+    this.#timer = setTimeout(() => this.connect(), wait_s * 1000);
     this.#retry_s = Math.min(2 * this.#retry_s, MAX_RETRY_S);
     this.#listener.onChange();
   }

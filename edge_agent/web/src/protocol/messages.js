@@ -118,7 +118,10 @@ export const parseAssign = is.object({
 
 /** The parser of each kind. */
 export const PARSERS = {
-  call: is.object({ run: is.name }),
+  call: is.object({ run: is.name, has_census: flag }),
+  noted: is.object({ instance: is.name, serial: is.count, census: is.name, delay_s: is.amount, refresh_s: is.amount }),
+  census: is.object({ name: is.name }),
+  probe: is.object({ instance: is.name }),
   refusal: is.object({ instance: is.name, detail }),
   assign: parseAssign,
   release: is.object({ session: is.name, verdict: is.name, detail }),

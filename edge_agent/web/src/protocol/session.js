@@ -17,22 +17,24 @@
  *
  * Any message may be lost, repeated or late, and the page may be closed at any time. Three rules deal with that:
  *
- * 1. An offer is repeated until its release, a log until its receipt, and a hello for ever.
+ * 1. An offer is repeated until its release, a log until its receipt, and a hello until it is noted.
  * 2. Repeats are harmless. An assign for the current session, or for one that has ended, is ignored.
  * 3. All that must outlive the page is in one record, the *journal*, which the driver stores whole. A receipt takes its
  *    log out and adds to the totals in the same write, so it counts once. The open session is there as a log with the
  *    outcome "died". The next page delivers that log, unless the delta was finished: then it goes on with the upload,
  *    once the owner has approved the run again.
  *
- * @import { Assign, Call, Device, Log, Offer, Outcome, Receipt, Release, UpMessage, Usage } from "./types.js"
+ * @import { Assign, Call, Census, Device, Log, Noted, Offer, Outcome, Probe } from "./types.js"
+ * @import { Receipt, Release, UpMessage, Usage } from "./types.js"
  */
 
+import { CheckIns, HELLO_EVERY_S } from "./checkins.js";
 import { usesData } from "./messages.js";
 import { Meter } from "./meter.js";
 import { asText } from "./schema.js";
 
-const HELLO_EVERY_S = 20;
 const SNAPSHOT_EVERY_S = 3; // how often to store the open session's log, and to repeat its offer
+const SAVE_SCREEN_EVERY_S = 20;
 const LOGS_AT_ONCE = 50; // in one check-in, which keeps it within the coordinator's rate limit
 const MAX_LOGS = 200; // beyond this the oldest go; they are of runs that ended before they could be delivered
 const MAX_ENDED = 1000;
@@ -54,6 +56,9 @@ const UNAPPROVED = { asked: "waiting for its owner's approval", declined: "decli
  * @property {string} delivery
  *
  * @typedef {{kind: "call", body: Call}
+ *   | {kind: "noted", body: Noted}
+ *   | {kind: "census", body: Census}
+ *   | {kind: "probe", body: Probe}
  *   | {kind: "assign", body: Assign}
  *   | {kind: "release", body: Release}
  *   | {kind: "receipt", body: Receipt}
@@ -101,8 +106,8 @@ export class SessionLogic {
   #obstacles = { training: "", upload: "", delivery: "" };
   /** @type {string | null} */
   #final = null;
-  #hello_s = 0;
   #screen_s;
+  #saved_s;
   #holdsScreen = false;
   #now_s;
 
@@ -118,7 +123,8 @@ export class SessionLogic {
    */
   constructor(settings, journal, now_s) {
     this.#settings = settings;
-    this.#now_s = now_s;
+    this.#now_s = this.#saved_s = now_s;
+    this.checkIns = new CheckIns(settings.random);
     this.#logs = new Map(journal.logs.map((log) => [log.session, log]));
     this.#screen_s = journal.screen_s;
     this.instance = settings.instance;
@@ -131,6 +137,7 @@ export class SessionLogic {
       this.#screen_s += snapshot.usage.screen_s;
       this.#logs.delete(assign.session);
       this.run = assign.run;
+      this.checkIns.beginSession(now_s);
       if (settings.needsApproval) this.approval = "asked";
     }
     this.#ended = [...this.#logs.keys()];
@@ -138,7 +145,13 @@ export class SessionLogic {
 
   /** When the next tick is needed. */
   get wake_s() {
-    return Math.min(this.#hello_s, this.#session?.deadline_s ?? Infinity, this.#session?.repeat_s ?? Infinity);
+    const { deadline_s = Infinity, repeat_s = Infinity } = this.#session ?? {};
+    return Math.min(this.checkIns.due_s, this.#screenSave_s, deadline_s, repeat_s);
+  }
+
+  /** When the time for which the screen has been held on must be stored next. */
+  get #screenSave_s() {
+    return this.#holdsScreen ? this.#saved_s + SAVE_SCREEN_EVERY_S : Infinity;
   }
 
   /** Whether a log of the current run has had no receipt yet. */
@@ -166,7 +179,17 @@ export class SessionLogic {
       case "tick":
         return this.#tick();
       case "call":
+        if (event.body.has_census) return [];
+        this.checkIns.onCall();
         return [...this.#join(event.body.run), ...this.#checkIn()];
+      case "noted":
+        if (event.body.instance === this.instance) this.checkIns.onNoted(event.body, this.#now_s, this.awaitsReceipt);
+        return [];
+      case "census":
+        this.checkIns.onCensus(event.body, this.#now_s);
+        return [];
+      case "probe":
+        return event.body.instance === this.instance ? this.#checkIn() : [];
       case "assign":
         return this.#begin(event.body);
       case "receipt":
@@ -239,6 +262,7 @@ export class SessionLogic {
     const meter = new Meter("download", this.#settings.device.threads, this.#now_s);
     const session = { assign, meter, offer: null, deadline_s: this.#now_s + assign.lease_s, repeat_s: this.#now_s };
     this.#session = session;
+    this.checkIns.beginSession(this.#now_s);
     const obstacle = this.#obstacleTo(session); // of which the coordinator had not heard yet
     if (obstacle) return [...actions, ...this.#end("dropped", obstacle)];
     return [...actions, ...this.#repeat(session), { kind: "download", assign }];
@@ -265,7 +289,7 @@ export class SessionLogic {
     this.#logs.set(log.session, log);
     if (this.#logs.size > MAX_LOGS) this.#logs.delete([...this.#logs.keys()][0]);
     // After a failure, the coordinator gives the device no work until it checks in, so that is due at once.
-    this.#hello_s = Math.min(this.#hello_s, this.#now_s + (outcome === "completed" ? SNAPSHOT_EVERY_S : 0));
+    this.checkIns.endSession(this.#now_s + (outcome === "completed" ? SNAPSHOT_EVERY_S : 0));
     return [this.#save(), send({ kind: "log", body: log }), { kind: "halt", log }];
   }
 
@@ -321,26 +345,23 @@ export class SessionLogic {
     } else if (session && this.#now_s >= session.repeat_s) {
       actions.push(...this.#repeat(session));
     }
-    if (this.#now_s >= this.#hello_s) {
-      actions.push(...this.#checkIn());
-      if (this.#holdsScreen) actions.push(this.#save());
-    }
+    if (this.#now_s >= this.checkIns.due_s) actions.push(...this.#checkIn());
+    if (this.#now_s >= this.#screenSave_s) actions.push(this.#save());
     return actions;
   }
 
   /** Store what a kill would leave behind, and send any offer again in case it was lost. @param {Session} session */
   #repeat(session) {
     session.repeat_s = this.#now_s + SNAPSHOT_EVERY_S;
-    if (session.assign.final) this.#hello_s = Math.min(this.#hello_s, session.repeat_s);
+    if (session.assign.final) this.checkIns.hurry(session.repeat_s);
     if (!session.offer || this.approval !== "approved") return [this.#save()];
     return [this.#save(), send({ kind: "offer", body: session.offer })];
   }
 
-  /** Send this run's logs and a hello. Set the next check-in, with jitter to spread the load. */
+  /** Send this run's logs and a hello. */
   #checkIn() {
-    const { device, capabilities, random } = this.#settings;
+    const { device, capabilities } = this.#settings;
     const every_s = this.#session?.assign.final ? SNAPSHOT_EVERY_S : HELLO_EVERY_S;
-    this.#hello_s = this.#now_s + (every_s * (1 + random())) / 2;
     const hello = {
       device,
       run: this.run,
@@ -350,6 +371,7 @@ export class SessionLogic {
       capabilities,
       final: this.#final,
       is_metered: this.#availability.delivery !== "",
+      serial: this.checkIns.nextSerial(this.#now_s, every_s),
     };
     // Logs go first: one of them may end a session that the coordinator would otherwise assign again on the hello.
     const logs = [...this.#logs.values()].filter((log) => log.run === this.run).slice(0, LOGS_AT_ONCE);
@@ -358,6 +380,7 @@ export class SessionLogic {
 
   /** @returns {Action} */
   #save() {
+    this.#saved_s = this.#now_s;
     /** @type {Journal} */
     const journal = { logs: [...this.#logs.values()], totals: this.totals, screen_s: this.#screen_s, upload: null };
     if (this.#session) {

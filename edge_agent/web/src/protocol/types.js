@@ -129,6 +129,7 @@
  * @property {readonly string[]} capabilities
  * @property {string | null} final
  * @property {boolean} is_metered
+ * @property {number} serial
  */
 
 /**
@@ -145,7 +146,10 @@
  */
 
 /**
- * @typedef {{run: string}} Call
+ * @typedef {{run: string, has_census: boolean}} Call
+ * @typedef {{instance: string, serial: number, census: string, delay_s: number, refresh_s: number}} Noted
+ * @typedef {{name: string}} Census
+ * @typedef {{instance: string}} Probe
  * @typedef {{instance: string, detail: string}} Refusal
  * @typedef {{session: string, verdict: string, detail: string}} Release
  * @typedef {{run: string, session: string, device: Device, usage: Usage, outcome: Outcome, detail: string}} Log
@@ -160,6 +164,9 @@
  * @typedef {{kind: "want", body: Want} | {kind: "chunk", body: Chunk}} TransferMessage
  * @typedef {TransferMessage
  *   | {kind: "call", body: Call}
+ *   | {kind: "noted", body: Noted}
+ *   | {kind: "census", body: Census}
+ *   | {kind: "probe", body: Probe}
  *   | {kind: "refusal", body: Refusal}
  *   | {kind: "assign", body: Assign}
  *   | {kind: "release", body: Release}
