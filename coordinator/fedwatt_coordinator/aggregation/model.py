@@ -1,12 +1,12 @@
 """The global model: its latest weights, and the buffers of the versions that devices still train from."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from fedwatt_coordinator.algorithms import Context
 from fedwatt_wire.local_tensors import Split
-from fedwatt_wire.manifest import Array
+from fedwatt_wire.manifest import Array, Tensor
 
 
 class GlobalModel:
@@ -36,23 +36,28 @@ class GlobalModel:
             for tensor, array in zip(self._manifest.parameters, self.shared, strict=False)  # not the buffers
         }
 
-    def rebased_buffers(self, changes: Iterable[Array], staleness: int) -> Iterator[tuple[str, Array, bool]]:
-        """Turn a device's changes to the buffers into changes to the latest version, in float64.
+    def buffers_at(self, staleness: int) -> list[Array]:
+        """Return the buffers of the version that is `staleness` versions behind the latest."""
+        return self._buffers_by_version[self.version - staleness]
 
-        A stale device trained from an older version. Adding such changes as they are would pile them up, and could make
-        a variance negative. So for a floating-point buffer, the change becomes the device's final value minus the
-        latest value. A variance that the device itself made negative is raised to 0, as it would make every output NaN.
 
-        Yield each buffer's name, its change, and whether it was such a negative variance.
-        """
-        received_buffers, latest_buffers = (self._buffers_by_version[self.version - age] for age in (staleness, 0))
-        for tensor, sent, received, latest in zip(
-            self._manifest.buffers, changes, received_buffers, latest_buffers, strict=True
-        ):
-            change = np.asarray(sent, np.float64)
-            is_negative = tensor.name.endswith("running_var") and bool((change < -np.maximum(received, 0)).any())
-            if is_negative:
-                change = np.maximum(change, -received)
-            if staleness and "float" in tensor.dtype:
-                change = change + np.subtract(received, latest, dtype=np.float64)
-            yield tensor.name, np.asarray(change), is_negative
+def rebased_buffers(
+    tensors: Sequence[Tensor], changes: Iterable[Array], received_buffers: list[Array], latest_buffers: list[Array]
+) -> Iterator[tuple[Tensor, Array, bool]]:
+    """Turn a device's changes to the buffers that it received into changes to the latest ones, in float64.
+
+    A stale device trained from an older version. Adding such changes as they are would pile them up, and could make
+    a variance negative. So for a floating-point buffer, the change becomes the device's final value minus the
+    latest value. A variance that the device itself made negative is raised to 0, as it would make every output NaN.
+
+    Yield each buffer, its change, and whether it was such a negative variance.
+    """
+    is_stale = received_buffers is not latest_buffers
+    for tensor, sent, received, latest in zip(tensors, changes, received_buffers, latest_buffers, strict=True):
+        change = np.asarray(sent, np.float64)
+        is_negative = tensor.name.endswith("running_var") and bool((change < -np.maximum(received, 0)).any())
+        if is_negative:
+            change = np.maximum(change, -received)
+        if is_stale and "float" in tensor.dtype:
+            change = change + np.subtract(received, latest, dtype=np.float64)
+        yield tensor, np.asarray(change), is_negative

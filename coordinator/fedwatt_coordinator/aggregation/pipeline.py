@@ -4,6 +4,7 @@
 
 The updates go one way, as immutable records. Their arrays stay where they arrived, in memory or on disk, until a part
 reads them. The built-in stages before the aggregator read none: they only set each update's `weight` and `scale`.
+The built-in mean is therefore one weighted sum, which aggregator processes can take without the coordinator.
 
 Buffers, such as BatchNorm's statistics, are not trained by gradients. So they are averaged by each update's `weight`,
 but neither its `scale` nor the server optimiser applies to them.
@@ -14,15 +15,18 @@ state does change in place, but a failure ends the run, which resumes from its c
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from fedwatt_coordinator.aggregation.model import GlobalModel
+from fedwatt_coordinator.aggregation.model import GlobalModel, rebased_buffers
+from fedwatt_coordinator.aggregation.sums import ReadChanges, Sum, SumRequest, Term, encode_buffers
+from fedwatt_coordinator.aggregation.uploads import Aggregators, LostError, Uploads
 from fedwatt_coordinator.algorithms import Aggregator, Part, ServerTransform, Update
 from fedwatt_coordinator.algorithms.afresh import Watch, results_of
 from fedwatt_coordinator.algorithms.builtin.elementwise import ElementwiseOptimizer
@@ -34,45 +38,80 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.blocks import blocks_of
 from fedwatt_wire.manifest import Array, Tensor
 
-ReadChanges = Callable[[str], Iterable[Array]]  # gives a session's change to each parameter and buffer, in order
+NEGATIVE_VARIANCE = "a negative variance counted as 0"
 
 
 @dataclass(frozen=True)
 class Step:
-    """The pipeline's result: the new model weights, and the updates that `counted` or were `rejected`.
+    """The pipeline's result: the new model weights, and the updates that `counted`, were `rejected` or were `lost`.
 
-    If no update counted, the weights are the old ones, and no version is made.
+    If no update counted, the weights are the old ones, and no version is made. `too_few` then has any sound updates
+    that were left, which were fewer than `privacy.min_devices`.
     """
 
     weights: list[Array]
     counted: list[Update]
     rejected: list[Update]
+    lost: list[Update] = field(default_factory=list)
+    too_few: list[Update] = field(default_factory=list)
 
 
 class Pipeline:
-    """Makes one version. It changes only the parts' state, and does no I/O of its own, so any thread may run it."""
+    """Makes one version. It changes only the parts' state, and does no I/O of its own, so any thread may run it.
 
-    def __init__(self, parts: Parts, model: GlobalModel, updates: Sequence[Update], read: ReadChanges) -> None:
-        self._parts, self._model, self._read, self._manifest = parts, model, read, parts.context.manifest
-        self._updates = [replace(each, read_unscaled=partial(self._parameters_of, each.session)) for each in updates]
+    `read` reads an update that is here. With `aggregators`, they hold the updates.
+    """
+
+    def __init__(
+        self,
+        parts: Parts,
+        model: GlobalModel,
+        updates: Sequence[Update],
+        read: ReadChanges,
+        aggregators: Aggregators | None = None,
+    ) -> None:
+        self._parts, self._model, self._manifest = parts, model, parts.context.manifest
+        self._uploads = Uploads(parts.context, read, aggregators)
+        # An update whose `read_unscaled` is no longer the one in here has been given another delta.
+        self._readers = {each.session: partial(self._parameters_of, each.session) for each in updates}
+        self._updates = [replace(each, read_unscaled=self._readers[each.session]) for each in updates]
         self._rejected: list[Update] = []
         self._is_done = False
 
-    def run(self) -> Step:
-        """Take the updates through all the stages."""
-        parts = self._parts
-        updates = self._weighted(self._transformed(self._updates, parts.guards))
+    def run(self, min_updates: int = 1) -> Step:
+        """Take the updates through all the stages.
+
+        If some turn out to be lost, the parts' state is put back, and the rest go through the stages again. No version
+        is made once they are fewer than `min_updates`.
+        """
+        parts, updates, lost = self._parts, self._updates, list[Update]()
+        stateful = [*parts.guards, *parts.transforms, parts.weighting, *parts.scaling, parts.aggregator, parts.selector]
+        states = [(part, deepcopy(part.state)) for part in stateful if self._uploads.can_be_lost]
+        while len(updates) >= min_updates:
+            try:
+                return replace(self._attempt(updates), lost=lost)
+            except LostError as error:
+                updates, gone = error.split(updates)
+                lost += gone
+            for part, state in states:
+                part.state.clear()
+                part.state.update(deepcopy(state))
+        return Step(self._model.weights, [], [], lost, too_few=updates)
+
+    def _attempt(self, updates: list[Update]) -> Step:
+        """Make the version from these updates, or raise `LostError` before the optimiser has run."""
+        parts, self._rejected = self._parts, []
+        updates = self._weighted(self._transformed([replace(update) for update in updates], parts.guards))
         if not updates:
             return Step(self._model.weights, [], self._rejected)
-        delta = self._aggregate_parameters(updates)
+        delta, buffer_changes, updates = self._aggregated(updates)
         for transform in parts.transforms:
             delta = _checked(transform, transform.apply_to_aggregate(delta), self._manifest.parameters)
-        buffer_changes, updates = self._aggregate_buffers(updates)
+        if not parts.context.task.privacy:  # or who is selected would depend on the devices' data
+            parts.selector.observe(updates)
         # A user's part may have kept the arrays that it returned, or was given.
         may_overwrite = all(map(is_built_in, (parts.aggregator, *parts.transforms)))
         weights = self._new_weights(self._optimised(delta, may_overwrite=may_overwrite), buffer_changes)
-        if not parts.context.task.privacy:  # or who is selected would depend on the devices' data
-            parts.selector.observe(updates)
         self._is_done = True
         return Step(weights, updates, self._rejected)
 
@@ -98,21 +137,22 @@ class Pipeline:
         It runs on copies of the parts, as they may have state. The optimiser is bypassed, as its momentum would spread
         an update's harm over many versions.
         """
-        trial = Pipeline(self._parts.copy_for_trial(), self._model, self._updates, self._read)
+        trial = copy(self)
+        trial._parts, trial._rejected = self._parts.copy_for_trial(), []
         if not (kept := trial._weighted(list(updates))):
             return self._model.weights
-        delta, may_overwrite = trial._aggregate_parameters(kept), is_built_in(self._parts.aggregator)
+        (delta, buffer_changes, _), may_overwrite = trial._aggregated(kept), is_built_in(self._parts.aggregator)
         parameters = (
             _plus_blocks(old, blocks_of(change), change if may_overwrite else None)
             for old, change in zip(self._model.shared, delta.values(), strict=False)  # not the buffers
         )
-        return self._new_weights(parameters, trial._aggregate_buffers(kept)[0])
+        return self._new_weights(parameters, buffer_changes)
 
     def _parameters_of(self, session: str) -> Iterator[tuple[str, Array]]:
         """Read the name and change of each parameter in a session's update. The buffers that follow are left unread."""
         if self._is_done:
             raise FedwattError("an update's delta is gone once its version is made; keep `update.delta` instead")
-        return zip((tensor.name for tensor in self._manifest.parameters), self._read(session), strict=False)
+        return zip((tensor.name for tensor in self._manifest.parameters), self._uploads.read(session), strict=False)
 
     def _transformed(self, updates: list[Update], transforms: Sequence[ServerTransform]) -> list[Update]:
         """Apply the transforms in turn, and set aside the updates that one of them rejects or does not return."""
@@ -139,41 +179,83 @@ class Pipeline:
         if updates and not (min(sizes) >= 0 and 0 < total < math.inf):
             raise FedwattError(f"server.weighting gave {sizes!s:.200}; they must be finite, from 0 up, and not all 0")
         updates = [replace(update, weight=size / total) for update, size in zip(updates, sizes, strict=True)]
-        # FedBuff divides by the size of its buffer, so a rejected update must not make the others count for more.
-        # Only a policy like FedBuff has a `buffer_size`. A robust aggregator, such as the median, takes no such mean.
-        if len(updates) < len(self._updates) and parts.policy.buffer_size and not parts.aggregator.is_robust:
+        # FedBuff divides by the size of its buffer, so a rejected or lost update must not make the others count for
+        # more. Only a policy like FedBuff has a `buffer_size`. A robust aggregator, such as the median, takes no such
+        # mean, and the mechanism of differential privacy has its own divisor.
+        divides_by_buffer = parts.policy.buffer_size and not parts.aggregator.is_robust and not parts.mechanism
+        if divides_by_buffer and len(updates) < len(self._updates):
             updates = [update.scaled(len(updates) / len(self._updates)) for update in updates]
         # `scaling` holds the built-in transforms that correct for unequal steps, as FedNova does, and for staleness.
         return self._transformed(updates, parts.scaling)
 
-    def _aggregate_parameters(self, updates: list[Update]) -> dict[str, Array]:
-        return _checked(self._parts.aggregator, _aggregate(self._parts.aggregator, updates), self._manifest.parameters)
+    def _aggregated(self, updates: list[Update]) -> tuple[dict[str, Array], list[Array], list[Update]]:
+        """Return the change to the parameters and to each buffer, and the updates with a note on any negative variance.
 
-    def _aggregate_buffers(self, updates: list[Update]) -> tuple[list[Array], list[Update]]:
-        """Return the change to each buffer, and the updates with a note on any that sent a negative variance."""
+        Whatever is a weighted mean of the uploads comes from one sum. Only for the rest is each update read.
+        """
+        aggregator, manifest, shares = self._parts.aggregator, self._manifest, self._buffer_shares(updates)
+        is_mean = type(aggregator) is WeightedMean and all(
+            update.read_unscaled is self._readers[update.session] for update in updates
+        )
+        delta = {} if is_mean else _aggregate(aggregator, updates)
+        buffer_rule = aggregator.for_buffers() if shares else None
+        total = self._sum(updates, {} if buffer_rule else shares, with_parameters=is_mean)
+        negative = {update.session for update, flag in zip(updates, total.negative, strict=True) if flag}
+        changes = total.buffers
+        if buffer_rule:
+            changes, negative = self._buffers_by_rule(buffer_rule, updates, shares)
+        return (
+            _checked(aggregator, total.parameters if is_mean else delta, manifest.parameters),
+            [np.asarray(changes[tensor.name]) if shares else np.zeros(tensor.shape) for tensor in manifest.buffers],
+            [update.with_note(NEGATIVE_VARIANCE) if update.session in negative else update for update in updates],
+        )
+
+    def _buffer_shares(self, updates: list[Update]) -> dict[str, float]:
+        """Return each session's share of the change to the buffers, for those whose buffers count."""
         senders = [update for update in updates if update.has_buffers]
         # The weights of all the updates sum to 1. If some updates' buffers are left out, normalise the rest again.
         total_weight = 1 if len(senders) == len(updates) else sum(update.weight for update in senders)
-        if not (self._manifest.buffers and senders and total_weight):
-            return [np.zeros(tensor.shape) for tensor in self._manifest.buffers], updates
+        if not (self._manifest.buffers and total_weight):
+            return {}
+        return {update.session: update.weight / total_weight for update in senders}
+
+    def _sum(self, updates: list[Update], buffer_shares: Mapping[str, float], *, with_parameters: bool) -> Sum:
+        """Return the weighted sum of the uploads: of their buffers by these shares, and perhaps of their parameters."""
+        terms = tuple(
+            Term(
+                update.session,
+                float(update.weight * update.scale) if with_parameters else None,
+                buffer_shares.get(update.session),
+                update.staleness,
+            )
+            for update in updates
+        )
+        in_use = {0, *(update.staleness for update in updates)} if buffer_shares else ()
+        buffers = encode_buffers({staleness: self._model.buffers_at(staleness) for staleness in in_use})
+        return self._uploads.sum(SumRequest(terms, buffers=buffers))
+
+    def _buffers_by_rule(
+        self, aggregator: Aggregator, updates: list[Update], shares: Mapping[str, float]
+    ) -> tuple[Tensors, set[str]]:
+        """Return the changes to the buffers as `aggregator` combines them, and who sent a negative variance."""
         negative: set[str] = set()
 
         def read_buffers(update: Update) -> Iterator[tuple[str, Array]]:
-            sent = islice(self._read(update.session), len(self._manifest.parameters), None)
-            # A stale update's changes are relative to an older version. Rebasing makes them relative to the latest.
-            for name, change, is_negative in self._model.rebased_buffers(sent, update.staleness):
+            sent = islice(self._uploads.read(update.session), len(self._manifest.parameters), None)
+            received, latest = self._model.buffers_at(update.staleness), self._model.buffers_at(0)
+            for tensor, change, is_negative in rebased_buffers(self._manifest.buffers, sent, received, latest):
                 if is_negative:
                     negative.add(update.session)
-                yield name, change
+                yield tensor.name, change
 
-        aggregator = self._parts.aggregator.for_buffers() or WeightedMean()
         vars(aggregator).update(context=self._parts.context)  # works on a frozen dataclass too
         # To the aggregator, these look like ordinary updates, whose deltas are the changes to the buffers.
-        sent = [replace(each, weight=each.weight / total_weight, scale=1.0) for each in senders]
-        sent = [replace(each, read_unscaled=partial(read_buffers, each)) for each in sent]
-        changes, note = _aggregate(aggregator, sent), "a negative variance counted as 0"
-        updates = [update.with_note(note) if update.session in negative else update for update in updates]
-        return [np.asarray(changes[tensor.name]) for tensor in self._manifest.buffers], updates
+        sent = [
+            replace(each, weight=shares[each.session], scale=1.0, read_unscaled=partial(read_buffers, each))
+            for each in updates
+            if each.session in shares
+        ]
+        return _aggregate(aggregator, sent), negative
 
     def _optimised(self, delta: dict[str, Array], *, may_overwrite: bool) -> Iterator[Array]:
         """Yield each parameter after the optimiser's step. `delta` is emptied on the way, to free or reuse its arrays.

@@ -27,7 +27,9 @@ from fedwatt_agent.training.augmentation import check_augmentation
 from fedwatt_agent.training.row_floor import DEFAULT_MIN_ROWS
 from fedwatt_common.logs import event
 from fedwatt_coordinator.aggregation.model import GlobalModel
-from fedwatt_coordinator.aggregation.pipeline import Pipeline, ReadChanges, Step
+from fedwatt_coordinator.aggregation.pipeline import Pipeline, Step
+from fedwatt_coordinator.aggregation.sums import ReadChanges
+from fedwatt_coordinator.aggregation.uploads import Aggregators, Uploads
 from fedwatt_coordinator.algorithms import Context, Update, Version
 from fedwatt_coordinator.algorithms.builtin.outlier_guard import MIN_FOR_MEDIAN
 from fedwatt_coordinator.algorithms.builtin.private_rounds import BUDGET_SPENT
@@ -52,6 +54,7 @@ log = logging.getLogger(__name__)
 
 DOMINANT_SHARE = 0.75  # a device with more than this share of a version's weight gets a warning in the log
 SCHEMA_FILE = "model.schema.toml"  # written beside a model that was trained on CSV tables
+LOST_DETAIL = "its update was lost with its aggregator"
 
 Offload = Callable[[Callable[[], Any]], Any]  # runs a slow function, and returns its result
 
@@ -96,6 +99,7 @@ class Run(ABC):
     bundle: Bundle
     model: GlobalModel
     latest: Version
+    aggregators: Aggregators | None = None  # set if other processes hold the updates
 
     def __init__(
         self,
@@ -194,18 +198,21 @@ class Run(ABC):
         return self._call_callbacks(self._scored_version())
 
     def aggregate(self, batch: Aggregate, read: ReadChanges, versions_in_use: Collection[int]) -> Committed:
-        """Make the next version, unless every update is rejected, and return the answer for the engine.
+        """Make the next version, unless every update is rejected or lost, and return the answer for the engine.
 
         `read` gives a session's changes to the weights. `versions_in_use` are those that devices still train from,
         whose files and buffers must be kept.
         """
-        if self.protection and self.protection.settings.masking:
-            return self.make_version(self.protection.masked_step(batch.updates, read), versions_in_use)
-        context, pipeline = self.parts.context, Pipeline(self.parts, self.model, batch.updates, read)
+        context, protection = self.parts.context, self.protection
+        if protection and protection.settings.masking:
+            uploads = Uploads(context, read, self.aggregators)
+            return self.make_version(protection.masked_step(batch.updates, uploads), versions_in_use)
+        pipeline = Pipeline(self.parts, self.model, batch.updates, read, self.aggregators)
         context.online_devices = batch.online_devices
         if (evaluation := self._evaluation) and self.task.is_judged_on_eval_data:
             context.held_out_loss = lambda updates: evaluation.loss_on_sample(pipeline.preview(updates))
-        return self.make_version(self.offload(pipeline.run), versions_in_use)
+        min_updates = protection.plan.min_devices if protection and protection.plan else 1
+        return self.make_version(self.offload(lambda: pipeline.run(min_updates)), versions_in_use)
 
     def make_version(self, step: Step, versions_in_use: Collection[int]) -> Committed:
         """Record what became of a round's updates, and take the new weights through the stages after the first."""
@@ -214,6 +221,10 @@ class Run(ABC):
                 self.intervene(update.session, update.device, update.intervention)
         for update in step.rejected:
             self.db.settle(update.session, "rejected", update.rejection)
+        for update in step.lost:
+            self.db.settle(update.session, "discarded", LOST_DETAIL)
+        for update in step.too_few:
+            self.db.settle(update.session, "discarded", "too few updates were left for privacy.min_devices")
         suspects = tuple(dict.fromkeys(update.device for update in step.rejected))
         if not step.counted:
             # No version was made. The scores are left out, so that the stop rules do not count them twice.

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedwatt_coordinator.aggregation.pipeline import Pipeline, ReadChanges, Step
+from fedwatt_coordinator.aggregation.pipeline import Pipeline, Step
+from fedwatt_coordinator.aggregation.uploads import LostError, Uploads
 from fedwatt_coordinator.algorithms import Update
 from fedwatt_coordinator.algorithms.builtin.private_rounds import PrivateRounds
 from fedwatt_coordinator.engine.events import Lease
@@ -79,8 +80,11 @@ class Protection:
         self.unmasker = Unmasker(base, ask, run.offload, set_path)
         return self.unmasker
 
-    def masked_step(self, updates: Sequence[Update], read: ReadChanges) -> Step:
-        """Unmask the updates whose tickets the keepers take. If those are too few, they are all discarded."""
+    def masked_step(self, updates: Sequence[Update], uploads: Uploads) -> Step:
+        """Unmask the updates whose tickets the keepers take. If those are too few, they are all discarded.
+
+        Updates can be lost only before their set is committed, so the keepers never release masks for two sets.
+        """
         assert self.plan
         assert self.unmasker
         run, version = self._run, self._run.latest.version + 1
@@ -91,11 +95,16 @@ class Protection:
             for update in updates
             if (cause := faults.get(update.session)) is not None
         ]
-        if len(kept) >= self.plan.min_devices:
-            return replace(self.unmasked_step(self.unmasker.commit(version, kept, read)), rejected=rejected)
-        for update in kept:
-            run.db.settle(update.session, "discarded", "too few updates were left to unmask")
-        return Step(run.model.weights, [], rejected)
+        lost: list[Update] = []
+        while len(kept) >= self.plan.min_devices:
+            try:
+                masked = self.unmasker.commit(version, kept, uploads)
+            except LostError as error:
+                kept, gone = error.split(kept)
+                lost += gone
+            else:
+                return replace(self.unmasked_step(masked), rejected=rejected, lost=lost)
+        return Step(run.model.weights, [], rejected, lost, too_few=kept)
 
     def unmasked_step(self, masked: MaskedSet) -> Step:
         """Return the step that a committed set makes."""

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from fedwatt_coordinator.aggregation.pipeline import ReadChanges
+from fedwatt_coordinator.aggregation.sums import SumRequest, Term
+from fedwatt_coordinator.aggregation.uploads import Uploads
 from fedwatt_coordinator.algorithms import Update
 from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
@@ -77,14 +78,11 @@ class Unmasker:
                 raise FedwattError(f"a keeper's reply is not valid ({error}); upgrade or replace it") from None
         return faults
 
-    def commit(self, version: int, updates: Sequence[Update], read: ReadChanges) -> MaskedSet:
-        """Sum the uploads of the updates that are to make `version`, and store that set."""
+    def commit(self, version: int, updates: Sequence[Update], uploads: Uploads) -> MaskedSet:
+        """Sum the uploads of the updates that are to make `version`, and store that set. May raise `LostError`."""
 
         def summed() -> MaskedSet:
-            total = np.zeros(self.base.words, np.uint32)
-            for update in updates:
-                (words,) = read(update.session)
-                total += words.view(WORD)
+            total = uploads.sum(SumRequest(tuple(Term(each.session) for each in updates), self.base.words)).words
             masked = MaskedSet(replace(self._request(version, updates), step="release"), total)
             if self._path:
                 masked.write(self._path)

@@ -9,10 +9,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_coordinator.aggregation.model import GlobalModel
+from fedwatt_coordinator.aggregation.sums import read_upload
 from fedwatt_coordinator.algorithms import Update, Version
 from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
 from fedwatt_coordinator.algorithms.state import load_state, save_state
@@ -28,10 +27,9 @@ from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.prices import MAX_WARNED_PLACES
 from fedwatt_coordinator.task.loading import dotted_keys, stored_form
 from fedwatt_coordinator.task.settings import Task
-from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors
-from fedwatt_wire.compression import encode_in_pieces, view
+from fedwatt_wire.compression import encode_in_pieces
 from fedwatt_wire.files import blob_at, blob_of, holds, write_pieces
 from fedwatt_wire.manifest import MANIFEST_FILE, WEIGHTS_FILE, Array
 from fedwatt_wire.messages import Blob, Device, Ending, Usage
@@ -137,9 +135,10 @@ class ServedRun(Run):
 
         A masked upload is one array, of its words.
         """
-        if self.terms and self.terms.masking:
-            return iter([np.memmap(self.folder.spool(session), WORD, "r")])
-        return view(self.split.shared, self.task.compression.upload, self.folder.spool(session))
+        is_masked = bool(self.terms and self.terms.masking)
+        return read_upload(
+            self.split.shared, self.task.compression.upload, self.folder.spool(session), is_masked=is_masked
+        )
 
     def _open(self, source: Bundle) -> None:
         """Begin a new run, or resume the one in the folder after checking that the task still fits it.

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from fedwatt_coordinator.aggregation.pipeline import ReadChanges, Step
+from fedwatt_coordinator.aggregation.pipeline import Step
+from fedwatt_coordinator.aggregation.sums import ReadChanges
 from fedwatt_coordinator.algorithms import Update
 from fedwatt_coordinator.algorithms.parts import is_built_in
 from fedwatt_coordinator.algorithms.state import save_state
