@@ -62,6 +62,12 @@ def with_implied(hello: Hello) -> Hello:
     return replace(hello, capabilities=(*hello.capabilities, TABLE, PLANNING))
 
 
+def lacking(stated: tuple[str, ...] | None, needs: Iterable[str]) -> list[str]:
+    """Return those of the `needs` that a device lacks. A need of the form "A or B" is met by either."""
+    available = PROTOCOL_1 if stated is None else stated
+    return [need for need in needs if not any(name in available for name in need.split(" or "))]
+
+
 def missing_for_privacy(stated: tuple[str, ...] | None, *, is_masked: bool) -> list[str]:
     """Return what a device lacks to use its data for a task with a [privacy] table."""
     return [name for name in ([PRIVACY, MASKING] if is_masked else [PRIVACY]) if name not in (stated or ())]
@@ -90,7 +96,6 @@ def missing(
 
     A key of `local` is needed only if it differs from its default. Any one of the bundle's runtimes is enough.
     """
-    available = PROTOCOL_1 if stated is None else stated
     defaults = vars(type(local)())
     changed = [key for key, value in vars(local).items() if value != defaults[key]]
     needed = [f"local.{key}" for key in changed if key not in _COORDINATOR_KEYS]
@@ -102,8 +107,5 @@ def missing(
     needed += [f"transform.{name}" for name in transforms]
     if personal and personal.local:
         needed.append("personal.local")
-    lacking = [name for name in needed if name not in available]
-    runtimes = [f"runtime.{runtime}" for runtime in manifest.runtimes]
-    if not any(name in available for name in runtimes):
-        lacking.append(" or ".join(runtimes))
-    return lacking
+    needed.append(" or ".join(f"runtime.{runtime}" for runtime in manifest.runtimes))
+    return lacking(stated, needed)

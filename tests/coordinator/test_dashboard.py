@@ -17,6 +17,7 @@ from fedwatt_coordinator.dashboard.changes import ChangingTable
 from fedwatt_coordinator.dashboard.live import LiveRuns
 from fedwatt_coordinator.dashboard.notebook import Axis
 from fedwatt_coordinator.dashboard.view import Watcher
+from fedwatt_coordinator.dispatch.ports import LinkStatus
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.engine.pool import Pool
 from fedwatt_coordinator.report import summarise
@@ -70,7 +71,7 @@ def test_a_watcher_that_reads_only_changes_agrees_with_the_report_after_each_ste
                 run.db.end_session(session, step)
                 run.db.settle(session, rng.choice(["dropped", "discarded", "delivered", "timed_out"]), "")
             case 5:
-                roster.check_in(name, device, rng.choice(["ready", "idle: hot"]), step)
+                roster.check_in(name, device, rng.choice(["ready", "idle: hot"]))
             case 6:
                 roster.leave(name)
             case 7 if step % 3:
@@ -191,8 +192,8 @@ def test_status_says_if_a_finished_run_was_cut_short(run, capsys, phase, is_cut_
 
 
 def test_the_wait_for_a_first_device_does_not_count_as_time_in_which_none_was_selected(run):
-    pool, link = Pool(80), SimpleNamespace(address="", is_online=True)
-    heart = HeartbeatWriter(run.db, SimpleNamespace(pool=pool), link, Roster(run.db), [], SimpleNamespace(reserve_g=0))
+    pool, port = Pool(80), SimpleNamespace(status=LinkStatus("", True, 0, 0))
+    heart = HeartbeatWriter(run.db, SimpleNamespace(pool=pool), port, Roster(run.db), [], SimpleNamespace(reserve_g=0))
     heart.enter("idle")
     arrived_unix_s = time.time()
     pool.add("a", 0)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedwatt_coordinator.service.names import Names
+from fedwatt_coordinator.dispatch.names import Names
 
 
 def test_a_restarted_agent_takes_its_name_over_after_a_moment():

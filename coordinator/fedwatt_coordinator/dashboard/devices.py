@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedwatt_coordinator.dashboard.ledger import Ledger, Numbering
+from fedwatt_coordinator.dispatch.notices import OFFLINE, READY, REVOKED
 from fedwatt_coordinator.report.grids import place_name
-from fedwatt_coordinator.service.roster import OFFLINE, READY, REVOKED
 from fedwatt_wire.manifest import Array
 
 TRAINING, LOST, SIMULATED, KEEPER = "training", "lost in mid-session", "simulated", "keeper"

@@ -24,7 +24,7 @@ Every handler ignores an event about a lease that has ended, so messages may be 
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from random import Random
 
@@ -53,6 +53,8 @@ class Engine:
         prefix: Starts every session's name. It must differ each time that a run is served, to keep the names unique.
         history: The scores of a resumed run's earlier versions, for the stop rule's moving average.
         silence_s: A device that sends nothing for this long counts as offline.
+        reserve: Takes a device and a session's name, and returns False if another task has the device. The engine then
+            leaves that device out until it is `Freed`.
     """
 
     def __init__(
@@ -63,7 +65,9 @@ class Engine:
         prefix: str,
         history: Iterable[Mapping[str, float | None]] = (),
         silence_s: float = SILENCE_S,
+        reserve: Callable[[str, str], bool] = lambda device, session: True,
     ) -> None:
+        self._reserve = reserve
         self._task = task = policy.context.task
         self._policy, self._selector, self._rng, self._prefix = policy, selector, rng, prefix
         # `_goal` tracks `stop.target`, and is not the aggregation goal. `_quota` applies only under a green schedule,
@@ -129,6 +133,11 @@ class Engine:
                 self._busy_offline |= self._busy & {device}
             case events.Restarted(device):
                 self.pool.end_backoff(device)  # its owner may have mended what made it fail
+            case events.Freed(device) if device in self.pool.taken:
+                self.pool.taken.remove(device)
+                if self._round and device not in self._policy.excluded(self._round):
+                    # The wait for another task must not shorten the time that this device gets.
+                    self._round.deadline_s = max(self._round.deadline_s, now_s + self._policy.max_duration_s)
             case _ if self.is_finished:
                 pass
             case events.Delivered(update) if update.session in self.leases:
@@ -201,15 +210,34 @@ class Engine:
             return []
         round = self._round or Round(now_s + self._policy.max_duration_s)
         vacancies = int(self._policy.vacancies(round, len(self._busy) - len(self._busy_offline), now_s))
-        actions: list[Action] = [self._start(round, device, now_s) for device in self._select(round, vacancies)]
+        actions = self._start_sessions(round, vacancies, now_s)
         self._retry_s = self.pool.next_backoff_end_s
-        if not self._busy:
+        if not self._busy and not (vacancies > 0 and self._awaits_other_tasks(round)):
             idle_deadline_s = self._policy.idle_deadline_s(round)
             if now_s >= idle_deadline_s or self._policy.is_exhausted(round, self.pool.backed_off):
                 actions += self._close(round, "discarded", now_s)
             else:
                 self._retry_s = min(self._retry_s, idle_deadline_s)
         return actions
+
+    def _start_sessions(self, round: Round, count: int, now_s: float) -> list[Action]:
+        """Start up to `count` sessions. If other tasks have some of the selected devices, select others for them."""
+        actions: list[Action] = []
+        while True:
+            chosen, taken_before = self._select(round, count - len(actions)), len(self.pool.taken)
+            for device in chosen:
+                session = f"{self._prefix}-{self._sessions_started + 1}"
+                if self._reserve(device, session):
+                    actions.append(self._start(round, device, session, now_s))
+                else:
+                    self.pool.taken.add(device)
+            if len(self.pool.taken) == taken_before:
+                return actions
+
+    def _awaits_other_tasks(self, round: Round) -> bool:
+        """Return whether a device that could join the round is with another task. The round then stays open for it."""
+        excluded = self._policy.excluded(round)
+        return any(device not in excluded for device in self.pool.awaited)
 
     def _select(self, round: Round, count: int) -> list[str]:
         """Ask the selector for up to `count` of the free devices, and check its answer."""
@@ -232,7 +260,7 @@ class Engine:
             raise FedwattError(f"server.selector chose {chosen!s:.200}; {rule}")
         return chosen
 
-    def _start(self, round: Round, device: str, now_s: float) -> events.Start:
+    def _start(self, round: Round, device: str, session: str, now_s: float) -> events.Start:
         """Give a device a lease in `round`, which becomes the open round if there was none."""
         self._sessions_started += 1
         # The seed depends on nothing that timing can change. Each "+" stands for an earlier session of the device in
@@ -246,7 +274,7 @@ class Engine:
             deadline_s = min(deadline_s, round.deadline_s)
         current, previous = self._residuals
         lease = Lease(
-            f"{self._prefix}-{self._sessions_started}",
+            session,
             device,
             self._version,
             seed,

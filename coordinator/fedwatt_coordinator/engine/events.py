@@ -64,6 +64,13 @@ class Restarted:
 
 
 @dataclass(frozen=True)
+class Freed:
+    """A device that another task had is free for this one."""
+
+    device: str
+
+
+@dataclass(frozen=True)
 class Delivered:
     """A session's update has arrived whole, and has passed the checks."""
 
@@ -178,5 +185,5 @@ class Finish:
     reason: str | None
 
 
-Event = CheckedIn | Left | Restarted | Delivered | Failed | Committed | Planned | Tick | Interrupted
+Event = CheckedIn | Left | Restarted | Freed | Delivered | Failed | Committed | Planned | Tick | Interrupted
 Action = Start | Release | End | Aggregate | AddScores | Finish

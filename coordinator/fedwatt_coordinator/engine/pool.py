@@ -1,4 +1,4 @@
-"""The devices that are online and able to train, and which of them are backed off."""
+"""The devices that are online and able to train, and which of them are backed off or with another task."""
 
 import heapq
 import math
@@ -28,6 +28,7 @@ class Pool:
         self._backoff_ends_s: dict[str, float] = {}
         # The same end times, the earliest on top. Entries of backoffs that were extended or lifted stay until due.
         self._backoff_heap: list[tuple[float, str]] = []
+        self.taken: set[str] = set()  # the devices that another task had, and for which this one waits
 
     def __len__(self) -> int:
         return len(self._heard_s)
@@ -42,9 +43,14 @@ class Pool:
         """When the next backoff may end, or infinity if there is none."""
         return self._backoff_heap[0][0] if self._backoff_heap else math.inf
 
+    @property
+    def awaited(self) -> Iterator[str]:
+        """The devices that would be available, if they were not taken."""
+        return (device for device in self.taken if device in self._heard_s and device not in self._backoff_ends_s)
+
     def is_available(self, device: str) -> bool:
-        """Return whether the device is online and not backed off."""
-        return device in self._heard_s and device not in self._backoff_ends_s
+        """Return whether the device is online, and neither backed off nor taken."""
+        return device in self._heard_s and device not in self._backoff_ends_s and device not in self.taken
 
     def candidates(self, is_free: Callable[[str], bool]) -> Candidates:
         """Return the online devices that pass `is_free`, which must itself rule out those that are backed off."""

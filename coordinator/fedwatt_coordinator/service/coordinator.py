@@ -1,4 +1,4 @@
-"""Serves one run: opens it, connects to the broker, and loops until a stop rule is met or it is told to stop.
+"""Serves one run: opens it, attaches to the dispatcher, and loops until a stop rule is met or it is told to stop.
 
 One thread handles all messages and the database. Slow work, which is aggregation, checkpoints, evaluation and
 callbacks, runs on a second thread, and the first goes on answering devices until that work is done.
@@ -11,6 +11,7 @@ devices are sent the final model.
 import errno
 import functools
 import logging
+import math
 import sqlite3
 import threading
 import time
@@ -25,12 +26,14 @@ from fedwatt_common import cpu_time
 from fedwatt_common.launch import SLOW_THREAD
 from fedwatt_common.user_code import errors_explained_in
 from fedwatt_coordinator.algorithms import Context
+from fedwatt_coordinator.dispatch.claim import new_instance
+from fedwatt_coordinator.dispatch.ports import DirectPort, FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.fleet.serving import describing
 from fedwatt_coordinator.run.base import AbandonedError
-from fedwatt_coordinator.service import claim
 from fedwatt_coordinator.service.driver import Driver
 from fedwatt_coordinator.service.health import Health
+from fedwatt_coordinator.service.needs import interest_of
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.summary import summary_of
 from fedwatt_coordinator.store.database import DiskError, explaining_damage
@@ -39,7 +42,6 @@ from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import MAX_RECONNECT_S, BrokerUnreachableError
-from fedwatt_wire.link import Link
 from fedwatt_wire.topics import Topics
 
 log = logging.getLogger(__name__)
@@ -51,42 +53,42 @@ ANSWER_S = 2.0  # how long a finished run that is served again waits for devices
 STOP_WORK_S, STOP_LOGS_S = 0.4, 0.9
 
 
-class Coordinator:
-    """Serves `task` to the fleet on a broker, and keeps the run in the folder `out`.
+class TaskCoordinator:
+    """Serves `task` to the devices behind a port, and keeps the run in the folder `out`.
 
-    `revoked` returns the devices that the broker has shut out. The broker passes on none of their messages, not
-    even that they have left. Its default, `tuple`, returns no devices. `is_broker_new` says that the broker has only
-    just started, so that devices have yet to reconnect. While the run is served, the file `summary_path` describes it
-    for the gateway's page.
+    `name` is the task's name in a service. `is_broker_new` says that the broker has only just started, so that devices
+    have yet to reconnect. While the run is served, the file `summary_path` describes it for the gateway's page.
     """
 
     def __init__(
         self,
         task: Task,
         out: Path,
-        broker: Broker,
-        topics: Topics,
-        revoked: Callable[[], Collection[str]] = tuple,
+        port: FleetPort,
         *,
+        name: str | None = None,
         is_broker_new: bool = False,
         summary_path: Path | None = None,
     ) -> None:
-        self._summary_path = summary_path
-        self._task, self._out, self._revoked, self._is_broker_new = task, out, revoked, is_broker_new
-        self._instance = claim.new_instance()  # a unique name for this coordinator
-        self._link = Link(broker, topics, f"{topics.fleet}._coordinator.{self._instance}")
-        self._claim = claim.FleetClaim(self._link, self._instance, topics.fleet)
+        self._task, self._out, self._port, self._name = task, out, port, name
+        self._is_broker_new, self._summary_path = is_broker_new, summary_path
+        self._instance = new_instance()  # a unique name for this coordinator
         self._driver: Driver | None = None  # set once devices are served
         self._polled_s = time.monotonic()  # when messages were last handled
         self._context: Context | None = None  # set once the run is open
 
     def stop(self) -> None:
         """Make `serve` return with a run that can be resumed. Safe from any thread and from a signal handler."""
-        self._link.stop()
+        self._port.stop()
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self._port.stopped_s < math.inf
 
     def health(self) -> Health:
         """Report on the connection and the message loop. Safe from any thread."""
-        return Health(self._link.is_online, time.monotonic() - self._polled_s, self._link.dropped)
+        status = self._port.status
+        return Health(status.is_online, time.monotonic() - self._polled_s, status.dropped)
 
     def serve(self, on_start: Callable[[], None] | None = None) -> str | None:
         """Serve the run. Return the stop rule that was met, or None if `stop` came first.
@@ -109,25 +111,24 @@ class Coordinator:
 
     def _serve(self, announce: Callable[[], None]) -> str | None:
         start_cpu_s = cpu_time.unclaimed_s()
-        with closing(ServedRun(self._task, self._out, self._offload)) as run, self._describing(run):
+        with closing(ServedRun(self._task, self._out, self._offload, self._name)) as run, self._describing(run):
             self._context = run.parts.context
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
-            engine = Engine(run.parts.policy, run.parts.selector, rng, self._instance, run.history)
-            driver = Driver(run, engine, self._link, self._claim, self._revoked, self._wait_until)
+            # The dispatcher says when a device has gone, so the engine need not watch for silence.
+            policy, selector, reserve = run.parts.policy, run.parts.selector, self._port.reserve
+            engine = Engine(policy, selector, rng, self._instance, run.history, silence_s=math.inf, reserve=reserve)
+            driver = Driver(run, engine, self._port, self._instance, self._wait_until)
             driver.start()
-            driver.start_clocks(start_cpu_s)
+            driver.clocks.start(start_cpu_s)
             if not engine.is_finished:
                 self._connect(run, driver, announce)
-                with closing(self._link):
-                    if not self._link.is_stopped:
-                        self._claim.make()  # raises if another coordinator serves this fleet
+                with closing(self._port):
+                    self._port.attach(interest_of(run))  # raises if another coordinator serves this fleet
                     announce()
                     self._serve_fleet(driver, engine)
             elif self._delivers(driver):
-                self._serve_finished(driver)
-        if self._claim.lost:
-            raise self._claim.lost
+                self._serve_finished(run, driver)
         return driver.stop_reason
 
     def _describing(self, run: ServedRun) -> AbstractContextManager[None]:
@@ -140,9 +141,9 @@ class Coordinator:
         address may be mistyped.
         """
         is_waiting = False
-        while not self._link.is_stopped:
+        while not self._is_stopped:
             try:
-                self._link.open()
+                self._port.open()
                 return
             except BrokerUnreachableError as error:
                 if not run.db.devices():
@@ -155,33 +156,33 @@ class Coordinator:
 
     def _serve_fleet(self, driver: Driver, engine: Engine) -> None:
         """Handle messages until the engine finishes, and then give the devices the final model."""
-        driver.call_devices()
+        driver.begin_serving()
         self._driver = driver
         driver.start_privately()
         while not engine.is_finished:
             self._exchange(driver, min(POLL_S, engine.wake_s - driver.now_s()))
             driver.run_slow_actions()
-            if self._link.is_stopped:
+            if self._is_stopped:
                 driver.dispatch(events.Interrupted())
                 driver.run_slow_actions()
         self._wind_down(driver, lambda: False)
 
     def _delivers(self, driver: Driver) -> bool:
         """Return whether the run has ended with a final model that is to be sent to the devices."""
-        return driver.has_final_model and not self._link.is_stopped
+        return driver.has_final_model and not self._is_stopped
 
-    def _serve_finished(self, driver: Driver) -> None:
+    def _serve_finished(self, run: ServedRun, driver: Driver) -> None:
         """Give the final model of a run that had finished to the devices that lack it, if the fleet can be reached."""
-        with closing(self._link):
+        with closing(self._port):
             try:
-                self._link.open()
-                if self._link.is_stopped:
+                self._port.open()
+                if self._is_stopped:
                     return
-                self._claim.make()
+                self._port.attach(interest_of(run))
             except FedwattError as error:
                 log.warning("the run has finished, but its final model cannot be sent to devices now: %s", error)
                 return
-            driver.call_devices()
+            driver.begin_serving()
             called_s = time.monotonic()
 
             def expects_devices() -> bool:
@@ -201,7 +202,7 @@ class Coordinator:
             )
         deadline_s = time.monotonic() + LAST_LOGS_S
         # A late log shows that its device is alive, and so may lead to one more delivery.
-        while not self._link.is_stopped:
+        while not self._is_stopped:
             if driver.deliveries.is_busy or expects_devices():
                 deadline_s = time.monotonic() + LAST_LOGS_S
             elif time.monotonic() >= deadline_s or not driver.awaits_logs():
@@ -209,22 +210,19 @@ class Coordinator:
             self._exchange(driver, POLL_S / 2)
         driver.deliveries.end()
         # `stopped_s` is when `stop` was called, and is infinite until then.
-        while time.monotonic() < min(deadline_s, self._link.stopped_s + STOP_LOGS_S) and driver.awaits_logs():
+        while time.monotonic() < min(deadline_s, self._port.stopped_s + STOP_LOGS_S) and driver.awaits_logs():
             self._exchange(driver, POLL_S / 2)
         driver.close()
 
     def _exchange(self, driver: Driver, timeout_s: float) -> None:
-        """Handle one batch of messages, and stop if another coordinator has taken over the fleet."""
         driver.exchange(timeout_s)
         self._polled_s = time.monotonic()
-        if self._claim.lost:
-            self.stop()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """Handle messages until the `condition` holds. Raise `AbandonedError` after `stop`, or once time is up."""
         assert self._driver
         while not condition():
-            if self._link.is_stopped or self._driver.is_out_of_time:
+            if self._is_stopped or self._driver.is_out_of_time:
                 raise AbandonedError
             self._exchange(self._driver, POLL_S / 2)
 
@@ -241,11 +239,11 @@ class Coordinator:
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
-            self._link.wake()
+            self._port.wake()
 
         thread = threading.Thread(target=run_work, name=SLOW_THREAD, daemon=True)
         while not future.done():
-            if time.monotonic() > self._link.stopped_s + STOP_WORK_S:
+            if time.monotonic() > self._port.stopped_s + STOP_WORK_S:
                 raise AbandonedError
             if self._context and thread.ident is None:  # start it only after that check, and only once
                 self._context.slow_work = future
@@ -255,3 +253,32 @@ class Coordinator:
             else:
                 wait([future], POLL_S / 2)
         return future.result()
+
+
+class Coordinator(TaskCoordinator):
+    """Serves `task` as the only one of the fleet on a broker.
+
+    `revoked` is as for `Dispatcher`. Its default, `tuple`, returns no devices.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        out: Path,
+        broker: Broker,
+        topics: Topics,
+        revoked: Callable[[], Collection[str]] = tuple,
+        *,
+        is_broker_new: bool = False,
+        summary_path: Path | None = None,
+    ) -> None:
+        port = DirectPort(broker, topics, revoked)
+        self._claim = port.dispatcher.claim
+        super().__init__(task, out, port, is_broker_new=is_broker_new, summary_path=summary_path)
+
+    def serve(self, on_start: Callable[[], None] | None = None) -> str | None:
+        """Serve the run as `TaskCoordinator` does. Raise `FedwattError` if another coordinator takes the fleet."""
+        stop_reason = super().serve(on_start)
+        if self._claim.lost:
+            raise self._claim.lost
+        return stop_reason

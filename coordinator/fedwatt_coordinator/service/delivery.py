@@ -60,10 +60,16 @@ ASSUMED_DOWNLINK_BPS = 20e6  # for the budget; the network's energy, which goes 
 MAX_TRIES = 2  # for each device and tag, each time that the run is served
 
 
+def _finals(hello: Hello) -> tuple[str, ...]:
+    """Return the tags of the final models that a device keeps."""
+    return (hello.final, *hello.finals) if hello.final else hello.finals
+
+
 class Deliveries:
     """Opens and closes the deliveries. `sessions` moves their files, and `intake` enters their cost in the ledger.
 
-    `instance` is the coordinator's unique name, and `send` queues a message for a device.
+    `instance` is the coordinator's unique name, and `send` queues a message for a device. `reserve` is that of the
+    `FleetPort`.
     """
 
     def __init__(
@@ -74,8 +80,10 @@ class Deliveries:
         intake: Intake,
         roster: Roster,
         send: Callable[[str, Message], None],
+        reserve: Callable[[str, str], bool],
     ) -> None:
-        self._run, self._instance, self._send = run, instance, send
+        self._run, self._instance, self._send, self._reserve = run, instance, send, reserve
+        self._taken: set[str] = set()  # the devices that are due a delivery, but are with another task
         self._sessions, self._intake, self._roster = sessions, intake, roster
         self._bundle_files = locations(run.bundle.manifest, run.bundle.folder)
         self._tag: str | None = None  # the final model's name, from `begin` until `end`
@@ -99,7 +107,7 @@ class Deliveries:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._heard_s or self._waiting or self._awaited or self._restarting)
+        return bool(self._heard_s or self._waiting or self._awaited or self._restarting or self._taken)
 
     @property
     def has_worked(self) -> bool:
@@ -141,6 +149,7 @@ class Deliveries:
         self._waiting.clear()
         self._awaited.clear()
         self._restarting.clear()
+        self._taken.clear()
 
     def check_in(self, device: str, hello: Hello, *, is_in_window: bool) -> None:
         """Take in a device's check-in. Without a green schedule, it always `is_in_window`."""
@@ -157,6 +166,13 @@ class Deliveries:
         self._hellos.pop(device, None)
         self.budget.forget(device)
         self._doubted.discard(device)
+        self._taken.discard(device)
+
+    def on_turn(self, device: str) -> None:
+        """Note that a device which another task had is free."""
+        if device in self._taken:
+            self._taken.remove(device)
+            self._waiting[device] = None
 
     def note_bundle(self, device: str, offer: Offer | None) -> None:
         """Note that a device has downloaded the bundle, and so needs less. `offer` is that of its session, if any."""
@@ -235,7 +251,11 @@ class Deliveries:
         was_waiting = bool(self._awaited)
         for device, tag in self._next_devices():
             lease_s = max(MAX_STALL_S, self._run.task.server.session_timeout_s if tag == self._personal_tag else 0)
-            self._open(delivery_lease(self._run, self._instance, next(self._numbers), device, now_s, lease_s), tag)
+            lease = delivery_lease(self._run, self._instance, next(self._numbers), device, now_s, lease_s)
+            if self._reserve(device, lease.session):
+                self._open(lease, tag)
+            else:
+                self._taken.add(device)
         if now_s >= self._day_ends_s:
             self._awaited.clear()
         elif self._awaited and not was_waiting:
@@ -272,14 +292,15 @@ class Deliveries:
 
     def _has_it(self, device: str) -> bool:
         """Return whether an online device has the final model, with or without a personal one."""
-        return device in self._delivered or (self._hellos[device].final or "").partition("-")[0] == self._tag
+        kept = [tag.partition("-")[0] for tag in _finals(self._hellos[device])]
+        return device in self._delivered or self._tag in kept
 
     def _lacks_personal_model(self, device: str, hello: Hello) -> bool:
         """Return whether a device has yet to make and score its personal model, and its agent could do that."""
         tag, task = self._personal_tag, self._run.task
         if task.personal is None or self._tries[device, tag] >= MAX_TRIES:
             return False
-        if device in self._personalised and (device in self._delivered or hello.final == tag):
+        if device in self._personalised and (device in self._delivered or tag in _finals(hello)):
             return False
         if task.privacy and capabilities.missing_for_privacy(hello.capabilities, is_masked=task.privacy.masking):
             return False
@@ -308,6 +329,8 @@ class Deliveries:
             statistics=run.parts.device_statistics if tag == self._personal_tag else (),
             personal=personal,
             privacy=run.terms,
+            dataset=run.task.dataset,
+            task=run.name,
         )
         own = run.manifest_download, (weights, run.folder.checkpoint(lease.version))
         files = self._bundle_files | {blob.sha256: Location(blob, path) for blob, path in own}

@@ -3,13 +3,13 @@
 import time
 from dataclasses import replace
 
+from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.run.delivery_budget import DeliveryBudget
 from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.sessions import Sessions
 from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.heartbeat import BEAT_EVERY_S, Activity, Phase
-from fedwatt_wire.link import Link
 from fedwatt_wire.schema import to_json
 
 SAMPLE_EVERY_S = 0.5  # how often it looks for a change, which it writes without waiting for the next beat
@@ -20,20 +20,16 @@ class HeartbeatWriter:
     """Samples what the coordinator is doing, and records it. The caller commits."""
 
     def __init__(
-        self, db: Database, engine: Engine, link: Link, roster: Roster, sessions: Sessions, budget: DeliveryBudget
+        self, db: Database, engine: Engine, port: FleetPort, roster: Roster, sessions: Sessions, budget: DeliveryBudget
     ) -> None:
-        self._db, self._engine, self._link = db, engine, link
+        self._db, self._engine, self._port = db, engine, port
         self._roster, self._sessions, self._budget = roster, sessions, budget
         self._phase: Phase | None = None
         self._since_unix_s, self._has_devices = time.time(), False
         self._failures, self._last_failure = 0, ""
         self.hold = ""  # see `Activity`
         self._written: Activity | None = None
-        self._heard_s = self._sampled_s = self._written_s = time.monotonic()
-
-    def hear(self) -> None:
-        """Note that a message has come through the broker."""
-        self._heard_s = time.monotonic()
+        self._sampled_s = self._written_s = time.monotonic()
 
     def count(self, action: events.Release | events.End) -> None:
         """Count the sessions that have failed since one last gave an update."""
@@ -57,7 +53,8 @@ class HeartbeatWriter:
         self._sampled_s, activity = now_s, self._sample()
         if is_urgent or activity != self._written or now_s - self._written_s >= BEAT_EVERY_S:
             self._written, self._written_s = activity, now_s
-            self._db.set_heartbeat(time.time(), to_json(replace(activity, silent_s=now_s - self._heard_s)))
+            silent_s = max(now_s - self._port.status.heard_s, 0.0)
+            self._db.set_heartbeat(time.time(), to_json(replace(activity, silent_s=silent_s)))
 
     def _sample(self) -> Activity:
         sessions = list(self._sessions)
@@ -65,8 +62,8 @@ class HeartbeatWriter:
         return Activity(
             phase=self._phase or "idle",
             since_unix_s=self._since_unix_s,
-            broker=self._link.address,
-            is_connected=self._link.is_online,
+            broker=self._port.status.address,
+            is_connected=self._port.status.is_online,
             online=len(self._roster.online),
             ready=len(self._engine.pool),
             backed_off=len(list(self._engine.pool.backed_off)),

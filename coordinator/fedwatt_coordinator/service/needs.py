@@ -1,23 +1,41 @@
-"""Says which capabilities a client lacks to train for a served run."""
+"""Says which devices a served run wants, and which capabilities they need to train for it."""
 
 from dataclasses import replace
 
-from fedwatt_coordinator.run.base import Run
+from fedwatt_coordinator.dispatch.notices import Interest
+from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.task.personal import for_training
 from fedwatt_wire import capabilities
+from fedwatt_wire.privacy import keeper_name
 
 
-def lacking_for(run: Run, stated: tuple[str, ...] | None) -> list[str]:
-    """Return what the run's task needs beyond the capabilities that a client has `stated` in its check-in."""
+def needs_of(run: ServedRun) -> tuple[str, ...]:
+    """Return the capabilities that the run's training takes, for `capabilities.lacking`."""
     task, parts = run.task, run.parts
     # With `local.steps = "auto"` the steps are unset until a session starts. Any number makes the check ask for the
     # capability `local.steps`.
     local = replace(task.local, steps=1) if task.auto_steps else task.local
     transforms = [transform.name for transform in parts.device_transforms]
     extras = transforms, for_training(task.personal, run.split), parts.device_statistics
-    lacking = capabilities.missing(stated, run.bundle.manifest, local, task.compression, *extras)
+    needs = capabilities.missing((), run.bundle.manifest, local, task.compression, *extras)
     if task.privacy:
-        lacking += capabilities.missing_for_privacy(stated, is_masked=task.privacy.masking)
-    if task.schedule and capabilities.PLANNING not in (capabilities.PROTOCOL_1 if stated is None else stated):
-        lacking.append(capabilities.PLANNING)
-    return lacking
+        needs += capabilities.missing_for_privacy((), is_masked=task.privacy.masking)
+    if task.schedule:
+        needs.append(capabilities.PLANNING)
+    return tuple(needs)
+
+
+def interest_of(run: ServedRun) -> Interest:
+    """Return what the dispatcher must know of a run."""
+    task = run.task
+    return Interest(
+        run=run.id,
+        name=run.name,
+        priority=task.priority,
+        dataset=task.dataset,
+        tags=task.tags,
+        requires=task.requires,
+        needs=needs_of(run),
+        keepers=tuple(map(keeper_name, task.privacy.keepers)) if task.privacy else (),
+        is_scheduled=task.schedule is not None,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
+from fedwatt_coordinator.dispatch.notices import READY
 from fedwatt_coordinator.engine.events import Committed, Interrupted, Lease
 from fedwatt_coordinator.privacy.planning import devices_to_start, wanted_goal
 from fedwatt_coordinator.privacy.statement import announce
@@ -11,7 +12,6 @@ from fedwatt_coordinator.report.formatting import counted
 from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.service.keepers import RemoteKeepers, WaitUntil
 from fedwatt_coordinator.service.progress import QUIET_S, log
-from fedwatt_coordinator.service.roster import READY
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_wire.messages import DECLINED, Assign, Stale
 

@@ -78,7 +78,8 @@ class ServedRun(Run):
     download: tuple[Blob, Path]  # the latest weights, as devices get them
     private_state: PrivateState | None = None  # set under [privacy]
 
-    def __init__(self, task: Task, out: Path, offload: Offload = run_here) -> None:
+    def __init__(self, task: Task, out: Path, offload: Offload = run_here, name: str | None = None) -> None:
+        self.name = name  # of the task, in a service
         self._uncovered: set[Location] = set()  # the places that `warn_if_uncovered` has warned of
         if task.privacy and task.privacy.masking and not task.privacy.keepers:
             raise FedwattError(

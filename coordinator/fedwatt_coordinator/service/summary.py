@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fedwatt_coordinator.fleet.serving import TaskSummary
-from fedwatt_coordinator.service.needs import lacking_for
+from fedwatt_coordinator.service.needs import needs_of
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import capabilities
@@ -37,7 +37,7 @@ def summary_of(run: ServedRun) -> TaskSummary:
         upload_bytes=encoded_bytes(run.split.shared, task.compression.upload),
         sends=tuple(_what_is_sent(task, counts_classes="class_counts" in run.parts.device_statistics)),
         privacy=_protection(task),
-        lacks=tuple(lacking_for(run, BROWSER_CAPABILITIES)),
+        lacks=tuple(capabilities.lacking(BROWSER_CAPABILITIES, needs_of(run))),
     )
 
 

@@ -31,6 +31,7 @@ class FleetClaim:
         fix = "stop it, or use another --fleet here and on the agents"
         self._taken = FedwattError(f"another coordinator is serving the fleet {fleet!r} on this broker; {fix}")
         self.lost: FedwattError | None = None  # set once this coordinator must give way
+        self.is_defended = True  # while it is False, other coordinators get no answer and may take the fleet
 
     def make(self) -> None:
         """Ask whether the fleet is free, and raise `FedwattError` if it is not."""
@@ -50,11 +51,13 @@ class FleetClaim:
 
     def repeat_if_due(self) -> None:
         """Repeat the claim now and then, as bridged brokers can part and rejoin without a coordinator noticing."""
-        if time.monotonic() >= self._repeat_s:
+        if self.is_defended and time.monotonic() >= self._repeat_s:
             self.repeat()
 
     def hear(self, other: Claim) -> None:
         """Answer another coordinator's claim or, if that one is serving and started earlier, set `lost`."""
+        if not self.is_defended:
+            return
         if other.serving and other.instance < self.instance:
             self.lost = self._taken
         # A claim with our own name is our own message, which the broker has sent back.

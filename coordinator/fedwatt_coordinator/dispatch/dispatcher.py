@@ -1,0 +1,260 @@
+"""Holds the one connection to the fleet, and passes messages between its devices and the tasks that are served.
+
+Theory of operation
+-------------------
+Each task has a coordinator of its own, which works as if it had the fleet to itself. It attaches to the dispatcher with
+an `Interest`, and from then on is told of the devices that match. Only the dispatcher knows who is online, and which
+agent holds each name. `Sharing` decides which task may use a device, as a device trains one session at a time.
+
+A message from a device goes to the task that it concerns:
+
+    Hello, Bye                  every task that the device works for
+    Log                         the task of its run
+    Want, Chunk, Offer          the task that has reserved the device
+    a keeper's messages         every task that uses the keeper
+    answers in an I-EPOS plan   every task with a green schedule
+
+`fedwatt serve` has one task, in the dispatcher's own thread. A service has a process for each. See `ports`.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from random import Random
+
+from fedwatt_coordinator.dispatch import matching
+from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
+from fedwatt_coordinator.dispatch.names import Names
+from fedwatt_coordinator.dispatch.notices import REVOKED, Interest, Left, Notice, Restarted, Turn
+from fedwatt_coordinator.dispatch.presence import Presence, Present
+from fedwatt_coordinator.dispatch.sharing import Sharing
+from fedwatt_wire import capabilities, messages
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.envelope import Message
+from fedwatt_wire.inbox import Connected
+from fedwatt_wire.link import Link, Received
+from fedwatt_wire.planning import Placed, Tally
+from fedwatt_wire.rate_limited_log import RateLimitedLog
+from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY_S = 3.0  # how often silent and revoked devices are looked for
+MAX_MATCHED_AT_ONCE = 2000  # devices between two polls, after a task has come or gone
+
+
+class Observer:
+    """Is told what no task hears of. A service overrides these methods, which must be quick and must not raise."""
+
+    def changed(self, device: str, hello: messages.Hello, state: str) -> None:
+        """A device has checked in, or its `state` may have changed, such as to "training for NAME"."""
+
+    def left(self, device: str, state: str, silent_s: float) -> None:
+        """A device is offline or revoked, as `state` says. It was last heard `silent_s` ago."""
+
+    def logged(self, device: str, record: messages.Log) -> None:
+        """A usage record has come for a run that is not being served. It gets no receipt from the dispatcher."""
+
+
+class Dispatcher:
+    """Serves one fleet on one broker. All its methods are for one thread.
+
+    `revoked` returns the devices that the broker has shut out. The broker passes on none of their messages, not even
+    that they have left.
+
+    Attributes:
+        link: The connection, which the owner opens and closes.
+        claim: The claim to be the fleet's only coordinator, which the owner makes once it is connected.
+        heard_s: When a message last came through the broker, on the monotonic clock.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        topics: Topics,
+        revoked: Callable[[], Collection[str]] = tuple,
+        observer: Observer | None = None,
+    ) -> None:
+        instance = new_instance()
+        self.link = Link(broker, topics, f"{topics.fleet}._coordinator.{instance}")
+        self.claim = FleetClaim(self.link, instance, topics.fleet)
+        self._revoked, self._observer = revoked, observer
+        self._tasks: dict[str, Interest] = {}  # by run, the highest priority first
+        self._tell: dict[str, Callable[[Notice], None]] = {}
+        self._presence, self._names = Presence(), Names()
+        self._sharing = Sharing(lambda run: self._tasks[run].priority, lambda run, name: self._tell[run](Turn(name)))
+        self._unmatched: list[str] = []  # the devices yet to be matched with the tasks, since those last changed
+        self._known_revoked: set[str] = set()
+        self._warn, self._next_sweep_s = RateLimitedLog(log).warn, 0.0
+        self.heard_s = time.monotonic()
+
+    def attach(self, task: Interest, tell: Callable[[Notice], None]) -> None:
+        """Begin to serve a task. `tell` queues a notice for it, and must not call the dispatcher."""
+        by_priority = sorted([*self._tasks.values(), task], key=lambda each: -each.priority)
+        self._tasks, self._tell[task.run] = {each.run: each for each in by_priority}, tell
+        for device in sorted(self._known_revoked):
+            tell(Left(device, REVOKED))
+        self._match_all()
+
+    def detach(self, run: str) -> None:
+        """Stop serving a task, and free its devices."""
+        del self._tasks[run], self._tell[run]
+        self._sharing.forget(run, time.monotonic())
+        for name in self._presence:
+            if (device := self._presence.get(name)) and run in device.shown_to:
+                device.shown_to = tuple(other for other in device.shown_to if other != run)
+        self._match_all()
+
+    def reserve(self, run: str, device: str, session: str) -> bool:
+        """Reserve a device until the task sends `Release` for the session. If that fails, a `Turn` will follow."""
+        is_reserved = self._sharing.reserve(run, device, session)
+        if is_reserved and (present := self._presence.get(device)):
+            present.run = run
+            self._report(device)
+        return is_reserved
+
+    def pass_on(self, run: str, device: str) -> None:
+        """Answer a `Turn`. This does nothing if the task has reserved the device since."""
+        self._sharing.pass_on(run, device, time.monotonic())
+
+    def send(self, run: str, device: str, message: Message) -> None:
+        """Send a task's message."""
+        self.link.send(device, message)
+        if isinstance(message, messages.Release):
+            self._sharing.release(run, device, message.session, time.monotonic())
+            self._report(device)
+
+    def call_devices(self) -> None:
+        """Ask all devices to check in. With several tasks a `Call` would end other runs' sessions, so none is sent."""
+        self.claim.repeat()
+        self._sweep(time.monotonic())
+        if len(self._tasks) == 1:
+            self.link.send(EVERYONE, messages.Call(next(iter(self._tasks))))
+
+    def poll(self, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for messages, pass them to the tasks, and do whatever is due."""
+        for event in self.link.poll(0 if self._unmatched else timeout_s):
+            self.heard_s = time.monotonic()
+            if isinstance(event, Connected):
+                self.call_devices()
+            else:
+                self._route(event)
+        now_s = time.monotonic()
+        self.claim.repeat_if_due()
+        self._sharing.expire(now_s)
+        # A new agent takes over a device's name once the agent that held it has stayed silent, as after a restart.
+        for name in self._names.hand_over(now_s):
+            self._tell_all(Restarted(name))
+            if self._tasks:
+                self.link.send(name, messages.Call(next(iter(self._tasks))))
+        for _ in range(min(len(self._unmatched), MAX_MATCHED_AT_ONCE)):
+            if device := self._presence.get(name := self._unmatched.pop()):
+                self._match(name, device, is_news=False)
+        if now_s >= self._next_sweep_s:
+            self._sweep(now_s)
+
+    def _route(self, received: Received) -> None:
+        name = received.device
+        if served := [run for run, task in self._tasks.items() if name in task.keepers]:
+            for run in served:
+                self._tell[run](received)
+            return
+        match received.message:
+            case messages.Claim() as other if name == COORDINATORS:
+                self.claim.hear(other)
+            case _ if not messages.NAME.holds(name):
+                pass  # the sender is not a valid device name
+            case messages.Chunk() | messages.Want() if reservation := self._sharing.reservations.get(name):
+                self._tell[reservation.run](received)
+            case messages.Offer() as offer:
+                self._on_offer(name, offer)
+            case messages.Hello() as hello:
+                self._on_hello(name, capabilities.with_implied(hello))
+            case messages.Bye():
+                self._leave(Left(name))
+            case messages.Log() as record if record.run in self._tell:
+                self._tell[record.run](received)
+            case messages.Log() as record if self._observer:
+                self._observer.logged(name, record)
+            case Placed() | Tally():
+                for run in (run for run, task in self._tasks.items() if task.is_scheduled):
+                    self._tell[run](received)
+
+    def _on_offer(self, name: str, offer: messages.Offer) -> None:
+        """Pass an offer to its task. One for a session that has ended goes to the task that the device last had."""
+        reservation, device = self._sharing.reservations.get(name), self._presence.get(name)
+        run = reservation.run if reservation else device and device.run
+        if run and run in self._tell:
+            self._tell[run](Received(name, offer))
+        elif device:  # otherwise its check-in will soon say which run it is in
+            self.link.send(name, messages.Release(offer.session, "unknown", "its task is not running"))
+
+    def _on_hello(self, name: str, hello: messages.Hello) -> None:
+        """Record a check-in, unless its agent does not hold the name. An agent that has lost the name is told so."""
+        standing = self._names.check_in(name, hello.instance, time.monotonic())
+        if standing != "holds":  # work that is sent to this name now would reach the wrong agent
+            self._leave(Left(name, is_contested=standing == "waits"))
+        elif device := self._presence.check_in(name, hello, time.monotonic()):
+            self._match(name, device, is_news=True)
+            if hello.session and hello.run not in self._tasks:  # save the energy of work that nobody will take
+                self.link.send(name, messages.Release(hello.session, "unknown", "its task is not running"))
+        if standing == "refused" and hello.instance:
+            detail = f"another agent is running as {name}; give each device its own --id or identity"
+            self.link.send(name, messages.Refusal(hello.instance, detail))
+            self._warn("name", f"two agents use the name {name}, so one was refused; give each its own")
+
+    def _match_all(self) -> None:
+        """Queue all devices to be matched again. The order is random, as a new task starts with the first it gets."""
+        self._unmatched = list(self._presence)
+        Random().shuffle(self._unmatched)
+
+    def _match(self, name: str, device: Present, *, is_news: bool) -> None:
+        """Show a device to its tasks, and take it from any others. Those that know it get its check-in if it `is_news`.
+
+        A client that knows one run at a time is first called to its task's run.
+        """
+        hello, all_tasks = device.hello, list(self._tasks.values())
+        tasks = matching.tasks_of(hello, all_tasks)
+        if all_tasks and not tasks and is_news and self._observer is None:
+            self._warn("match", f"{name} gets no work, as it {matching.state_among(all_tasks, hello)}")
+        if tasks and matching.knows_one_run(hello) and hello.run != tasks[0].run:
+            self.link.send(name, messages.Call(tasks[0].run))
+            tasks = []
+        was_shown_to, device.shown_to = device.shown_to, tuple(task.run for task in tasks)
+        for run in was_shown_to:
+            if run not in device.shown_to:
+                self._tell[run](Left(name))
+        for task in tasks:
+            if is_news or task.run not in was_shown_to:
+                self._tell[task.run](Received(name, matching.as_seen_by(task, hello)))
+        self._report(name)
+
+    def _report(self, name: str) -> None:
+        """Tell the observer the state of a device, if that is online."""
+        if self._observer and (device := self._presence.get(name)):
+            if reservation := self._sharing.reservations.get(name):
+                state = f"training for {self._tasks[reservation.run].name}"
+            else:
+                state = matching.state_among(list(self._tasks.values()), device.hello)
+            self._observer.changed(name, device.hello, state)
+
+    def _leave(self, left: Left) -> None:
+        """Take a device offline. Every task is told, as it may have a session with a device that was offline before."""
+        self._presence.leave(left.device)
+        self._tell_all(left)
+        if self._observer:
+            self._observer.left(left.device, left.state, left.silent_s)
+
+    def _tell_all(self, notice: Notice) -> None:
+        for tell in self._tell.values():
+            tell(notice)
+
+    def _sweep(self, now_s: float) -> None:
+        """Take the devices offline that are silent, or newly revoked."""
+        for name, silent_s in self._presence.silent(now_s).items():
+            self._leave(Left(name, silent_s=silent_s))
+        revoked = set(self._revoked())
+        for name in sorted(revoked - self._known_revoked):
+            self._leave(Left(name, REVOKED))
+        self._names.forget_silent(now_s)
+        self._known_revoked, self._next_sweep_s = revoked, now_s + SWEEP_EVERY_S

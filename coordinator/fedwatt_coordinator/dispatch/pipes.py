@@ -1,0 +1,247 @@
+"""Connects a task's own process to the dispatcher in the service's process.
+
+The task has a `PipePort`, and the service a `TaskPipe`, at the two ends of a `multiprocessing.Pipe`. Each side sends
+lists of objects. They are pickled, which is safe here, as only these two processes have the pipe. The service never
+waits for a task: threads do its reading and writing.
+"""
+
+import math
+import pickle
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
+
+from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
+from fedwatt_coordinator.dispatch.notices import Interest, Notice
+from fedwatt_coordinator.dispatch.ports import LinkStatus
+from fedwatt_wire.envelope import Message
+from fedwatt_wire.messages import Chunk
+
+MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
+MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
+STATUS_EVERY_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class _Send:
+    device: str
+    message: Message
+
+
+@dataclass(frozen=True, slots=True)
+class _Reserve:
+    device: str
+    session: str
+
+
+@dataclass(frozen=True, slots=True)
+class _PassOn:
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Reserved:
+    """The answer to `_Reserve`."""
+
+    is_granted: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _ChunksSent:
+    count: int
+
+
+_Request = Interest | _Send | _Reserve | _PassOn
+_Answer = Notice | LinkStatus | _Reserved | _ChunksSent
+
+
+class PipePort:
+    """The `FleetPort` of a task in its own process. It stops when the service closes the pipe, or dies."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._is_broken = pipe, False
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_writer.setblocking(False)
+        self._requests: list[_Request] = []
+        self._notices: list[Notice] = []
+        self._is_granted: bool | None = None
+        self._unsent_chunks = 0
+        self.status, self.stopped_s = LinkStatus("", False, time.monotonic(), 0), math.inf
+
+    def open(self) -> None:
+        """Do nothing, as the service has the connection."""
+
+    def attach(self, task: Interest) -> None:
+        self._requests.append(task)
+
+    def poll(self, timeout_s: float) -> list[Notice]:
+        self._write()
+        sources = [self._wakeup_reader.fileno(), *([] if self._is_broken else [self._pipe.fileno()])]
+        ready = wait(sources, 0 if self._notices else max(timeout_s, 0))
+        if self._wakeup_reader.fileno() in ready:
+            self._wakeup_reader.recv(4096)
+        if self._pipe.fileno() in ready:
+            self._read()
+        notices, self._notices = self._notices, []
+        return notices
+
+    def send(self, device: str, message: Message) -> None:
+        self._requests.append(_Send(device, message))
+        if isinstance(message, Chunk):
+            self._unsent_chunks += 1
+
+    def has_room(self) -> bool:
+        return self._unsent_chunks < MAX_UNSENT_CHUNKS
+
+    def reserve(self, device: str, session: str) -> bool:
+        self._requests.append(_Reserve(device, session))
+        self._is_granted = None
+        self._write()
+        while self._is_granted is None and not self._is_broken:
+            self._read()
+        return bool(self._is_granted)
+
+    def pass_on(self, device: str) -> None:
+        self._requests.append(_PassOn(device))
+
+    def set_needed(self, *, is_needed: bool) -> None:
+        """Do nothing, as the service keeps the fleet."""
+
+    def wake(self) -> None:
+        with suppress(OSError):
+            self._wakeup_writer.send(b"!")
+
+    def stop(self) -> None:
+        self.stopped_s = min(self.stopped_s, time.monotonic())
+        self.wake()
+
+    def close(self) -> None:
+        self._write()
+        self._is_broken = True
+        for end in self._pipe, self._wakeup_reader, self._wakeup_writer:
+            end.close()
+
+    def _write(self) -> None:
+        requests, self._requests = self._requests, []
+        if requests:
+            with suppress(OSError):  # the next read notices that the pipe is broken
+                self._pipe.send(requests)
+
+    def _read(self) -> None:
+        """Wait for the service's next list, and take it in."""
+        try:
+            answers: list[_Answer] = self._pipe.recv()
+        except (EOFError, OSError):
+            self._is_broken = True
+            self.stop()
+            return
+        for answer in answers:
+            match answer:
+                case LinkStatus():
+                    self.status = answer
+                case _Reserved(is_granted):
+                    self._is_granted = is_granted
+                case _ChunksSent(count):
+                    self._unsent_chunks -= count
+                case _:
+                    self._notices.append(answer)
+
+
+class TaskPipe:
+    """The service's end of the pipe to one task. The service calls `pump` after each `Dispatcher.poll`.
+
+    Attributes:
+        task: What the task has attached with. It is None before that, and once the task has closed its end.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, pipe: Connection) -> None:
+        self._dispatcher, self._pipe = dispatcher, pipe
+        self.task: Interest | None = None
+        self._requests: deque[_Request | None] = deque()  # None marks the end
+        self._chunks: deque[_Send] = deque()
+        self._answers: list[_Answer] = []
+        self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
+        self._queued_bytes = self._written_bytes = 0
+        self._status, self._status_due_s = LinkStatus.of(dispatcher), 0.0
+        self._writer = threading.Thread(target=self._write, name="pipe-writer", daemon=True)
+        self._writer.start()
+        threading.Thread(target=self._read, name="pipe-reader", daemon=True).start()
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the task has left so much unread that the service should end its process."""
+        return self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES
+
+    def pump(self) -> None:
+        """Carry out the task's requests, and send it what has come for it."""
+        while self._requests:
+            self._carry_out(self._requests.popleft())
+        link, sent = self._dispatcher.link, 0
+        while self._chunks and link.has_room():
+            chunk = self._chunks.popleft()
+            link.send(chunk.device, chunk.message)
+            sent += 1
+        if sent:
+            self._answers.append(_ChunksSent(sent))
+        if time.monotonic() >= self._status_due_s or link.is_online != self._status.is_online:
+            self._status, self._status_due_s = LinkStatus.of(self._dispatcher), time.monotonic() + STATUS_EVERY_S
+            self._answers.append(self._status)
+        if self._answers and self.task:
+            data = pickle.dumps(self._answers, pickle.HIGHEST_PROTOCOL)
+            self._queued_bytes += len(data)
+            self._outgoing.put(data)
+        self._answers.clear()
+
+    def close(self) -> None:
+        """Detach the task, once its process has ended. Its last requests are carried out first."""
+        self.pump()
+        self._carry_out(None)
+
+    def _tell(self, notice: Notice) -> None:
+        if not self._answers:  # a notice that another task's request has caused must not wait for the next message
+            self._dispatcher.link.wake()
+        self._answers.append(notice)
+
+    def _carry_out(self, request: _Request | None) -> None:
+        dispatcher, run = self._dispatcher, self.task.run if self.task else None
+        match request:
+            case Interest():
+                self.task, self._status_due_s = request, 0.0
+                dispatcher.attach(request, self._tell)
+            case _ if run is None:
+                pass
+            case None:
+                self.task = None
+                self._chunks.clear()
+                dispatcher.detach(run)
+            case _Send(message=Chunk()):
+                self._chunks.append(request)
+            case _Send(device, message):
+                dispatcher.send(run, device, message)
+            case _Reserve(device, session):
+                self._answers.append(_Reserved(dispatcher.reserve(run, device, session)))
+            case _PassOn(device):
+                dispatcher.pass_on(run, device)
+
+    def _read(self) -> None:
+        """Queue the task's requests until it closes its end. Then close this end too."""
+        with suppress(EOFError, OSError):
+            while True:
+                self._requests.extend(self._pipe.recv())
+                self._dispatcher.link.wake()
+        self._requests.append(None)
+        self._dispatcher.link.wake()
+        self._outgoing.put(None)
+        self._writer.join()
+        self._pipe.close()
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while (data := self._outgoing.get()) is not None:
+                self._pipe.send_bytes(data)
+                self._written_bytes += len(data)

@@ -1,0 +1,121 @@
+"""A task's access to the fleet. `DirectPort` is that of `fedwatt serve`, and `pipes` has that of a service's tasks."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
+from fedwatt_coordinator.dispatch.notices import Interest, Notice
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.envelope import Message
+from fedwatt_wire.topics import Topics
+
+
+@dataclass(frozen=True)
+class LinkStatus:
+    """The state of the dispatcher's connection.
+
+    `address` is the broker's URL without credentials. `heard_s` is when a message last came, on the monotonic clock,
+    and `dropped` counts those that were too large or too many.
+    """
+
+    address: str
+    is_online: bool
+    heard_s: float
+    dropped: int
+
+    @classmethod
+    def of(cls, dispatcher: Dispatcher) -> "LinkStatus":
+        link = dispatcher.link
+        return cls(link.address, link.is_online, dispatcher.heard_s, link.dropped)
+
+
+class FleetPort(Protocol):
+    """What a task's coordinator needs of the dispatcher. Only `status`, `stop` and `wake` are safe from any thread."""
+
+    @property
+    def status(self) -> LinkStatus: ...
+
+    @property
+    def stopped_s(self) -> float:
+        """When `stop` was first called, on the monotonic clock, or infinity."""
+
+    def open(self) -> None:
+        """Connect, unless stopped. Raise `BrokerUnreachableError` if no broker answers."""
+
+    def attach(self, task: Interest) -> None:
+        """Begin to get the notices for a task. Raise `FedwattError` if another coordinator serves the fleet."""
+
+    def poll(self, timeout_s: float) -> list[Notice]:
+        """Return the notices that have come. If there are none, first wait for one, for `wake` or for the timeout."""
+
+    def send(self, device: str, message: Message) -> None:
+        """Send a message, which is dropped while the broker is away."""
+
+    def has_room(self) -> bool:
+        """Return whether another chunk may be sent. After an answer of False, `poll` returns once there is room."""
+
+    def reserve(self, device: str, session: str) -> bool:
+        """See `Dispatcher.reserve`."""
+
+    def pass_on(self, device: str) -> None:
+        """See `Dispatcher.pass_on`."""
+
+    def set_needed(self, *, is_needed: bool) -> None:
+        """Say whether the task still needs the fleet. If it only awaits last logs, another coordinator may have it."""
+
+    def wake(self) -> None:
+        """Make the current `poll` return."""
+
+    def stop(self) -> None:
+        """Set `stopped_s`, and wake. Safe from a signal handler too. Messages still pass until `close`."""
+
+    def close(self) -> None:
+        """Send what is left, and disconnect."""
+
+
+class DirectPort:
+    """The port of a task that has the fleet to itself. It runs a dispatcher, and stops if that loses its claim."""
+
+    def __init__(self, broker: Broker, topics: Topics, revoked: Callable[[], Collection[str]]) -> None:
+        self.dispatcher = Dispatcher(broker, topics, revoked)
+        link = self._link = self.dispatcher.link
+        self.open, self.has_room, self.wake = link.open, link.has_room, link.wake
+        self.stop, self.close = link.stop, link.close
+        self._run = ""
+        self._notices: list[Notice] = []
+
+    @property
+    def status(self) -> LinkStatus:
+        return LinkStatus.of(self.dispatcher)
+
+    @property
+    def stopped_s(self) -> float:
+        return self._link.stopped_s
+
+    def attach(self, task: Interest) -> None:
+        if not self._link.is_stopped:
+            self.dispatcher.claim.make()
+        self._run = task.run
+        self.dispatcher.attach(task, self._notices.append)
+        self.dispatcher.call_devices()
+
+    def poll(self, timeout_s: float) -> list[Notice]:
+        self.dispatcher.poll(0 if self._notices else timeout_s)
+        if self.dispatcher.claim.lost:
+            self.stop()
+        notices = self._notices.copy()
+        self._notices.clear()
+        return notices
+
+    def send(self, device: str, message: Message) -> None:
+        self.dispatcher.send(self._run, device, message)
+
+    def reserve(self, device: str, session: str) -> bool:
+        return self.dispatcher.reserve(self._run, device, session)
+
+    def pass_on(self, device: str) -> None:
+        self.dispatcher.pass_on(self._run, device)
+
+    def set_needed(self, *, is_needed: bool) -> None:
+        self.dispatcher.claim.is_defended = is_needed

@@ -1,0 +1,90 @@
+"""Gives each device to one task at a time, without I/O.
+
+A task reserves a device for one session. If another task has the device, the task joins that device's queue instead.
+When the session ends, its task joins the queue too, and the tasks get a turn in order of priority, and then of arrival.
+So a task has a device only when none of a higher priority can use it, and tasks of equal priority alternate. No session
+is ever cut short for another task.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+MAX_TURN_S = 2.0  # a task that has not answered by then loses its turn, so that one which hangs holds up no other
+
+
+class Reservation(NamedTuple):
+    run: str
+    session: str
+
+
+class _Turn(NamedTuple):
+    run: str
+    until_s: float
+
+
+class Sharing:
+    """Tasks go by the ids of their runs. `offer(run, device)` tells a task that its turn has come."""
+
+    def __init__(self, priority_of: Callable[[str], int], offer: Callable[[str, str], None]) -> None:
+        self._priority_of, self._offer = priority_of, offer
+        self.reservations: dict[str, Reservation] = {}  # by device
+        self._queues: dict[str, list[str]] = {}  # the tasks that wait for each device, in order of arrival
+        self._turns: OrderedDict[str, _Turn] = OrderedDict()  # by device, the oldest first
+
+    def reserve(self, run: str, device: str, session: str) -> bool:
+        """Reserve a device for a session, and return True. If it is not free for this task, queue the task instead."""
+        if turn := self._turns.get(device):
+            is_free = turn.run == run
+        elif reservation := self.reservations.get(device):
+            # A task may ask for its next session before it has released the last. It must not jump the queue by that.
+            is_free = reservation.run == run and device not in self._queues
+        else:
+            is_free = True
+        if is_free:
+            self._turns.pop(device, None)
+            self.reservations[device] = Reservation(run, session)
+        else:
+            self._enqueue(run, device)
+        return is_free
+
+    def release(self, run: str, device: str, session: str, now_s: float) -> None:
+        """Free a device, if it is still reserved for this session."""
+        if self.reservations.get(device) == (run, session):
+            del self.reservations[device]
+            if device in self._queues:
+                self._enqueue(run, device)
+                self._next_turn(device, now_s)
+
+    def pass_on(self, run: str, device: str, now_s: float) -> None:
+        """End a task's turn, unless it has reserved the device."""
+        if device in self._turns and self._turns[device].run == run:
+            self._next_turn(device, now_s)
+
+    def expire(self, now_s: float) -> None:
+        """End the turns that have had no answer."""
+        while self._turns and next(iter(self._turns.values())).until_s <= now_s:
+            self._next_turn(next(iter(self._turns)), now_s)
+
+    def forget(self, run: str, now_s: float) -> None:
+        """Take a task out of every queue, and free its devices."""
+        queues = ((device, [other for other in queue if other != run]) for device, queue in self._queues.items())
+        self._queues = {device: queue for device, queue in queues if queue}
+        reserved = [device for device, reservation in self.reservations.items() if reservation.run == run]
+        for device in reserved + [device for device, turn in self._turns.items() if turn.run == run]:
+            self.reservations.pop(device, None)
+            self._next_turn(device, now_s)
+
+    def _enqueue(self, run: str, device: str) -> None:
+        if run not in (queue := self._queues.setdefault(device, [])):
+            queue.append(run)
+
+    def _next_turn(self, device: str, now_s: float) -> None:
+        self._turns.pop(device, None)
+        if queue := self._queues.pop(device, None):
+            run = max(queue, key=self._priority_of)  # of equals, `max` returns the first
+            queue.remove(run)
+            if queue:
+                self._queues[device] = queue
+            self._turns[device] = _Turn(run, now_s + MAX_TURN_S)
+            self._offer(run, device)
