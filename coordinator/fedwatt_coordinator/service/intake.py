@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer, measure_norms
 from fedwatt_coordinator.engine import events
-from fedwatt_coordinator.service.estimates import is_impossible
-from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Session, Sessions
-from fedwatt_wire.messages import Chunk, Log, Offer, Receipt, UnpricedDevice, Usage
+from fedwatt_coordinator.service.usage_records import UsageRecords
+from fedwatt_wire.messages import Chunk, Log, Offer, Receipt, Usage
 
 EngineEvent = events.Delivered | events.Failed | None  # the event for the engine, if a message leads to one
 # A session's outcome, by the ending that its device's usage record states. Any other ending counts as "dropped".
@@ -27,7 +26,7 @@ class Intake:
     def __init__(self, run: ServedRun, sessions: Sessions, now_s: Callable[[], float]) -> None:
         self._run, self._sessions, self._now_s = run, sessions, now_s
         self._last_completed: dict[str, Usage] = {}  # from the record of each device's last completed session
-        self._screen_s = run.db.screen_totals_s()  # as far as they are believed
+        self._records = UsageRecords(run.db, run.task, run.bundle.manifest, run.intervene)
 
     def impute(self, session: Session) -> None:
         """Estimate the session's cost from what the coordinator has seen, until its usage record comes."""
@@ -76,34 +75,13 @@ class Intake:
         The device has finished with the session, so this returns `Failed`. The engine ignores that if
         the session has already delivered or ended, which is the usual case.
         """
-        run = self._run
-        if not (row := run.db.session(record.session, device)):
+        if not self._run.db.session(record.session, device):
             return None
         if session := self._sessions.get(device, record.session):
             self.impute(session)
-        files_bytes = sum(blob.size_bytes for blob in run.bundle.manifest.files.values())
-        # A delivery of the final model has no fixed lease, but lasts for as long as it makes progress.
-        lease_s = max(run.task.server.session_timeout_s, (row["ended_s"] or self._now_s()) - row["started_s"])
-        if is_impossible(record.usage, lease_s, files_bytes):
-            run.intervene(record.session, device, "its usage record was impossible, so the estimate stands")
-        elif row["imputed"]:  # only a session's first record counts
-            usage = self._with_possible_screen_time(device, record.usage)
-            run.record(record.session, priced(record.device), usage, record.outcome)
-            if record.outcome == "completed":
-                self._last_completed[device] = record.usage
+        if self._records.enter(device, record, self._now_s()) and record.outcome == "completed":
+            self._last_completed[device] = record.usage
         return events.Failed(record.session, _VERDICTS.get(record.outcome, "dropped"), record.detail)
 
     def receipt(self, device: str, record: Log) -> Receipt:
-        """Return the answer to a usage record. A device that cannot price its own sessions is told the cost."""
-        if not isinstance(record.device, UnpricedDevice) or not (row := self._run.db.session(record.session, device)):
-            return Receipt(record.session)
-        is_imputed = bool(row["imputed"]) or priced(record.device).power.cpu_basis == "imputed"
-        return Receipt(record.session, row["energy_j"], row["co2e_g"], is_imputed)
-
-    def _with_possible_screen_time(self, device: str, usage: Usage) -> Usage:
-        """Keep a device's total time with a lit screen within the run's, or a false claim could spend the budget."""
-        if not usage.screen_s:
-            return usage
-        before_s = self._screen_s.get(device, 0.0)
-        self._screen_s[device] = min(before_s + usage.screen_s, max(before_s, self._now_s()))
-        return replace(usage, screen_s=self._screen_s[device] - before_s)
+        return self._records.receipt(device, record)

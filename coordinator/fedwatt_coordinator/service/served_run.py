@@ -20,7 +20,6 @@ from fedwatt_coordinator.feeds.choice import service_named
 from fedwatt_coordinator.feeds.feed import Feed
 from fedwatt_coordinator.run.base import Offload, Run, run_here
 from fedwatt_coordinator.run.starting import starting_weights
-from fedwatt_coordinator.service import estimates
 from fedwatt_coordinator.service.private_state import PrivateState
 from fedwatt_coordinator.service.revisions import Revisions
 from fedwatt_coordinator.store.grids import Location
@@ -68,6 +67,11 @@ def _changed_keys(old_task: Task, new_task: Task) -> list[str]:
     return list(dict.fromkeys("local.steps" if key == "auto_steps" else key for key in changed))
 
 
+def fixed_changes(old_task: Task, new_task: Task) -> list[str]:
+    """Return the keys that differ, of those that a run must keep once it has a version."""
+    return [key for key in _changed_keys(old_task, new_task) if _is_fixed(key, new_task)]
+
+
 class ServedRun(Run):
     """Creates the run in `out`, or resumes it at its last committed version."""
 
@@ -113,11 +117,8 @@ class ServedRun(Run):
     def record(self, session: str, device: Device, usage: Usage, ending: Ending | None = None) -> None:
         """Enter a session's `usage` in the ledger, and price it.
 
-        With an `ending`, it is from the device's usage record. Without, it is the coordinator's estimate. The record of
-        an agent that died lacks its last moments, which are filled in from the estimate.
+        With an `ending`, it is from the device's usage record. Without, it is the coordinator's estimate.
         """
-        if ending == "died":
-            usage = estimates.with_last_moments(usage, self.db.usage(session))
         self.db.record(session, device, usage, ending)
 
     def warn_if_uncovered(self, device: Device) -> None:
