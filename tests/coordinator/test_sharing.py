@@ -1,0 +1,109 @@
+"""Several engines share devices through `Sharing`, on a virtual clock."""
+
+from collections import Counter, deque
+from random import Random
+
+import pytest
+
+from fedwatt_coordinator.algorithms import Context, Update
+from fedwatt_coordinator.algorithms.parts import Parts
+from fedwatt_coordinator.dispatch.sharing import MAX_TURN_S, Sharing
+from fedwatt_coordinator.engine import Engine
+from fedwatt_coordinator.engine import events as e
+from fedwatt_coordinator.task.settings import Server, Stop, Task
+from tests.support.runs import scalar_manifest
+
+VERSIONS, TIMEOUT_S = 4, 30
+
+
+class SharedFleet:
+    """Each session takes the whole seconds that `duration_s()` gives. `tasks` has each task's priority and [server]."""
+
+    def __init__(self, devices, tasks, duration_s):
+        self.now_s, self.duration_s, self.turns = 0, duration_s, deque()
+        self.sharing = Sharing(lambda run: tasks[run][0], lambda *turn: self.turns.append(turn))
+        self.engines, self.training, self.made, self.ended = {}, {}, [], Counter()
+        for run, (_, server) in tasks.items():
+            task = Task(
+                "bundle", server=Server(session_timeout_s=TIMEOUT_S, **server), stop=Stop(max_versions=VERSIONS)
+            )
+            parts = Parts(Context(task, scalar_manifest()))
+
+            def reserve(device, session, run=run):
+                return self.sharing.reserve(run, device, session)
+
+            self.engines[run] = Engine(parts.policy, parts.selector, Random(0), run, silence_s=1e9, reserve=reserve)
+            for event in e.Committed(0, {}), *map(e.CheckedIn, devices):
+                self.handle(run, event)
+
+    def handle(self, run, event):
+        for action in self.engines[run].handle(event, self.now_s):
+            match action:
+                case e.Start(lease):
+                    assert lease.device not in self.training
+                    self.training[lease.device] = run, lease, self.now_s + self.duration_s()
+                case e.Release(lease) | e.End(lease):
+                    self.ended[getattr(action, "verdict", "delivered")] += 1
+                    if self.training.get(lease.device, (None, None))[1] == lease:
+                        del self.training[lease.device]
+                    self.sharing.release(run, lease.device, lease.session, self.now_s)
+                case e.Aggregate(updates):
+                    self.made.append((run, len(updates)))
+                    self.handle(run, e.Committed(sum(made == run for made, _ in self.made), {}))
+                case e.Finish():
+                    self.sharing.forget(run, self.now_s)
+
+    def run(self):
+        while not all(engine.is_finished for engine in self.engines.values()):
+            for run, lease, done_s in list(self.training.values()):
+                if done_s <= self.now_s:
+                    self.handle(run, e.Delivered(Update(lease.session, lease.device, 10, 1.0)))
+            for run in self.engines:
+                self.handle(run, e.Tick(0))
+            while self.turns:
+                run, device = self.turns.popleft()
+                self.handle(run, e.Freed(device))
+                self.handle(run, e.Tick(0))
+                self.sharing.pass_on(run, device, self.now_s)
+            self.now_s += 1
+            assert self.now_s < 10_000
+        return self
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_tasks_that_share_devices_all_finish_and_no_wait_costs_a_session(seed):
+    rng = Random(seed)
+    devices = "abcdef"[: rng.randint(1, 6)]
+    tasks = {
+        run: (rng.randint(0, 1), {"mode": rng.choice(["sync", "async"]), "concurrency": rng.randint(1, 6)})
+        for run in "xyz"
+    }
+    fleet = SharedFleet(devices, tasks, lambda: rng.randint(1, 20)).run()
+    assert Counter(run for run, _ in fleet.made) == dict.fromkeys(tasks, VERSIONS)
+    assert not fleet.ended["timed_out"]
+    assert not fleet.sharing.reservations
+
+
+def test_a_round_waits_for_its_devices_and_tasks_of_equal_priority_alternate():
+    fleet = SharedFleet("abc", dict.fromkeys("xy", (0, {"concurrency": 3})), lambda: 20).run()
+    assert fleet.made == [("x", 3), ("y", 3)] * VERSIONS
+
+
+def test_a_task_gets_a_device_only_if_none_of_a_higher_priority_can_use_it():
+    server = {"mode": "async", "concurrency": 2, "aggregation_goal": 2}
+    fleet = SharedFleet("ab", {"low": (0, server), "high": (1, server)}, lambda: 5).run()
+    # The task that asks first has the devices for one session, as nothing is cut short.
+    assert [run for run, _ in fleet.made] == ["low", *["high"] * VERSIONS, *["low"] * (VERSIONS - 1)]
+
+
+def test_a_task_that_hangs_or_dies_loses_its_place():
+    turns = []
+    sharing = Sharing(lambda run: 0, lambda run, device: turns.append(run))
+    assert [sharing.reserve(run, "a", run) for run in ("dies", "hangs", "sound")] == [True, False, False]
+    sharing.forget("dies", 0)
+    assert not sharing.reserve("sound", "a", "s")
+    sharing.expire(MAX_TURN_S)
+    assert turns == ["hangs", "sound"]
+    assert sharing.reserve("sound", "a", "s")
+    sharing.release("sound", "a", "an earlier session", 3)
+    assert not sharing.reserve("hangs", "a", "h")
