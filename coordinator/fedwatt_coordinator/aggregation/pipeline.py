@@ -201,7 +201,7 @@ class Pipeline:
         buffer_rule = aggregator.for_buffers() if shares else None
         total = self._sum(updates, {} if buffer_rule else shares, with_parameters=is_mean)
         negative = {update.session for update, flag in zip(updates, total.negative, strict=True) if flag}
-        changes = total.buffers
+        changes: Tensors = total.buffers
         if buffer_rule:
             changes, negative = self._buffers_by_rule(buffer_rule, updates, shares)
         return (

@@ -93,6 +93,7 @@ class Engine:
         self._busy: set[str] = set()  # the devices with a lease in `leases` or `_queued`
         self._busy_offline: set[str] = set()  # the busy devices that have gone offline
         self._aggregated: list[str] = []  # the devices behind the version that is being committed
+        self._share = 0.0  # the fraction of that version with which the quota has credited each of its updates
         # A device adds the quantisation error (residual) of its last update to its next one. These two dicts give each
         # device's last session in this round and in the one before. An older residual is of no use.
         self._residuals: deque[dict[str, str]] = deque([{}, {}], maxlen=2)
@@ -175,6 +176,8 @@ class Engine:
                 self._back_off(device, 0.0, now_s)
             else:
                 self._backoff.succeeded(device)
+        for device in committed.unused:
+            self._quota.take_back(device, self._share)
 
         self._goal.add(committed.metrics)
         reason = self._goal.reason(self._version, self._quota.has_covered_fleet) or committed.stop_reason
@@ -332,8 +335,9 @@ class Engine:
         if not updates:
             return actions
         self._is_committing, self._aggregated = True, sorted({update.device for update in updates})
+        self._share = 1 / (self._policy.buffer_size or len(updates))
         if self._task.schedule and not self._policy.buffer_size:
-            self._quota.add([update.device for update in updates], 1 / len(updates))
+            self._quota.add([update.device for update in updates], self._share)
         self._residuals.appendleft({})
         return [*actions, events.Aggregate(updates, len(self.pool))]
 

@@ -96,6 +96,7 @@ class Committed:
         awaits_scores: Whether devices have yet to score the version on their held-out rows.
         suspects: The devices whose updates were rejected.
         stop_reason: Set if a callback asks to stop the run.
+        unused: The device of each update that was left out through no fault of its own, as when its aggregator died.
     """
 
     version: int
@@ -103,6 +104,7 @@ class Committed:
     awaits_scores: bool = False
     suspects: tuple[str, ...] = ()
     stop_reason: str | None = None
+    unused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,17 @@ class ParticipationQuota:
                 self._over_quota.add(device)
                 self._versions_left -= self._made[device]
 
+    def take_back(self, device: str, versions: float) -> None:
+        """Undo the credit for an update that did not enter its version after all."""
+        if device not in self._made:  # a new day has begun since
+            return
+        if device in self._over_quota:
+            self._over_quota.remove(device)
+            self._versions_left += self._made[device]
+        self._made[device] -= versions
+        if self._made[device] < ROUNDING:
+            del self._made[device]
+
     def allows(self, device: str, is_target_met: bool) -> bool:
         """Return whether the device may train.
 

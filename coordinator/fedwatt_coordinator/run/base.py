@@ -216,19 +216,12 @@ class Run(ABC):
 
     def make_version(self, step: Step, versions_in_use: Collection[int]) -> Committed:
         """Record what became of a round's updates, and take the new weights through the stages after the first."""
-        for update in (*step.rejected, *step.counted):
-            if update.intervention:
-                self.intervene(update.session, update.device, update.intervention)
-        for update in step.rejected:
-            self.db.settle(update.session, "rejected", update.rejection)
-        for update in step.lost:
-            self.db.settle(update.session, "discarded", LOST_DETAIL)
-        for update in step.too_few:
-            self.db.settle(update.session, "discarded", "too few updates were left for privacy.min_devices")
+        self._record_exceptions(step)
         suspects = tuple(dict.fromkeys(update.device for update in step.rejected))
+        unused = tuple(update.device for update in (*step.lost, *step.too_few))
         if not step.counted:
             # No version was made. The scores are left out, so that the stop rules do not count them twice.
-            return replace(self.committed(), metrics={}, suspects=suspects)
+            return replace(self.committed(), metrics={}, suspects=suspects, unused=unused)
         if not self.protection:
             self._warn_of_dominance(step.counted)
         self._add_device_metrics(step.counted)
@@ -240,7 +233,7 @@ class Run(ABC):
             self.protection.rounds.record(update.device for update in step.counted)
         if self._evaluation and self.latest.version % self.task.eval_every == 0:
             self._set_eval_data_metrics(self.offload(self._score))
-        return replace(self._call_callbacks(self._scored_version()), suspects=suspects)
+        return replace(self._call_callbacks(self._scored_version()), suspects=suspects, unused=unused)
 
     def intervene(self, session: str, device: str, what: str) -> None:
         """Record what was done to a session's update or usage record, and log the first case of each device."""
@@ -290,6 +283,26 @@ class Run(ABC):
         """Make version 0 from these starting weights."""
         self.bundle, self.model = bundle, GlobalModel(self.parts.context, weights, 0, self.split)
         self._commit((), *self._keep(self.model.weights, 0, ()))
+
+    def _record_exceptions(self, step: Step) -> None:
+        """Record the interventions in a round, and the outcome of each session whose update did not count."""
+        for update in (*step.rejected, *step.counted):
+            if update.intervention:
+                self.intervene(update.session, update.device, update.intervention)
+        for update in step.rejected:
+            self.db.settle(update.session, "rejected", update.rejection)
+        for update in step.lost:
+            self.db.settle(update.session, "discarded", LOST_DETAIL)
+        for update in step.too_few:
+            self.db.settle(update.session, "discarded", "too few updates were left for privacy.min_devices")
+        if step.lost:
+            outcome = "is made from the rest" if step.counted else "has to be trained again"
+            log.warning(
+                "an aggregator lost %d of the updates, so version %d %s",
+                len(step.lost),
+                self.model.version + 1,
+                outcome,
+            )
 
     def _warn_of_dominance(self, updates: Sequence[Update]) -> None:
         """Warn once of a device that far outweighs the rest. It may be honest, but only held-out data could tell."""
