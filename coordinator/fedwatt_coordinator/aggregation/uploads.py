@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Protocol
 
-from fedwatt_coordinator.aggregation.sums import InvalidSumError, ReadChanges, Sum, SumRequest, add_up, read_total
+from fedwatt_coordinator.aggregation.sums import ReadChanges, Sum, SumRequest, add_up
 from fedwatt_coordinator.algorithms import Context, Update
 from fedwatt_wire.manifest import Array
 
@@ -40,8 +39,8 @@ class Aggregators(Protocol):
     Both methods are called on the thread for slow work. They wait for the answer, and may raise `LostError`.
     """
 
-    def total(self, request: SumRequest) -> Path:
-        """Return the file that `sums.write_total` made for the request. It is needed only until the next call."""
+    def total(self, request: SumRequest) -> Sum:
+        """Return the request's sum, as `sums.read_total` gives it. An answer that is not valid counts as a loss."""
 
     def fetch(self, session: str) -> None:
         """Bring a session's upload to where the run's `ReadChanges` finds it, until its version is made."""
@@ -62,11 +61,7 @@ class Uploads:
         """Return a weighted sum of the updates. May raise `LostError`."""
         if self._aggregators is None or request.is_empty:
             return add_up(request, self._context.manifest, self._read)
-        try:
-            return read_total(request, self._context.manifest, self._aggregators.total(request))
-        except InvalidSumError as error:
-            log.warning("an aggregator's answer cannot be used, as %s", error)
-            raise LostError(request.sessions) from None
+        return self._aggregators.total(request)
 
     def read(self, session: str) -> Iterable[Array]:
         """Return one update's change to each parameter and buffer, fetching it if need be. May raise `LostError`."""
