@@ -16,7 +16,8 @@ ready, and `Release` ends it. A `Receipt` says that the coordinator has stored a
     no session --Assign--> download --Downloaded--> compute --Trained--> upload --Release--> no session
 
 A session can end early in any phase: on `Release` or `Faulted`, when its lease (its time limit) runs out, when the
-device becomes unavailable or is stopping, or when a newer `Assign` or another run takes over.
+device becomes unavailable or is stopping, or when a newer `Assign` or another run takes over. A fleet service gives
+a device sessions of several runs in turn. Those name their `task`, and a `Call` for another run does not end them.
 
 A *delivery* is a session whose `Assign` has `final` set: the device downloads a finished run's model and stores it, and
 its `Offer` is empty. It goes ahead whether or not the device may train, unless the network is metered. Its lease starts
@@ -40,14 +41,14 @@ Under privacy terms, the offer and the log leave out every figure that comes fro
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from random import Random
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from fedwatt_agent.check_ins import CheckIns
+from fedwatt_agent.undelivered import Undelivered
 from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.messages import (
@@ -56,6 +57,7 @@ from fedwatt_wire.messages import (
     Bye,
     Call,
     Census,
+    Decline,
     Device,
     Ending,
     Hello,
@@ -68,8 +70,6 @@ from fedwatt_wire.messages import (
     Usage,
 )
 from fedwatt_wire.privacy import Ticket
-
-LOGS_AT_ONCE = 50  # undelivered logs in one check-in, which keeps it within the coordinator's rate limit
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,14 @@ class Availability:
 
     Under a green schedule, `day` names the planned day for which the device has a training window, and `is_in_window`
     says whether that window is open now. `is_metered` says that the device is on a metered network, which its owner
-    does not want it to use. All the fields go into `Hello`.
+    does not want it to use. `declines` has the runs that it has ruled out. All the fields go into `Hello`.
     """
 
     idle: str = ""
     day: str | None = None
     is_in_window: bool = False
     is_metered: bool = False
+    declines: tuple[Decline, ...] = ()
 
     def obstacle_to(self, assign: Assign) -> str:
         """Return why the device cannot take part in this session now, or "" if it can."""
@@ -104,10 +105,10 @@ class Availability:
 
 
 @dataclass(frozen=True)
-class HasModel:
-    """The `tag` of the final model that the device keeps, or None if it has none. It goes into `Hello`."""
+class HasModels:
+    """The `tags` of the final models that the device keeps, the oldest first. They go into `Hello`."""
 
-    tag: str | None
+    tags: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ class Forget:
     session: str
 
 
-DriverEvent = Online | Tick | Availability | HasModel | Metered | Downloaded | Trained | Faulted | Stopping
+DriverEvent = Online | Tick | Availability | HasModels | Metered | Downloaded | Trained | Faulted | Stopping
 CoordinatorEvent = Call | Noted | Census | Probe | Assign | Release | Receipt
 Event = DriverEvent | CoordinatorEvent
 Action = Send | Download | Train | Halt | Record | Forget
@@ -261,7 +262,7 @@ class SessionLogic:
     """The state machine. `undelivered` are the logs that an earlier start of the agent left on disk.
 
     `instance` is a random token for this start of the agent, which tells apart two agents with the same name. It goes
-    into every `Hello`, as do the `capabilities`.
+    into every `Hello`, as do the `capabilities` and the further fields in `about`.
     """
 
     def __init__(
@@ -271,13 +272,17 @@ class SessionLogic:
         rng: Random,
         instance: str | None = None,
         capabilities: tuple[str, ...] | None = None,
+        **about: Any,
     ) -> None:
         self._device, self._instance = device, instance
-        self._hello = partial(Hello, device, instance=instance, capabilities=capabilities)
-        self._undelivered = {log.session: log for log in undelivered}
-        self._ended: deque[str] = deque(self._undelivered, maxlen=1000)  # to recognise a late repeat of an `Assign`
+        self._hello: Callable[..., Hello] = partial(
+            Hello, device, instance=instance, capabilities=capabilities, **about
+        )
+        logs = list(undelivered)
+        self._undelivered = Undelivered(logs)
+        self._ended = deque((log.session for log in logs), maxlen=1000)  # to recognise a late repeat of an `Assign`
         self._run: str | None = None
-        self._final: str | None = None
+        self._finals: tuple[str, ...] = ()
         self._session: _Session | None = None
         self.check_ins, self._availability = CheckIns(rng), Availability()
 
@@ -291,6 +296,8 @@ class SessionLogic:
     def handle(self, event: Event, now_s: float) -> list[Action]:
         """Take one event, and return the actions that the driver must carry out, in order."""
         session = self._session
+        if isinstance(event, Online | Call):
+            self._undelivered.hurry()
         match event:
             case Online():
                 return self._check_in(now_s)
@@ -298,8 +305,9 @@ class SessionLogic:
                 self._availability = event
                 obstacle = event.obstacle_to(session.assign) if session else ""
                 return (self._end("dropped", obstacle, now_s) if obstacle else []) + self._check_in(now_s)
-            case HasModel(tag):
-                self._final = tag
+            case HasModels(tags) if tags != self._finals:
+                self._finals = tags
+                self.check_ins.hurry(now_s + messages.SNAPSHOT_EVERY_S)
             case Call(run, has_census=False):
                 self.check_ins.on_call()
                 return self._join(run, now_s) + self._check_in(now_s)
@@ -311,7 +319,7 @@ class SessionLogic:
                 return self._check_in(now_s)
             case Assign() if event.session not in self._ended and event.instance in (None, self._instance):
                 return self._begin(event, now_s)
-            case Receipt(name) if self._undelivered.pop(name, None):  # matches, and removes, a log that we still hold
+            case Receipt(name) if self._undelivered.remove(name):
                 return [Forget(name)]
             case Stopping():
                 return [*self._end("dropped", "the agent was stopped", now_s), Send(Bye())]
@@ -350,8 +358,9 @@ class SessionLogic:
         return []
 
     def _join(self, run: str, now_s: float) -> list[Action]:
-        """Make `run` the current run. A session of another run is cancelled."""
-        actions = self._end("cancelled", "another run took over", now_s) if run != self._run else []
+        """Make `run` the current run. A session of another run is cancelled, unless it is of a service's task."""
+        is_over = self._session and self._session.assign.run != run and not self._session.assign.task
+        actions = self._end("cancelled", "another run took over", now_s) if is_over else []
         self._run = run
         return actions
 
@@ -374,7 +383,7 @@ class SessionLogic:
         for_owner = replace(log, usage=self._session.usage(now_s))
         self._session = None
         self._ended.append(log.session)
-        self._undelivered[log.session] = log
+        self._undelivered.add(log)
         # After a failure, the coordinator gives this device no work until it checks in again, so do that at once. After
         # a success, a check-in within a few seconds is enough.
         self.check_ins.end_session(now_s + (messages.SNAPSHOT_EVERY_S if outcome == "completed" else 0))
@@ -400,14 +409,15 @@ class SessionLogic:
         return [Send(session.offer), record] if session.offer else [record]
 
     def _check_in(self, now_s: float) -> list[Action]:
-        """Send this run's undelivered logs and a `Hello`."""
+        """Send the undelivered logs that are due, and a `Hello`."""
         is_delivery = self._session and self._session.assign.final
         every_s = messages.SNAPSHOT_EVERY_S if is_delivery else messages.HELLO_EVERY_S
         serial = self.check_ins.next_serial(now_s, every_s)
         # Logs go first: one of them may end a session whose lease the coordinator would otherwise renew on the `Hello`.
-        logs = islice((log for log in self._undelivered.values() if log.run == self._run), LOGS_AT_ONCE)
+        logs = self._undelivered.take(self._run, now_s)
         current = self._session.assign.session if self._session else None
-        hello = self._hello(self._run, current, final=self._final, serial=serial, **vars(self._availability))
+        final, state = self._finals[-1] if self._finals else None, vars(self._availability)
+        hello = self._hello(self._run, current, final=final, finals=self._finals, serial=serial, **state)
         return [*map(Send, logs), Send(hello)]
 
     def _log(self, session: _Session, outcome: Ending, detail: str, now_s: float) -> Log:

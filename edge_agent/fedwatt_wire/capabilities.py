@@ -46,7 +46,7 @@ def supported(runtimes: Iterable[str], transforms: Iterable[str]) -> tuple[str, 
     names = [f"local.{key}" for key in vars(LocalConfig()) if key not in _COORDINATOR_KEYS]
     names += [f"bundle.{feature}" for feature in BUNDLE_FEATURES]
     names += [f"compression.{method}" for method in (*get_args(Encoding), "error_feedback") if method != "none"]
-    names += ["personal.local", PRIVACY, MASKING, PLANNING]
+    names += ["personal.local", PRIVACY, MASKING, PLANNING, TASKS]
     names += [f"score.{statistic}" for statistic in get_args(Statistic)]
     names += [f"runtime.{runtime}" for runtime in runtimes]
     return (*names, FINAL_MODEL, *(f"transform.{name}" for name in transforms))

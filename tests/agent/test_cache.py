@@ -91,7 +91,7 @@ def test_the_least_recently_used_files_go_first_and_pinned_ones_never(tmp_path):
     cache.pin("final", [c])
     cache = Cache(tmp_path, max_disk_mb=1)
     assert use(cache, e) == {c, d, e}
-    with pytest.raises(UnusableError, match="final model; raise --max-disk-mb"):
+    with pytest.raises(UnusableError, match="final models; raise --max-disk-mb"):
         use(cache, a, b, d)
     assert use(cache, e) == {c, d, e}
     derived = tmp_path / f"{'0' * 64}.rows"

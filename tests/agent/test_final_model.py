@@ -88,7 +88,7 @@ def test_a_missing_or_damaged_model_is_explained(tmp_path, mlp_bundle, predict):
     store = ModelStore(give(tmp_path, mlp_bundle))
     store.path(store.read().weights).write_bytes(b"cut")
     assert "missing or damaged" in predict("--state", tmp_path, "--data", data).stderr
-    assert store.tag() is None, "so that it is sent again"
+    assert store.tags() == (), "so that it is sent again"
     assert labels_from(give(tmp_path, mlp_bundle, favouring(mlp_bundle, 2))) == {2}
 
 
@@ -119,7 +119,7 @@ def test_the_next_task_does_not_take_the_model_away(tmp_path, mlp_bundle, monkey
         Cache(tmp_path / "cache", max_disk_mb=1).make_room([Blob("1" * 64, 10**6)], 0)
         assert not cache.path(delivery.manifest).exists()
     except UnusableError as error:
-        assert not has_hard_links and "the last final model" in str(error)
+        assert not has_hard_links and "for final models" in str(error)
     assert labels_from(tmp_path) == {3}
 
 
@@ -134,7 +134,7 @@ def test_a_state_of_format_1_is_migrated_with_all_that_it_holds(tmp_path):
     with closing(State(tmp_path)) as state:
         assert (state.recall("name"), state.logs()) == ("old", [log])
     with closing(sqlite3.connect(tmp_path / "agent.db")) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (3,)
+        assert db.execute("PRAGMA user_version").fetchone() == (4,)
 
 
 def test_a_delivery_ignores_every_condition_but_a_metered_network():

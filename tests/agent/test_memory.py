@@ -200,7 +200,7 @@ def test_a_device_without_the_memory_to_fine_tune_still_keeps_the_final_model(de
     device.has_free(200)
     scores = device.run(device.assign(local, UNSPLIT, final="tag", only_scores=True, personal=personal)).personal
     assert (scores.lacks_memory, scores.undone, scores.fine_tuned, scores.as_received.count) == (True, None, None, 20)
-    assert device.worker.models.tag() == "tag"
+    assert device.worker.models.tags() == ("tag",)
     assert "batch_size to 14" in caplog.text
 
 

@@ -13,6 +13,7 @@ from fedwatt_agent.device.final_model import ModelStore
 from fedwatt_agent.device.local_store import MAX_RUNS, LocalStore
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
+from fedwatt_agent.service.residuals import Residuals
 from fedwatt_agent.service.worker import Worker
 from fedwatt_agent.session import Availability
 from fedwatt_agent.training.loop import DivergedError, TrainingError
@@ -62,7 +63,7 @@ def test_no_transform_residual_or_upload_has_a_place_for_them(session, split, tm
     for name, earlier in ("s1", None), ("s2", "s1"):
         offer = session(session=name, residual_of=earlier, compression=Compression("int8"), transforms=("Nosy",))
         assert offer.delta.size_bytes == encoded_bytes(split.shared, "int8")
-        assert (tmp_path / f"residual-{name}.bin").stat().st_size == encoded_bytes(split.shared, "none")
+        assert Residuals(tmp_path / "cache", None).path(name).stat().st_size == encoded_bytes(split.shared, "none")
 
 
 def test_they_persist_within_a_run_and_are_not_inherited(session):

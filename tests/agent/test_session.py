@@ -88,10 +88,10 @@ def test_an_outage_is_not_billed_as_radio_time(logic):
     assert (record.log.usage.download_s, record.log.usage.waiting_s) == (3.5, 37.5)
 
 
-def test_a_log_waits_for_its_own_run_and_is_kept_until_its_receipt():
+def test_a_log_of_any_run_is_sent_and_kept_until_its_receipt():
     log = Log("old", "s-1", DEVICE, Usage(), "dropped")
     logic = s.SessionLogic(DEVICE, [log], Random(0))
-    assert sent(logic.handle(Call("new"), 0), Log) == []
+    assert sent(logic.handle(Call("new"), 0), Log) == [log]
     assert logic.handle(Call("old"), 1) == [s.Send(log), s.Send(Hello(DEVICE, "old", serial=2))]
     assert sent(logic.handle(s.Tick(), 30), Log) == [log]
     assert logic.handle(Receipt("s-1"), 31) == [s.Forget("s-1")]

@@ -22,12 +22,13 @@ from fedwatt_agent.data.text import tokenizer as tokenizer_module
 from fedwatt_agent.data.text.batches import tokenizer_files
 from fedwatt_agent.data.text.records import read_records
 from fedwatt_agent.data.text.tokenizer import Tokenizer
-from fedwatt_agent.service import worker as worker_module
+from fedwatt_agent.service import workspace
+from fedwatt_agent.service.worker import Worker
 from fedwatt_agent.training import row_floor
 from fedwatt_wire.manifest import Column, Labels
-from fedwatt_wire.messages import LocalConfig
 from fedwatt_wire.text import TOKENIZER_FILE, Text
 from tests.support.samples import BLOB
+from tests.support.samples import assign as sample_assign
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "b", "c", ",", "é"]
 PAD, UNK, CLS, SEP, A, B, C, COMMA, E_ACUTE = range(len(WORDS))
@@ -238,9 +239,9 @@ def test_a_text_without_spaces_is_tokenised_in_pieces_too(device, encoded, monke
 
 @pytest.mark.parametrize("memory_bytes", [0, 2**20])
 def test_an_agent_goes_on_tokenising_where_it_left_off(device, encoded, monkeypatch, memory_bytes):
-    monkeypatch.setattr(worker_module, "MAX_IN_MEMORY_BYTES", memory_bytes)
+    monkeypatch.setattr(workspace, "MAX_IN_MEMORY_BYTES", memory_bytes)
     cache = SimpleNamespace(path=lambda _: device.tokenizer_path, folder=device.folder)
-    assign = SimpleNamespace(manifest=BLOB, recipe=LocalConfig(), only_scores=True)
+    assign = replace(sample_assign(), only_scores=True)
 
     def cancel_after_two():
         if len(encoded) == 2:
@@ -249,12 +250,14 @@ def test_an_agent_goes_on_tokenising_where_it_left_off(device, encoded, monkeypa
     def session(content, checkpoint=lambda: None):
         """Return the texts that a session tokenises, and check its rows against a first reading."""
         encoded.clear()
-        data, _ = worker.split_data(device.source(content, "t.csv"), assign, device.manifest, checkpoint)
+        data, _ = worker.workspace(assign).split_data(
+            device.source(content, "t.csv"), assign, device.manifest, checkpoint
+        )
         texts, (ids, _, targets) = encoded.copy(), data.take(np.arange(data.size))
         assert [ids.tolist(), targets.tolist()] == device.read(content, "other.csv")
         return texts
 
-    with closing(worker_module.Worker("a", device.folder, cache, device.folder, None, 1, {})) as worker:
+    with closing(Worker("a", device.folder, cache, device.folder, None, 1, {})) as worker:
         with pytest.raises(CancelledError):
             session(CLEAN, cancel_after_two)
         assert session(CLEAN) == ["b"]
@@ -265,10 +268,13 @@ def test_an_agent_goes_on_tokenising_where_it_left_off(device, encoded, monkeypa
 
 
 def test_a_wrong_header_shows_before_the_model_is_downloaded(device):
-    cache, path = SimpleNamespace(manifest=lambda _: device.manifest), device.source("body,label\na,cat\n", "t.csv")
-    worker = worker_module.Worker("a", path, cache, device.folder, None, 1, {})
+    cache, path = (
+        SimpleNamespace(manifest=lambda _: device.manifest, folder=device.folder),
+        device.source("body,label\na,cat\n", "t.csv"),
+    )
+    worker = Worker("a", path, cache, device.folder, None, 1, {})
     with closing(worker), pytest.raises(DataError, match="no column 'text'"):
-        worker.screen(SimpleNamespace(recipe=LocalConfig(), only_scores=False))
+        worker.screen(sample_assign())
 
 
 def test_threads_may_share_rows_that_are_on_disk(tmp_path):

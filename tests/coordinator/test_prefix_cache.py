@@ -85,7 +85,7 @@ def session(tmp_path, before_prefix):
             cache.path(blob).write_bytes(path.read_bytes()[offset : offset + blob.size_bytes])
         needed = {bundle.manifest_blob, *blobs_of(manifest, manifest.files)}
         cache.make_room(needed, 0)
-        cache._max_bytes = sum(blob.size_bytes for blob in needed) + spare_bytes
+        cache.max_bytes = sum(blob.size_bytes for blob in needed) + spare_bytes
         assign = Assign("run", "s", 0, bundle.manifest_blob, manifest.files[WEIGHTS_FILE], local, 7, 60)
         with closing(Worker("a", data, cache, folder, RuntimeSelection(1, "onnx", "cpu"), 4, {})) as worker:
             for _ in range(sessions):

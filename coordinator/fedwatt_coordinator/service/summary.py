@@ -13,7 +13,7 @@ from fedwatt_wire.manifest import session_files, suffix_file
 from fedwatt_wire.prediction import PREDICT_GRAPH
 from fedwatt_wire.prefix import with_halves
 
-_NOT_IN_BROWSERS = (capabilities.TABLE, capabilities.MASKING, capabilities.PLANNING)
+_NOT_IN_BROWSERS = (capabilities.TABLE, capabilities.MASKING, capabilities.PLANNING, capabilities.TASKS)
 BROWSER_CAPABILITIES = tuple(name for name in capabilities.supported(["onnx"], ()) if name not in _NOT_IN_BROWSERS)
 
 

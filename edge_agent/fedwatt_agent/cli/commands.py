@@ -16,6 +16,7 @@ from fedwatt_agent.cli.doctor import examine
 from fedwatt_agent.cli.enroll import enroll
 from fedwatt_agent.cli.options import Options, agent_options, compute_options
 from fedwatt_agent.cli.predict import predict
+from fedwatt_agent.data.names import parse_datasets
 from fedwatt_agent.data.tables.drafting import draft
 from fedwatt_agent.planning.own_plans import PlanAgent
 from fedwatt_agent.service.agent import Agent
@@ -23,7 +24,10 @@ from fedwatt_common import allocator, console, logs
 from fedwatt_common.console import PATH, json_option, print_json
 from fedwatt_wire.bundle import Bundle
 
-DATA_HELP = "An .npz file with arrays x and y, a .csv table, texts in .jsonl or .csv, or a folder of photos."
+DATA_HELP = (
+    "An .npz file with arrays x and y, a .csv table, texts in .jsonl or .csv, or a folder of photos. "
+    "Repeat it with a NAME for each, by which a task picks its dataset."
+)
 
 
 @click.group(cls=console.Commands)
@@ -38,15 +42,15 @@ main.add_command(predict)
 
 
 @main.command()
-@click.option("--data", type=PATH, required=True, help=DATA_HELP)
+@click.option("--data", multiple=True, required=True, metavar="[NAME=]PATH", help=DATA_HELP)
 @agent_options
 @logs.format_option
 @click.option("--stop-with-parent", is_flag=True, hidden=True)
 @click.option("--only-check", is_flag=True, hidden=True)
-def run(data: Path, stop_with_parent: bool, only_check: bool, **given: Any) -> None:
+def run(data: tuple[str, ...], stop_with_parent: bool, only_check: bool, **given: Any) -> None:
     """Connect to the broker and train whenever asked and able, until stopped."""
     allocator.return_large_blocks()
-    settings = Options(**given).settings(data)
+    settings = Options(**given).settings(parse_datasets(data))
     # Making the settings has checked the options. An installer asks for only that, before it stops the running agent.
     if only_check:
         return
@@ -58,14 +62,14 @@ def run(data: Path, stop_with_parent: bool, only_check: bool, **given: Any) -> N
 
 
 @main.command()
-@click.option("--data", type=PATH, help=DATA_HELP)
+@click.option("--data", multiple=True, metavar="[NAME=]PATH", help=DATA_HELP)
 @agent_options
 @logs.format_option
 @json_option
-def doctor(data: Path | None, as_json: bool, **given: Any) -> None:
+def doctor(data: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Say what works here, and how to fix the rest. It takes the options of `run`, and exits 1 if that would fail."""
     checks = []
-    for check in examine(Options(**given), data):
+    for check in examine(Options(**given), parse_datasets(data)):
         checks.append(check)
         if not as_json:
             click.echo(f"{check.status:<5} {check.name:<12} {check.message}")

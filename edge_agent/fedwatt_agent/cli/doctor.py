@@ -6,7 +6,7 @@ import platform
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedwatt_agent.cli.options import Options
+from fedwatt_agent.data.names import checked_tags
 from fedwatt_agent.data.tables.sheet import is_sheet
 from fedwatt_agent.data.text.records import has_text_column
 from fedwatt_agent.device.location import location_notes
@@ -37,7 +38,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.enrollment.renewal import Renewer
 from fedwatt_wire.identity import Identity, date_of, is_exposed
 from fedwatt_wire.link import Link, Received
-from fedwatt_wire.messages import Call, Device, Hello, Power
+from fedwatt_wire.messages import DEFAULT_DATASET, Call, Device, Hello, Power
 from fedwatt_wire.planning import Alive
 
 # How long to wait for a coordinator's answer, and for a message that this device sends to itself.
@@ -93,7 +94,7 @@ def _runtime(options: Options) -> Iterator[Check]:
         )
 
 
-def _data(options: Options, data: Path | None) -> Iterator[Check]:
+def _data(options: Options, name: str, data: Path | None) -> Iterator[Check]:
     if data is None:
         yield Check("data", "note", "not checked; name it in --data")
         return
@@ -102,12 +103,18 @@ def _data(options: Options, data: Path | None) -> Iterator[Check]:
             f"{data} has fewer than {options.min_rows} rows, so the agent would decline every session; "
             "add rows, or lower --min-rows"
         )
-    yield Check("data", "ok", f"{data} can be read; whether it fits a model shows at its first session")
+    named = "" if name == DEFAULT_DATASET else f" as the dataset {name!r}"
+    yield Check("data", "ok", f"{data} can be read{named}; whether it fits a model shows at its first session")
     if is_sheet(data) and not find_spec("tokenizers") and has_text_column(data):
         yield Check("text", "note", f"{data} has a column 'text'; to train a text model on it, install fedwatt[text]")
 
 
-def _disk(options: Options, data: Path | None) -> Iterator[Check]:
+def _tags(options: Options) -> Iterator[Check]:
+    if tags := checked_tags(options.tags):
+        yield Check("tags", "ok", f"a task may pick it by {', '.join(tags)}")
+
+
+def _disk(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     """Check that the state folder, or its nearest parent that exists, is writable and has free space."""
     folder = options.state_folder("default", options.name, data)
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
@@ -119,7 +126,7 @@ def _disk(options: Options, data: Path | None) -> Iterator[Check]:
     yield Check("disk", "ok", f"{free_bytes / 1e6:,.0f} MB free in {nearest}; a model may take {options.max_disk_mb:,}")
 
 
-def _privacy(options: Options, data: Path | None) -> Iterator[Check]:
+def _privacy(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     """Show the epsilon that the device has spent, and whether it can mask its updates."""
     demands = options.demands()
     try:
@@ -284,23 +291,24 @@ def _transforms(options: Options) -> Iterator[Check]:
         yield Check("transforms", "ok", f"a task may ask for {', '.join(installed)}")
 
 
-def examine(options: Options, data: Path | None) -> Iterator[Check]:
+def examine(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     """Run every check in turn. An error in one becomes its failure, and the others still run."""
     # These are generators, so no check runs until the `try` below.
-    parts = {
-        "runtime": _runtime(options),
-        "data": _data(options, data),
-        "transforms": _transforms(options),
-        "disk": _disk(options, data),
-        "memory": _memory(options),
-        "privacy": _privacy(options, data),
-        "power": _power(options),
-        "rails": _rails(options),
-        "conditions": _conditions(options),
-        "termux": _termux(),
-        "broker": _broker(options),
-    }
-    for name, checks in parts.items():
+    parts = [
+        ("runtime", _runtime(options)),
+        *(("data", _data(options, name, data.get(name))) for name in data or [DEFAULT_DATASET]),
+        ("tags", _tags(options)),
+        ("transforms", _transforms(options)),
+        ("disk", _disk(options, data)),
+        ("memory", _memory(options)),
+        ("privacy", _privacy(options, data)),
+        ("power", _power(options)),
+        ("rails", _rails(options)),
+        ("conditions", _conditions(options)),
+        ("termux", _termux()),
+        ("broker", _broker(options)),
+    ]
+    for name, checks in parts:
         try:
             yield from checks
         except (FedwattError, PowerError) as error:

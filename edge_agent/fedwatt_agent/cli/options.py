@@ -12,6 +12,7 @@ from typing import Any, get_args
 import click
 
 from fedwatt_agent.cli.access import access_options, identity_option
+from fedwatt_agent.data.names import checked_tags
 from fedwatt_agent.data.source import Source
 from fedwatt_agent.device.cores import big_cores
 from fedwatt_agent.device.description import Description, describe_device
@@ -74,6 +75,9 @@ agent_options = with_options(
     identity_option,
     access_options,
     click.option("--id", "name", metavar="NAME", help="A unique name. [default: the identity's, or made up once]"),
+    click.option(
+        "--tag", "tags", multiple=True, metavar="NAME", help="A word by which tasks may pick this device. Repeat it."
+    ),
     click.option("--state", type=PATH, help="Folder for the cache and log. [default: the user's state folder]"),
     click.option(
         "--power-profile", type=PATH, help="A power_profile.xml, APK or dumpsys output. [default: the phone's own]"
@@ -203,7 +207,7 @@ class Options(SimpleNamespace):
         except click.UsageError as error:
             raise FedwattError(error.format_message()) from None
 
-    def settings(self, data: Source, *, is_embedded: bool = False) -> AgentSettings:
+    def settings(self, data: Mapping[str, Source], *, is_embedded: bool = False) -> AgentSettings:
         """Return the agent's settings, checked as far as is possible without the data, state folder and broker."""
         broker, topics, name = self.access.device_route(self.identity, self.name)
         RuntimeSelection(self.threads, self.runtime, self.provider, self.root)  # raises if the choice is not installed
@@ -214,7 +218,7 @@ class Options(SimpleNamespace):
         as_given = {key: getattr(self, key) for key in keys}
         settings = AgentSettings(data, state, broker, topics, self.describe(), name, **as_given)
         transforms = tuple(by_name(map(load_transform, self.transforms)).values())
-        settings = replace(settings, demands=self.demands())
+        settings = replace(settings, demands=self.demands(), tags=checked_tags(self.tags))
         return replace(settings, conditions=self.conditions(), transforms=transforms, is_embedded=is_embedded)
 
     def demands(self) -> Demands:
@@ -227,14 +231,16 @@ class Options(SimpleNamespace):
             )
         return demands
 
-    def state_folder(self, fleet: str, name: str | None, data: Source | None) -> Path:
+    def state_folder(self, fleet: str, name: str | None, data: Mapping[str, Source]) -> Path:
         """Return --state, or else a folder of this device's own in the user's state folder.
 
-        Without a `name`, a device is told apart by its data file's path, or else by the working directory.
+        Without a `name`, a device is told apart by its data file's path, or else by the working directory. Of several
+        datasets, the first that has a folder counts, so a device keeps its state when it is given another.
         """
-        path = data if isinstance(data, Path) else Path()
-        own = name or f"data-{hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:8]}"
-        return self.state or default_state_root() / fleet / own
+        paths = [source if isinstance(source, Path) else Path() for source in data.values()] or [Path()]
+        hashes = (hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:8] for path in paths)
+        folders = [self.state or default_state_root() / fleet / (name or f"data-{each}") for each in hashes]
+        return next(filter(os.path.isdir, folders), folders[0])
 
     def describe(self) -> Description:
         given = self.device_model, self.country, self.power_profile, self.link, self.sensors, self.root, self.watts

@@ -1,11 +1,17 @@
-"""Keeps a finished run's model in the agent's state folder, where `predict` finds it.
+"""Keeps the final model of each task in the agent's state folder, where `predict` finds it.
 
-The folder `model/` holds the model's files, each named by its hash, and `model.json`, which lists them. A new model's
-files are added first, and then `model.json` is replaced in one step. So after any crash the folder has one whole model,
-and a reader needs no lock. The files are linked to the cache's, so they take no room twice, but outlive eviction.
+A model is named after its task. A coordinator with one task gives that no name, so its model is named after its
+dataset. A new model replaces the one of the same name.
+
+The folder `model/` holds the models' files, each named by its hash, and for each model an index that lists them:
+`model.NAME.json`, or `model.json` for the name "default". A new model's files are added first, and then its index is
+replaced in one step. So after any crash the folder has whole models, and a reader needs no lock. The files are linked
+to the cache's, so they take no room twice, but outlive eviction.
 """
 
+import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,19 +24,23 @@ from fedwatt_wire.files import blob_of, committing, holds, write_atomically
 from fedwatt_wire.final_model import prediction_files
 from fedwatt_wire.frozen import blobs_of
 from fedwatt_wire.manifest import Array, Manifest
-from fedwatt_wire.messages import Assign, Blob, Name
+from fedwatt_wire.messages import DEFAULT_DATASET, MAX_LISTED, Assign, Blob, Name
 from fedwatt_wire.schema import Count, SchemaError, from_json, to_json
 from fedwatt_wire.tensor_bytes import pack
 
-MODEL_FOLDER, INDEX_FILE = "model", "model.json"
-FETCH_AGAIN = "remove its folder, and serve the finished run again while the agent runs"
+log = logging.getLogger(__name__)
+
+MODEL_FOLDER, INDEX_FILES = "model", "model*.json"
+MAX_DISK_SHARE = 0.5  # of the cache's limit, for all models; beyond that the oldest go, but never the latest
+_OWN_FILE = re.compile(r"\.*[0-9a-f]{64}(\.\w+)?")  # a file that is named by its hash, or a draft of one
 
 
 @dataclass(frozen=True)
 class FinalModel:
-    """The content of `model.json`: the last `version` of a `run`, and its files.
+    """The content of an index: the last `version` of a `run`, and its files.
 
     `tag` is the coordinator's name for this model. The device repeats it when it checks in, to show that it has it.
+    `number` counts the deliveries to this device, and so puts its models in order.
     """
 
     tag: Name
@@ -40,6 +50,17 @@ class FinalModel:
     weights: Blob
     others: tuple[Blob, ...]  # the graph, the frozen tensors and any tokenizer
     personal: Blob | None = None  # the weights of the device's personal model, if it has one, laid out like `weights`
+    task: Name | None = None
+    dataset: Name = DEFAULT_DATASET
+    number: Count = 0
+
+    @property
+    def name(self) -> str:
+        return self.task or self.dataset
+
+    def is_called(self, typed: str) -> bool:
+        """Return whether that is its name or its dataset's, in any letter case."""
+        return typed.strip().lower() in (self.name.lower(), self.dataset)
 
     @property
     def blobs(self) -> tuple[Blob, ...]:
@@ -49,13 +70,15 @@ class FinalModel:
 class CachedFiles(Protocol):
     """What `ModelStore` needs of the agent's cache."""
 
+    max_bytes: int
+
     def path(self, blob: Blob) -> Path: ...
 
     def pin(self, name: str, blobs: Iterable[Blob]) -> None: ...
 
 
 class ModelStore:
-    """The final model in the state folder `state`. Only the agent writes to it; any process may read it."""
+    """The final models in the state folder `state`. Only the agent writes them; any process may read them."""
 
     def __init__(self, state: Path) -> None:
         self.folder = state / MODEL_FOLDER
@@ -63,31 +86,57 @@ class ModelStore:
     def path(self, blob: Blob) -> Path:
         return self.folder / blob.sha256
 
-    def read(self) -> FinalModel | None:
-        """Return the model's description, or None if no model has come."""
-        path = self.folder / INDEX_FILE
+    def index_path(self, name: str) -> Path:
+        return self.folder / ("model.json" if name == DEFAULT_DATASET else f"model.{name}.json")
+
+    def names(self) -> list[str]:
+        """Return the names of the models that have come, damaged or not, in alphabetical order."""
+        return sorted(path.stem.partition(".")[2] or DEFAULT_DATASET for path in self.folder.glob(INDEX_FILES))
+
+    def read(self, name: str = DEFAULT_DATASET) -> FinalModel | None:
+        """Return a model's description, or None if no model of that name has come."""
         try:
-            return from_json(path.read_bytes(), FinalModel)
+            return from_json(self.index_path(name).read_bytes(), FinalModel)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except SchemaError as error:
-            raise FedwattError(f"{path}: damaged ({error}); {FETCH_AGAIN}") from None
+            raise FedwattError(f"{self.index_path(name)}: damaged ({error}); {self.how_to_mend(name)}") from None
 
-    def tag(self) -> str | None:
-        """Return the model's tag, or None if there is no model or a file of it is missing or cut short."""
-        with suppress(FedwattError, OSError):
-            model = self.read()
-            if model and all(self.path(blob).stat().st_size == blob.size_bytes for blob in model.blobs):
-                return model.tag
-        return None
+    def how_to_mend(self, name: str) -> str:
+        return f"remove {self.index_path(name)}, and serve the finished run again while the agent runs"
+
+    def models(self) -> list[FinalModel]:
+        """Return the models whose index can be read, the oldest first."""
+        models: list[FinalModel] = []
+        for name in self.names():
+            with suppress(FedwattError):
+                models += filter(None, [self.read(name)])
+        return sorted(models, key=lambda model: model.number)
+
+    def whole_models(self) -> list[FinalModel]:
+        """Return the models of which no file is missing or cut short, the oldest first."""
+        whole = []
+        with suppress(OSError):
+            for model in self.models():
+                with suppress(OSError):
+                    if all(self.path(blob).stat().st_size == blob.size_bytes for blob in model.blobs):
+                        whole.append(model)
+        return whole
+
+    def tags(self) -> tuple[str, ...]:
+        return tuple(model.tag for model in self.whole_models()[-MAX_LISTED:])
 
     def keep(
         self, assign: Assign, manifest: Manifest, cache: CachedFiles, personal: Sequence[Array] | None = None
-    ) -> None:
-        """Keep the model of a delivery, whose files are in the `cache`, together with any `personal` weights."""
+    ) -> FinalModel | None:
+        """Keep the model of a delivery, whose files are in the `cache`, together with any `personal` weights.
+
+        Return the model that it replaces, if any.
+        """
         assert assign.final
-        shared = (assign.manifest, *blobs_of(manifest, prediction_files(manifest)))
+        shared, before = (assign.manifest, *blobs_of(manifest, prediction_files(manifest))), self.models()
         model = FinalModel(assign.final, assign.run, assign.version, assign.manifest, assign.weights, shared[1:])
+        model = replace(model, task=assign.task, dataset=assign.dataset, number=before[-1].number + 1 if before else 0)
         self.folder.mkdir(exist_ok=True)
         try:
             for blob in shared:
@@ -98,10 +147,23 @@ class ModelStore:
                 model = replace(model, personal=(blob := blob_of(data)))
                 write_atomically(self.path(blob), data, mode=0o600)
             self._pin(cache)
-            write_atomically(self.folder / INDEX_FILE, to_json(model, indent=1).encode())
+            write_atomically(self.index_path(model.name), to_json(model, indent=1).encode())
+            self._drop_oldest(MAX_DISK_SHARE * cache.max_bytes)
         finally:
             self._remove_unlisted()
             self._pin(cache)
+        return next((old for old in before if old.name == model.name), None)
+
+    def _drop_oldest(self, max_bytes: float) -> None:
+        """Delete the indexes of the oldest models, until the rest are few and small enough or only one is left."""
+        models = self.models()
+        while len(models) > 1:
+            size_bytes = sum(blob.size_bytes for blob in {blob for model in models for blob in model.blobs})
+            if len(models) <= MAX_LISTED and size_bytes <= max_bytes:
+                return
+            name = models.pop(0).name
+            log.warning("deleting the final model %r, to keep to %d models and half of --max-disk-mb", name, MAX_LISTED)
+            self.index_path(name).unlink()
 
     def _link(self, blob: Blob, source: Path) -> None:
         """Share a cached file by a hard link or, as Android forbids those, a symbolic one. Failing both, copy it."""
@@ -133,11 +195,8 @@ class ModelStore:
         cache.pin(MODEL_FOLDER, [Blob(path.name, path.stat().st_size) for path in links])
 
     def _remove_unlisted(self) -> None:
-        """Delete the files of the model before, and any that a failed attempt has left."""
-        with suppress(FedwattError):
-            model = self.read()
-            listed = {self.path(blob) for blob in model.blobs} if model else set()
-            for path in self.folder.iterdir():
-                # Only files that are named by a hash, and drafts of those, are ours.
-                if len(path.stem.lstrip(".")) == 64 and path not in listed:
-                    path.unlink()
+        """Delete the files that no index lists: those of earlier models, and any that a failed attempt has left."""
+        listed = {self.path(blob) for model in self.models() for blob in model.blobs}
+        for path in self.folder.iterdir():
+            if _OWN_FILE.fullmatch(path.name) and path not in listed:
+                path.unlink()

@@ -18,7 +18,13 @@ from fedwatt_wire.tensor_bytes import pack
 
 log = logging.getLogger(__name__)
 
-MAX_RUNS = 20  # beyond this, the file of the run that trained longest ago is deleted
+MAX_RUNS = 64  # beyond this, the file of the run that trained longest ago is deleted
+
+
+def forget_run(state: Path, run: str) -> None:
+    """Delete the local tensors of a run that will have no more sessions."""
+    for path in state.glob(f"personal/{run}-{'[0-9a-f]' * 16}.bin"):
+        path.unlink()
 
 
 class LocalStore:

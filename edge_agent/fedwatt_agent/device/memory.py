@@ -60,11 +60,12 @@ class MemoryLimits:
     root: Path = Path("/")
     is_embedded: bool = False
 
-    def room(self, held_bytes: float = 0, fixed_bytes: float = math.inf) -> Room:
+    def room(self, held_bytes: float = 0, fixed_bytes: float = math.inf, other_bytes: float = 0) -> Room:
         """Return what a session may take now, including the `held_bytes` that it has already. Unknown is infinite.
 
         Swap does not count, since a training step touches all of its memory. What lies beyond `fixed_bytes` is for
         ONNX Runtime's arena, which reserves up to twice what it uses. So under `ulimit`, only half of that counts.
+        `other_bytes` is what the agent holds for other tasks.
         """
         status, rooms = sysfs.read_text(self.root / "proc/self/status"), list(_control_group_rooms(self.root))
         available_bytes = _stated_bytes(sysfs.read_text(self.root / "proc/meminfo"), "MemAvailable")
@@ -76,6 +77,6 @@ class MemoryLimits:
                 rooms.append(Room(left_bytes - arena_bytes / 2, command))
         if self.max_mb:
             resident_bytes = None if self.is_embedded else _stated_bytes(status, "VmRSS")
-            rooms.append(Room(self.max_mb * 10**6 - (resident_bytes or held_bytes), "--max-memory-mb"))
+            rooms.append(Room(self.max_mb * 10**6 - (resident_bytes or held_bytes + other_bytes), "--max-memory-mb"))
         size_bytes, limit = min(rooms)
         return Room(max(size_bytes + held_bytes, 0), limit)

@@ -14,7 +14,9 @@ from fedwatt_wire.schema import from_json, to_json
 
 logger = logging.getLogger(__name__)
 
-STATE_FORMAT = 3  # of the whole state folder; 2 added the final model in `model/`, and 3 the account in privacy.json
+# The format of the whole state folder. 2 added the final model in `model/`, and 3 the account in privacy.json. 4 has a
+# final model for each task and caches for each dataset, and keeps residuals in the cache; see `Residuals.adopt`.
+STATE_FORMAT = 4
 MAX_LOGS = 10_000  # undelivered logs to keep; beyond that, the oldest are deleted
 
 _SCHEMA = f"""

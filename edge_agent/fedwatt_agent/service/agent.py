@@ -10,11 +10,11 @@ import secrets
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from importlib import metadata
 from random import Random
 
 from fedwatt_agent import session
-from fedwatt_agent.data import DataError
+from fedwatt_agent.data.names import as_datasets, checked_tags
 from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.device.state import State
 from fedwatt_agent.eligibility.conditions import ConditionMonitor
@@ -22,19 +22,20 @@ from fedwatt_agent.planning.availability import AvailabilityHistory
 from fedwatt_agent.planning.planner import Planner
 from fedwatt_agent.planning.timetable import Timetable
 from fedwatt_agent.privacy.account import Account
-from fedwatt_agent.privacy.demands import OwnerDeclinedError, can_mask
+from fedwatt_agent.privacy.demands import can_mask
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
+from fedwatt_agent.service.data_check import DataCheck
 from fedwatt_agent.service.download import Downloader
 from fedwatt_agent.service.job import Job
 from fedwatt_agent.service.masking import Masker
 from fedwatt_agent.service.metering import SAMPLE_EVERY_S, EnergyMeter
+from fedwatt_agent.service.outcomes import Failures, log_outcome, public_detail
+from fedwatt_agent.service.residuals import Residuals
 from fedwatt_agent.service.settings import AgentSettings
 from fedwatt_agent.service.worker import Worker
-from fedwatt_agent.training.loop import TrainingError
-from fedwatt_agent.training.row_floor import TooLittleDataError, may_have_rows
-from fedwatt_agent.training.transforms import TransformError, by_name
+from fedwatt_agent.training.transforms import by_name
 from fedwatt_common.cpu_time import ThreadClock
 from fedwatt_common.logs import event as log_event
 from fedwatt_wire import FedwattError, capabilities
@@ -42,7 +43,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Log, Refusal, Stale, Usage, Want
+from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Refusal, Stale, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
@@ -75,7 +76,8 @@ class Agent:
 
     def __init__(self, settings: AgentSettings) -> None:
         self._settings, device, root = settings, settings.description.device, settings.conditions.root
-        self._has_enough_rows = may_have_rows(settings.data, settings.min_rows)
+        sources = as_datasets(settings.data)
+        self._data_check = DataCheck(sources, settings.min_rows)
         if settings.name is not None:
             check_name("the device id", settings.name)
         self._runtimes = runtimes = RuntimeSelection(device.threads, settings.runtime, settings.provider, root)
@@ -91,16 +93,21 @@ class Agent:
         self._instance = secrets.token_hex(8)
         with ExitStack() as cleanup:
             self._state = state = cleanup.enter_context(closing(State(settings.state)))
+            self._data_check.refuse_mistyped_paths(state)
             name = settings.name or state.recall("name") or state.remember("name", f"device-{secrets.token_hex(4)}")
             self.name, self._cache = name, Cache(state.folder / "cache", settings.max_disk_mb)
+            Residuals(self._cache.folder, None).adopt(state.folder)
             limits, min_rows = MemoryLimits(settings.max_memory_mb, root, settings.is_embedded), settings.min_rows
             self._account = Account(state.folder, settings.demands.max_epsilon)
-            masker, data = Masker(settings.topics.fleet, settings.broker.identity), settings.data
-            worker = Worker(name, data, self._cache, state.folder, runtimes, min_rows, transforms, limits, masker)
+            masker = Masker(settings.topics.fleet, settings.broker.identity)
+            worker = Worker(name, sources, self._cache, state.folder, runtimes, min_rows, transforms, limits, masker)
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
-            self._logic = session.SessionLogic(device, state.logs(), Random(), self._instance, self._capabilities)
+            about = {"datasets": tuple(sources), "tags": checked_tags(settings.tags), "version": _release()}
+            self._logic = session.SessionLogic(
+                device, state.logs(), Random(), self._instance, self._capabilities, **about
+            )
             self._timetable = Timetable(device, AvailabilityHistory(settings.available, state, root), state)
             self._monitor = cleanup.enter_context(closing(ConditionMonitor(settings.conditions)))
             self._cleanup = cleanup.pop_all()  # nothing failed, so keep all of it open until `serve` ends
@@ -109,11 +116,8 @@ class Agent:
         self._current: _CurrentSession | None = None
         self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
-        self._objection = ""  # why the owner rules out the current run, once a session has shown that
-        self._data_file = str(settings.data.resolve()) if isinstance(settings.data, Path) else ""
-        # Whether this data has ever been trained on, also before a restart. If not, an error in it stops the agent.
-        self._has_trained = bool(self._data_file) and state.recall("trained_on") == self._data_file
-        self._last_error = ""
+        self._failures = Failures(sources, state)
+        self._declines = self._failures.declines
         self._fatal: FedwattError | None = None  # an error that ends `serve`, which then raises it
 
     def stop(self) -> None:
@@ -153,9 +157,8 @@ class Agent:
                 log.info("%s", note)
             if (settings.demands.min_devices or settings.demands.max_epsilon) and not settings.demands.keepers:
                 log.warning("without --keeper, --min-devices and --max-epsilon hold only if the coordinator is honest")
-            if not self._has_enough_rows:
-                warning = "%s has fewer rows than --min-rows (%d), so it declines to train until it has more"
-                log.warning(warning, settings.data, settings.min_rows)
+            for warning in self._data_check.warnings:
+                log.warning("%s", warning)
             self._monitor.start(self._link.wake)
             self._cleanup.callback(self._dispatch, session.Stopping())
             # During a session, wake up often enough to read the sensors and to repeat a stalled request for chunks.
@@ -164,7 +167,8 @@ class Agent:
             loop_clock = ThreadClock()
             while not self._link.is_stopped and not self._fatal:
                 self._follow_availability()
-                wait_s = min(self._logic.wake_s, self._planner.wake_s, self._unload_s) - time.monotonic()
+                wake_s = min(self._logic.wake_s, self._planner.wake_s, self._declines.wake_s, self._unload_s)
+                wait_s = wake_s - time.monotonic()
                 for event in self._link.poll(min(wait_s, busy_poll_s) if self._current else wait_s):
                     self._receive(event)
                 self._advance()
@@ -190,13 +194,18 @@ class Agent:
                     self._fail(error)
             case Connected():
                 log.info("%s is connected to %s and waits for work", self.name, self._settings.broker)
+                self._dispatch(session.HasModels(self._worker.models.tags()))
                 self._dispatch(session.Online())
                 if current and current.downloader:
                     current.downloader.hurry()
             case Received(message=Call() as call):
-                self._dispatch(session.HasModel(self._worker.models.tag()))  # its owner may have removed it
+                self._dispatch(session.HasModels(self._worker.models.tags()))  # its owner may have removed one
                 self._dispatch(call)
-                self._objection = ""  # this may be another run, or the same one with other terms
+                self._declines.forget_without_task()
+            case Received(message=Assign() as assign):
+                self._declines.forget_without_task(keeping=assign.run)
+                self._follow_availability()
+                self._dispatch(replace(assign, dataset=assign.dataset.lower()))
             case Received(message=Stale() as stale) if current and stale.session == current.assign.session:
                 current.stale = stale
                 if current.job:
@@ -223,11 +232,12 @@ class Agent:
         """Tell the session logic and the log when the device's schedule or training conditions change."""
         # `blocker` is the first training condition that does not hold, if any. `idle` is why the device cannot train.
         availability, blocker = self._timetable.availability(), self._monitor.blocker
-        availability = replace(availability, is_metered=self._monitor.is_metered)
+        self._declines.review(time.monotonic())
+        availability = replace(availability, is_metered=self._monitor.is_metered, declines=self._declines.listed)
         if blocker and not availability.idle:
             availability = replace(availability, idle=blocker.obstacle)
-        if self._objection:
-            availability = replace(availability, idle=self._objection)
+        if self._declines.idle and not availability.idle:
+            availability = replace(availability, idle=self._declines.idle)
         if availability == self._availability:
             return
         if (idle := availability.idle) != self._availability.idle:
@@ -267,12 +277,10 @@ class Agent:
             self._fail(error)
             return
         if current.assign.final:
-            self._dispatch(session.HasModel(current.assign.final))
-        elif not self._has_trained:
-            self._state.remember("trained_on", self._data_file)
-            self._has_trained = True
+            self._dispatch(session.HasModels(self._worker.models.tags()))
+        self._failures.note_success(current.assign)
         offer = job.result.result()
-        current.delta, self._last_error = offer.delta, ""
+        current.delta = offer.delta
         self._dispatch(session.Trained(offer.delta, offer.rows, offer.score, offer.personal, offer.ticket))
         current.energy.phase = "upload"
 
@@ -335,7 +343,7 @@ class Agent:
                 try:
                     self._settings.demands.check(assign)
                     self._account.check(assign)
-                    data = self._settings.data
+                    data = self._worker.source_of(assign) if assign.uses_data else None
                     self._current.downloader = Downloader(assign, self._cache, self._runtimes, self._screen, data)
                 except (FedwattError, OSError) as error:
                     self._fail(error)
@@ -350,52 +358,25 @@ class Agent:
                 if record.outcome == "completed":
                     self._timetable.last_usage = record.usage  # planning estimates a session's cost from this
                 if record.outcome != "failed":  # `_fail` has logged that
-                    _log_outcome(self._current.assign, record)
+                    log_outcome(self._current.assign, record)
                 self._current, self._unload_s = None, time.monotonic() + self._worker.keep_s
                 self._monitor.set_working(False)
 
     def _fail(self, error: BaseException) -> None:
-        """End the session as failed, and log the whole error for the device's owner, unless it is a repeat.
-
-        An error in data that has never been trained on stops the whole agent, unless it only fails a delivery.
-        """
-        is_delivery = self._current and self._current.assign.final
-        if isinstance(error, DataError) and not self._has_trained and not is_delivery:
-            # This is most likely a mistake in setting up. Data that has worked before may suit the next task again.
+        """End the current session as failed. `Failures` decides whether that also stops the agent."""
+        assert self._current
+        assign = self._current.assign
+        if isinstance(error, FedwattError) and self._failures.is_fatal(assign, error):
             self._fatal = error
-        elif str(error) != self._last_error:
-            self._last_error = str(error)
-            log.error("%s", str(error) or type(error).__name__)
-        if isinstance(error, OwnerDeclinedError) and error.is_lasting:
-            self._objection = as_text(str(error))  # so that the coordinator stops asking, and shows why
-        is_private = bool(self._current and self._current.assign.privacy)
-        self._dispatch(session.Faulted(_public_detail(error, is_private=is_private)))
+        else:
+            self._failures.note(assign, error)
+        self._dispatch(session.Faulted(public_detail(error, is_private=bool(assign.privacy))))
+        self._follow_availability()  # so that the check-in after the failure has any new decline
 
 
-def _public_detail(error: BaseException, *, is_private: bool = False) -> str:
-    """Return what the coordinator is told about an error, which must reveal nothing about the data.
-
-    Under privacy terms, it is not even told whether the data is too short or does not fit.
-    """
-    if is_private and isinstance(error, DataError | TooLittleDataError):
-        return "it cannot use its data for this task; the agent's output says why"
-    if isinstance(error, DataError):
-        return "its data does not fit the model; the agent's output says why"
-    if isinstance(error, TransformError):
-        return f"the transform {error.name} failed; the agent's output says why"
-    if isinstance(error, TrainingError | UnusableError):
-        return as_text(str(error))
-    return f"{type(error).__name__}; the agent's output says why"
-
-
-def _log_outcome(assign: Assign, record: Log) -> None:
-    version, usage = assign.version, record.usage
-    message = f"version {version}: {record.outcome}, {usage.steps} steps in {usage.compute_s:.2f} s"
-    if assign.final:
-        outcome = "stored, for `fedwatt-agent predict`" if record.outcome == "completed" else record.outcome
-        message = f"the final model, version {version}: {outcome}"
-    if usage.loss is not None:
-        message += f", loss {usage.loss:.4f}"
-    if record.outcome == "timed_out":
-        message += f"; {record.detail}"
-    log.info("%s", message, extra=log_event("session", session=record.session, version=version, outcome=record.outcome))
+def _release() -> str:
+    """Return fedwatt's release, or "" for a copy that was never installed, such as one inside an app."""
+    try:
+        return metadata.version("fedwatt")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,7 +1,7 @@
 """The device's folder of downloaded files, which outlive a task so that the next one need not fetch them again.
 
 Each file is named by its hash. When room is needed, the least recently used files go first; a file's modification time
-says when it was last used. Those that the final model shares go last. The files of the current session and the pinned
+says when it was last used. Those that a final model shares go last. The files of the current session and the pinned
 ones never go.
 """
 
@@ -24,7 +24,7 @@ from fedwatt_wire.transfer import mark_all_missing
 DEFAULT_MAX_DISK_MB = 4096
 MIN_FREE_BYTES = 100 * 10**6  # left for the device's owner
 PINS_FILE = "pins.json"
-LAST_WEIGHTS_FILE = "last-weights"  # holds the hash of the weights that the latest session asked for
+LAST_WEIGHTS_FILE = "last-weights"  # with `.TASK` in a service: the hash of the weights of the task's latest session
 _HASH = re.compile("[0-9a-f]{64}")
 
 
@@ -40,7 +40,7 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 
 def _is_linked(status: os.stat_result) -> bool:
-    """Return whether the final model shares this file by a hard link, so that deleting it here frees no space."""
+    """Return whether a final model shares this file by a hard link, so that deleting it here frees no space."""
     return status.st_nlink > 1
 
 
@@ -51,7 +51,7 @@ class Cache:
     """
 
     def __init__(self, folder: Path, max_disk_mb: int = DEFAULT_MAX_DISK_MB) -> None:
-        self.folder, self._max_bytes = folder, max_disk_mb * 10**6
+        self.folder, self.max_bytes = folder, max_disk_mb * 10**6
         folder.mkdir(exist_ok=True)
         self._parsed: tuple[Blob, Manifest] | None = None  # the manifest that was parsed last, with its hash and size
         self._checked: dict[str, tuple[int, int, int]] = {}  # by hash, the stamp of each file that matched it
@@ -92,14 +92,14 @@ class Cache:
             write_atomically(self.folder / PINS_FILE, json.dumps(pins).encode())
             self._pins = pins
 
-    def replace_weights(self, new: Blob) -> None:
-        """Drop the previous session's weights, also after a restart, as no later session needs an older version.
+    def replace_weights(self, new: Blob, task: str | None = None) -> None:
+        """Drop the weights of the task's previous session, also after a restart, as it needs no older version again.
 
         If their file has the right size, it becomes the partial file of the `new` ones. Overwriting a file is faster
         than filling a new one.
         """
         # The note is not made safe against a power cut or a full disk. Without it, the file waits to be evicted.
-        note, old_hash = self.folder / LAST_WEIGHTS_FILE, ""
+        note, old_hash = self.folder / (f"{LAST_WEIGHTS_FILE}.{task}" if task else LAST_WEIGHTS_FILE), ""
         with suppress(OSError), os.fdopen(os.open(note, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             old_hash = file.read(len(new.sha256)).decode("latin-1")
             file.seek(0)
@@ -161,8 +161,8 @@ class Cache:
         pinned = self._pinned() - in_use.keys()
         pinned_bytes = sum(status.st_size for path, status in files.items() if _key(path) in pinned)
         session_bytes = sum(in_use.values()) + self._working_bytes
-        if session_bytes + pinned_bytes > self._max_bytes:
-            beside = f", beside {pinned_bytes / 1e6:,.0f} MB for the last final model" if pinned_bytes else ""
+        if session_bytes + pinned_bytes > self.max_bytes:
+            beside = f", beside {pinned_bytes / 1e6:,.0f} MB for final models" if pinned_bytes else ""
             raise UnusableError(f"the model needs {session_bytes / 1e6:,.0f} MB of disk{beside}; raise --max-disk-mb")
         spare = [path for path in files if _key(path) not in in_use and _key(path) not in pinned]
         spare_bytes = sum(files[path].st_size for path in spare)
@@ -170,7 +170,7 @@ class Cache:
         lacking_bytes = session_bytes - present_bytes + MIN_FREE_BYTES - shutil.disk_usage(self.folder).free
         if lacking_bytes > sum(files[path].st_size for path in spare if not _is_linked(files[path])):
             raise UnusableError("the disk is nearly full; free some space, or choose another --state")
-        excess_bytes = max(session_bytes + pinned_bytes + spare_bytes - self._max_bytes, lacking_bytes)
+        excess_bytes = max(session_bytes + pinned_bytes + spare_bytes - self.max_bytes, lacking_bytes)
         for path in sorted(spare, key=lambda path: (_is_linked(files[path]), files[path].st_mtime_ns)):
             if excess_bytes <= 0:
                 break

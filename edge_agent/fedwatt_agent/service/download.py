@@ -6,6 +6,7 @@ from fedwatt_agent.data.source import Source
 from fedwatt_agent.data.text.batches import tokenizer_files
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
+from fedwatt_agent.service.residuals import Residuals
 from fedwatt_wire import FedwattError
 from fedwatt_wire.compression import encoded_bytes
 from fedwatt_wire.final_model import prediction_files
@@ -22,7 +23,7 @@ class Downloader:
     """Fetches the manifest, then whichever of the graph, the frozen tensors and the weights are not cached.
 
     `screen` is called as soon as the manifest is here. It may raise, to spare the download of the larger files.
-    The device's `data` decides whether it needs the bundle's tokenizer.
+    The session's `data` decides whether it needs the bundle's tokenizer.
     """
 
     def __init__(
@@ -70,12 +71,14 @@ class Downloader:
         self._screen(assign, manifest)
         needed = blobs_of(manifest, names)
         working_bytes = encoded_bytes(manifest, assign.compression.upload)
+        in_use = [assign.manifest, *needed, assign.weights]
         if assign.compression.keeps_residual:  # error feedback keeps two residuals: the last session's and this one's
-            working_bytes += 2 * manifest.files[WEIGHTS_FILE].size_bytes
+            key = Residuals(self._cache.folder, assign.task).key
+            in_use.append(Blob(key, 2 * manifest.files[WEIGHTS_FILE].size_bytes))
         if assign.personal:  # at most an old and a new copy of the local tensors, or of the personal model
             working_bytes += 2 * manifest.files[WEIGHTS_FILE].size_bytes
-        self._cache.replace_weights(assign.weights)
-        self._cache.make_room([assign.manifest, *needed, assign.weights], working_bytes)
+        self._cache.replace_weights(assign.weights, assign.task)
+        self._cache.make_room(in_use, working_bytes)
         yield from self._fetch(needed)
         yield from self._fetch([assign.weights])
 

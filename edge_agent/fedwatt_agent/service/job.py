@@ -14,9 +14,11 @@ from fedwatt_agent.data import DataError, Examples
 from fedwatt_agent.data.images import PhotoChangedError
 from fedwatt_agent.data.padding import row_lengths
 from fedwatt_agent.data.source import Arrays
-from fedwatt_agent.device.local_store import LocalStore
+from fedwatt_agent.device.local_store import LocalStore, forget_run
 from fedwatt_agent.runtimes import Trainer
 from fedwatt_agent.runtimes.errors import GraphError
+from fedwatt_agent.service.residuals import Residuals
+from fedwatt_agent.service.workspace import Workspace
 from fedwatt_agent.training.accumulation import UnevenSharesError
 from fedwatt_agent.training.client_session import ClientSession
 from fedwatt_agent.training.loop import Progress, TrainingError
@@ -24,14 +26,12 @@ from fedwatt_agent.training.personalising import personalise
 from fedwatt_agent.training.scoring import Evaluator
 from fedwatt_agent.training.step_memory import TooLittleMemoryError
 from fedwatt_common.cpu_time import ThreadClock
-from fedwatt_wire.bundle import read_tensors
-from fedwatt_wire.compression import decode, encoded_bytes, view
+from fedwatt_wire.compression import decode, view
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.frozen import load_frozen
 from fedwatt_wire.manifest import EVAL_GRAPH, Array
 from fedwatt_wire.messages import Assign, Blob, Offer, Stale
 from fedwatt_wire.privacy import Ticket
-from fedwatt_wire.tensor_bytes import bytes_of
 
 if TYPE_CHECKING:
     from fedwatt_agent.service.worker import Worker
@@ -47,19 +47,24 @@ class Job(ClientSession):
     The agent's thread reads `progress`, `runtime`, `stepping_s`, `prefix_rows` and `cpu_s` meanwhile, and sets
     `is_cancelled` and `stale`.
 
-    Under error feedback, what compression lost from a session's delta, the residual, is kept in the file
-    `residual-SESSION.bin`, and a later session adds it to its own delta.
+    `workspace` is that of its task, or None for a delivery that uses no data.
     """
 
-    def __init__(self, worker: "Worker", assign: Assign) -> None:
+    def __init__(self, worker: "Worker", assign: Assign, workspace: Workspace | None) -> None:
         super().__init__(worker.device, assign, worker.cache.manifest(assign), worker.transforms)
         self._worker, self.result = worker, Future[Offer]()
+        self._task_workspace, self._residuals = workspace, Residuals(worker.cache.folder, assign.task)
         self.runtime, self.is_cancelled = "", False
         self.stale: Stale | None = None
         self._ticket: Ticket | None = None
         self.stepping_s = self._stepping_since_s = self.cpu_s = 0.0
         self.prefix_rows: int | None = None
         self._scored_prefix_rows = 0  # the rows that went through the prefix before the first step
+
+    @property
+    def _workspace(self) -> Workspace:
+        assert self._task_workspace
+        return self._task_workspace
 
     def resolve(self) -> None:
         """Run the session, and put its offer or its error into `result`. Call it on the training thread."""
@@ -74,7 +79,7 @@ class Job(ClientSession):
         self._stop_if_cancelled()
         if not self.assign.uses_data:
             return self._keep_final_model(None, None)
-        source = self._worker.fetch_data()
+        source = self._workspace.fetch_data()
         try:
             return self._run_within_memory(source)
         except GraphError as error:
@@ -84,35 +89,35 @@ class Job(ClientSession):
 
     def _run_within_memory(self, source: Path | Arrays) -> Offer:
         """Run the session. If it runs out of memory or cannot be split, start over with another plan, or decline."""
-        trainers = self._worker.trainers
+        trainers = self._workspace.trainers
         while True:
             try:
                 return self._run_on(source)
             except UnevenSharesError as error:
                 log.info("%s", error)
-                trainers.stop_splitting(self.assign)
+                trainers.stop_splitting()
                 continue
             except MemoryError:
                 log.warning("an allocation failed, so the session starts again with less memory, if it can")
-            if not trainers.plan_for_less(self.assign):  # out here, the error no longer holds on to the trainer
+            if not trainers.plan_for_less():  # out here, the error no longer holds on to the trainer
                 raise TooLittleMemoryError("declined: it ran out of memory before it could train; free some")
 
     def _run_on(self, source: Path | Arrays) -> Offer:
         """Run the session. If its owner changes or removes a photo meanwhile, read the folder again and start over."""
-        worker, assign, whole = self._worker, self.assign, self.split.manifest
+        workspace, assign, whole = self._workspace, self.assign, self.split.manifest
         for _ in range(MAX_READINGS):
             try:
-                self._training, self._held_out = worker.split_data(source, assign, whole, self._checkpoint)
-                with worker.feed(whole, assign.recipe, self._checkpoint) as feed:
+                self._training, self._held_out = workspace.split_data(source, assign, whole, self._checkpoint)
+                with workspace.feed(whole, assign.recipe, self._checkpoint) as feed:
                     self._feed, self.manifest = feed, feed.manifest
                     training = feed.for_training(self._training, assign.recipe, assign.seed)
                     held_out = self._held_out and feed.for_scoring(self._held_out)
                     if assign.final:
                         return self._keep_final_model(training, held_out)
-                    return replace(self.run(training, held_out, worker.min_rows), ticket=self._ticket)
+                    return replace(self.run(training, held_out, self._worker.min_rows), ticket=self._ticket)
             except PhotoChangedError as error:
                 log.info("%s", error)
-                worker.close_data()
+                workspace.close_data()
         raise TrainingError("its data kept changing during the session")
 
     def _longest(self, data: Examples | None) -> int | None:
@@ -130,7 +135,9 @@ class Job(ClientSession):
         if personal := self.assign.personal:
             weights, scores = personalise(self, personal, data, held_out, self._worker.min_rows)
             self._stop_if_cancelled()
-        self._worker.models.keep(self.assign, self.split.manifest, self._worker.cache, weights)
+        replaced = self._worker.models.keep(self.assign, self.split.manifest, self._worker.cache, weights)
+        if self.assign.task and replaced and replaced.run != self.assign.run:
+            forget_run(self._worker.folder, replaced.run)  # or a task's repeats would crowd out other tasks' tensors
         self.cpu_s = self._clock.update()
         return Offer(self.assign.session, blob_of(b""), personal=scores)
 
@@ -142,14 +149,14 @@ class Job(ClientSession):
         return OnnxEvaluator(graph, load_frozen(self.manifest, cache.folder), threads)
 
     def scoring_budget_bytes(self) -> int:
-        return self._worker.trainers.scoring_budget_bytes(
+        return self._workspace.trainers.scoring_budget_bytes(
             self.assign, self._feed, partial(self._longest, self._held_out)
         )
 
     def open_trainer(self) -> Trainer:
         data = self._training
         rows = max(data.size, self.assign.recipe.batch_size) if self.hides_data else data.size
-        trainer = self._worker.trainers.open(self.assign, self._feed, rows, partial(self._longest, data))
+        trainer = self._workspace.trainers.open(self.assign, self._feed, rows, partial(self._longest, data))
         self.runtime, self._stepping_since_s = trainer.label, time.monotonic()
         if features := self._feed.features:
             self._scored_prefix_rows = features.computed_rows
@@ -160,15 +167,10 @@ class Job(ClientSession):
         return decode(self.manifest, encoding, path.open("rb")) if writable else view(self.manifest, encoding, path)
 
     def read_residual(self) -> Iterable[Array]:
-        """Return the residual of the session `assign.residual_of`, or nothing if its file is missing or cut short."""
-        path = self._residual_path(self.assign.residual_of)
-        is_whole = path.is_file() and path.stat().st_size == encoded_bytes(self.split.shared, "none")
-        return read_tensors(self.split.shared.weights, path) if is_whole else ()
+        return self._residuals.read(self.assign.residual_of, self.split.shared)
 
     def keep_residual(self, lost: Array) -> None:
-        """Append what compression `lost` from one tensor to this session's residual."""
-        with self._residual_path(self.assign.session).open("ab") as file:
-            file.write(bytes_of(lost))
+        self._residuals.append(self.assign.session, lost)
 
     def read_local(self) -> list[Array]:
         return self._local_store().read()
@@ -179,11 +181,10 @@ class Job(ClientSession):
     def store_delta(self, changes: Iterator[Array]) -> Blob:
         """Write the encoded delta to its file, and return its hash and size.
 
-        First delete every stored residual except the one that this session adds to its delta.
+        First delete every residual of this task except the one that this session adds to its delta.
         """
         delta_path, digest = self._worker.delta_path, hashlib.sha256()
-        for path in set(delta_path.parent.glob("residual-*.bin")) - {self._residual_path(self.assign.residual_of)}:
-            path.unlink()
+        self._residuals.keep_only(self.assign.residual_of)
         blocks: Iterable[bytes | memoryview]
         if self.assign.privacy and self.assign.privacy.masking:
             self._ticket, blocks = self._worker.masker.mask(self, changes, self.stale)
@@ -209,7 +210,4 @@ class Job(ClientSession):
             raise CancelledError
 
     def _local_store(self) -> LocalStore:
-        return LocalStore(self._worker.delta_path.parent, self.assign.run, self.split)
-
-    def _residual_path(self, session: str | None) -> Path:
-        return self._worker.delta_path.with_name(f"residual-{session}.bin")
+        return LocalStore(self._worker.folder, self.assign.run, self.split)

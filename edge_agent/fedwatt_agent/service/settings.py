@@ -1,5 +1,6 @@
 """The settings of an agent, from the command line or from Python."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class AgentSettings:
     An agent that `is_embedded` shares its process with an app, so it counts only the CPU time of its own work.
     """
 
-    data: Source
+    data: Source | Mapping[str, Source]  # the only dataset, or all of them by name
     state: Path  # the folder for the agent's database and cache
     broker: Broker
     topics: Topics
@@ -38,3 +39,4 @@ class AgentSettings:
     transforms: tuple[DeviceTransform, ...] = ()  # those installed; a session applies only the ones its task names
     demands: Demands = field(default_factory=Demands)  # what the owner requires of a run's privacy
     is_embedded: bool = False
+    tags: tuple[str, ...] = ()
