@@ -10,7 +10,7 @@ its header's fields and the size of its data. Only what must vary is changed:
 - Measured times become `<seconds>`, and the machine's memory `<bytes>`. `lease_s` is rounded to whole minutes.
 - Repeats are dropped, as timers cause them. A `hello` that differs only in `session` or `final` counts as a repeat.
 - A `receipt` moves up to follow its session's `release`, because it races with the next `assign`.
-- `capabilities` and `serial` are dropped from `hello`. They are optional.
+- `capabilities`, `serial`, `version` and `finals` are dropped from `hello`. They are optional.
 
 Like the puppet, this follows docs/protocol.md and uses none of fedwatt's code.
 """
@@ -100,8 +100,8 @@ class _Placeholders:
     def normalise(self, message):
         kind, body = kind_of(message), dict(message["body"])
         if kind == "hello":
-            body.pop("capabilities", None)
-            body.pop("serial", None)
+            for key in "capabilities", "serial", "version", "finals":
+                body.pop(key, None)
         elif kind == "offer" and body["delta"]["size_bytes"]:
             self._placeholder("blob", body["delta"]["sha256"])
         elif kind == "assign" and body["version"]:
