@@ -8,7 +8,8 @@ its header's fields and the size of its data. Only what must vary is changed:
 - Hashes of deltas and trained weights become `<blob-1>` and so on, as they depend on the CPU. `blobs` has the real
   ones. The checksums of their chunks become `<checksum>`.
 - Measured times become `<seconds>`, and the machine's memory `<bytes>`. `lease_s` is rounded to whole minutes.
-- Repeats are dropped, as timers cause them. A `hello` that differs only in `session` or `final` counts as a repeat.
+- Repeats are dropped, as timers cause them. A `hello` is one if it differs only in `run`, `session` or `final`.
+- A `call` to one device is dropped, as only a client without the capability `tasks` needs it.
 - A `receipt` moves up to follow its session's `release`, because it races with the next `assign`.
 - `capabilities`, `serial`, `version` and `finals` are dropped from `hello`. They are optional.
 
@@ -75,6 +76,7 @@ def _parse_chunk(payload):
 def transcript_of(messages):
     """Return the transcript, and whether a chunk was sent twice, which may add to the bytes in a session's log."""
     placeholders = _Placeholders()
+    messages = [message for message in messages if kind_of(message) != "call" or "/_all/" in message["topic"]]
     normalised = [placeholders.normalise(message) for message in messages]
     up = [message for message in normalised if "/up/" in message["topic"]]
     down = [message for message in normalised if "/up/" not in message["topic"]]
@@ -136,7 +138,7 @@ def _without_repeats(messages, session_boundary):
     for message in messages:
         kind, compared = kind_of(message), message
         if kind == "hello":
-            compared = message | {"body": message["body"] | {"session": None, "final": None}}
+            compared = message | {"body": message["body"] | {"run": None, "session": None, "final": None}}
         earlier = seen_in_session if kind in ("want", "chunk") else seen
         if compared not in earlier:
             earlier.append(compared)
