@@ -17,7 +17,7 @@ ready, and `Release` ends it. A `Receipt` says that the coordinator has stored a
 
 A session can end early in any phase: on `Release` or `Faulted`, when its lease (its time limit) runs out, when the
 device becomes unavailable or is stopping, or when a newer `Assign` or another run takes over. A fleet service gives
-a device sessions of several runs in turn. Those name their `task`, and a `Call` for another run does not end them.
+a device sessions of several runs in turn. The *current run* is the one that was named last.
 
 A *delivery* is a session whose `Assign` has `final` set: the device downloads a finished run's model and stores it, and
 its `Offer` is empty. It goes ahead whether or not the device may train, unless the network is metered. Its lease starts
@@ -358,9 +358,8 @@ class SessionLogic:
         return []
 
     def _join(self, run: str, now_s: float) -> list[Action]:
-        """Make `run` the current run. A session of another run is cancelled, unless it is of a service's task."""
-        is_over = self._session and self._session.assign.run != run and not self._session.assign.task
-        actions = self._end("cancelled", "another run took over", now_s) if is_over else []
+        """Make `run` the current run. A session of another run is cancelled."""
+        actions = self._end("cancelled", "another run took over", now_s) if run != self._run else []
         self._run = run
         return actions
 

@@ -33,9 +33,10 @@ def as_seen_by(task: Interest, hello: Hello) -> Hello:
     """Return a check-in as it would be if the task were the only one: without other runs' sessions and objections."""
     if hello.run == task.run and not hello.declines:
         return hello
-    objection = next((decline.reason for decline in hello.declines if decline.run == task.run), "")
+    reasons = {decline.run: decline.reason for decline in hello.declines}
+    idle = "" if hello.idle in reasons.values() else hello.idle  # an agent repeats one there for older coordinators
     session = hello.session if hello.run == task.run else None
-    return replace(hello, run=task.run, session=session, idle=objection or hello.idle, declines=())
+    return replace(hello, run=task.run, session=session, idle=reasons.get(task.run, idle), declines=())
 
 
 def state_for(task: Interest, hello: Hello) -> str:
