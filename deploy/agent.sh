@@ -1,19 +1,21 @@
 # shellcheck shell=bash disable=SC2154
-# What the agent's installers share. Each defines `place_file KIND FILE`, which sets `placed` to the path for the agent.
-usage="usage: $0 --code CODE --data FILE [-- OPTIONS OF fedwatt-agent run]
+# What the agent's installers share. Each defines `place_file KIND FILE [SUBFOLDER]`, which sets `placed` to the path for
+# the agent, and `finish_placing KIND`, after which those paths hold the files.
+usage="usage: $0 --code CODE --data [NAME=]FILE... [-- OPTIONS OF fedwatt-agent run]
 CODE is from 'fedwatt enroll NAME --code'. Instead of it, give --identity NAME.fedwatt, or neither to keep the installed identity.
+Repeat --data with a NAME for each dataset. Options such as --tag go after --.
 With no arguments, it upgrades an installed agent and keeps its options."
 # An identity from a code is in the state folder, as that is where the agent may write its renewed certificate.
 copied_identity=$home/identity.fedwatt enrolled_identity=$home/state/identity.fedwatt
 used_code=$home/used-code.sha256
 
-# Sets `code`, `identity`, `data`, `profile` and `options`.
+# Sets `code`, `identity`, `profile`, `options`, and the arrays `data_files` and `data_names`. A name may be empty.
 parse_arguments() {
-    code="" identity="" data="" profile="" options=()
+    code="" identity="" profile="" options=() data_files=() data_names=()
     if (($# == 0)) && [[ -f $home/arguments ]]; then
         return
     fi
-    local is_ours=yes name file
+    local is_ours=yes name file dataset
     while (($#)); do
         name=${1%%=*}
         case $name in
@@ -29,8 +31,17 @@ parse_arguments() {
             --identity | --data | --power-profile)
                 if [[ $1 == *=* ]]; then file=${1#*=}; else shift && file=${1-}; fi
                 [[ ! $file =~ fedwatt[0-9]+-[a-z2-7]{60} ]] || die "$name: that is a code; give it to --code"
+                dataset=""
+                if [[ $name == --data && ! -e $file && $file =~ ^([^/=]+)=(.*)$ ]]; then
+                    dataset=${BASH_REMATCH[1]} file=${BASH_REMATCH[2]}
+                fi
                 [[ -f $file && -r $file ]] || die "$name: cannot read the file '$file'"
-                printf -v "${name##*-}" %s "$(realpath --no-symlinks -- "$file")"
+                file=$(realpath --no-symlinks -- "$file")
+                if [[ $name == --data ]]; then
+                    data_names+=("$dataset") data_files+=("$file")
+                else
+                    printf -v "${name##*-}" %s "$file"
+                fi
                 ;;
             *)
                 [[ ! $is_ours ]] || die "unknown argument '$1'; the agent's own options go after --"
@@ -40,7 +51,7 @@ parse_arguments() {
         shift
     done
     [[ ! $code || ! $identity ]] || die "give either --code or --identity"
-    [[ $data && ($code || $identity || -f $copied_identity || -f $enrolled_identity) ]] || die "$usage"
+    [[ ${data_files[0]-} && ($code || $identity || -f $copied_identity || -f $enrolled_identity) ]] || die "$usage"
     # A slip must not replace a working identity.
     [[ ! $identity ]] || grep -q 'PRIVATE KEY' "$identity" ||
         die "$identity: not an identity; give the file from 'fedwatt enroll'"
@@ -48,7 +59,9 @@ parse_arguments() {
 
 # Catches a mistyped option, or a runtime that would crash here, while an earlier installation still runs.
 check_options() {
-    "$venv/bin/fedwatt-agent" run --data unread "${options[@]}" --only-check
+    local name unread=()
+    for name in "${data_names[@]-}"; do unread+=(--data "${name:+$name=}unread"); done
+    "$venv/bin/fedwatt-agent" run "${unread[@]}" "${options[@]}" --only-check
 }
 
 # use_code [PREFIX COMMAND]... makes the key and the identity. If that fails, an earlier installation is left as it was.
@@ -77,7 +90,8 @@ copy_private() {
 
 # Sets `arguments` for `fedwatt-agent run`, and stores them for the next upgrade.
 configure() {
-    if [[ $data ]]; then
+    local index name
+    if [[ ${data_files[0]-} ]]; then
         if [[ $identity && ! $identity -ef $enrolled_identity ]]; then
             copy_private "$identity" "$copied_identity" "$@"
             rm -f "$enrolled_identity"
@@ -85,10 +99,15 @@ configure() {
         identity=$enrolled_identity
         if [[ -f $copied_identity ]]; then identity=$copied_identity; fi
         arguments=(--identity "$identity" --state "$home/state")
-        place_file data "$data"
-        arguments+=(--data "$placed")
+        for index in "${!data_files[@]}"; do
+            name=${data_names[index]}
+            place_file data "${data_files[index]}" "${name:+named/$name/}"
+            arguments+=(--data "${name:+$name=}$placed")
+        done
+        finish_placing data
         if [[ $profile ]]; then
             place_file profile "$profile"
+            finish_placing profile
             arguments+=(--power-profile "$placed")
         fi
         printf '%s\0' "${arguments[@]}" "${options[@]}" >"$home/arguments"

@@ -42,13 +42,15 @@ install_agent() {
 
 # The service sees no home folder, so it gets a copy. That keeps its name, whose ending tells the format.
 place_file() {
-    local fresh=$home/$1.new
-    placed=$home/$1/${2##*/}
-    rm -rf "$fresh"
-    install -d -m 750 -g "$user" "$fresh"
-    install -m 640 -g "$user" "$2" "$fresh/"
+    placed=$home/$1/${3-}${2##*/}
+    install -D -m 640 -g "$user" "$2" "$home/$1.new/${3-}${2##*/}"
+}
+
+# The old copies go only now, as they may be the files that were given.
+finish_placing() {
+    find "$home/$1.new" -type d -exec chgrp "$user" {} + -exec chmod 750 {} +
     rm -rf "${home:?}/$1"
-    mv "$fresh" "$home/$1"
+    mv "$home/$1.new" "$home/$1"
 }
 
 # Sysfs forgets permissions at each boot, so the unit opens the rails before each start. The + runs that as root.
@@ -91,6 +93,7 @@ install -d -m 750 -g "$user" "$home"
 install -d -m 700 -o "$user" -g "$user" "$home/state"
 use_code runuser -u "$user" --
 if has_systemd && [[ -f $units/$unit ]]; then systemctl stop "$unit"; fi
+rm -rf "$home/data.new" "$home/profile.new" # which an interrupted installation may have left
 configure -o "$user" -g "$user"
 open_rails
 install_unit "$deploy/linux/$unit" "$before_start$(exec_start)"

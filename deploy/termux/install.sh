@@ -5,6 +5,7 @@ source "$deploy/agent.sh"
 
 # The agent runs as the file's owner, and so reads it where it is.
 place_file() { placed=$2; }
+finish_placing() { :; }
 
 parse_arguments "$@"
 # Termux does not support partial upgrades: a new package may not load with the old libraries. Edited settings stay.

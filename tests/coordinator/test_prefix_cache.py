@@ -77,7 +77,7 @@ def before_prefix(monkeypatch):
 def session(tmp_path, before_prefix):
     """Start an agent's worker, and run sessions on it. Return the last one's delta and score, and its prefix's rows."""
 
-    def run(bundle, data, local=LOCAL, state="state", spare_bytes=10**9, sessions=1, on_job=id, screens=False):
+    def run(bundle, data, local=LOCAL, state="state", spare_bytes=10**9, sessions=1, on_job=id, screens=False, **names):
         (folder := tmp_path / state).mkdir(exist_ok=True)
         manifest, cache = bundle.manifest, Cache(folder / "cache", max_disk_mb=2000)
         shutil.copy(bundle.folder / MANIFEST_FILE, cache.path(bundle.manifest_blob))
@@ -86,7 +86,7 @@ def session(tmp_path, before_prefix):
         needed = {bundle.manifest_blob, *blobs_of(manifest, manifest.files)}
         cache.make_room(needed, 0)
         cache.max_bytes = sum(blob.size_bytes for blob in needed) + spare_bytes
-        assign = Assign("run", "s", 0, bundle.manifest_blob, manifest.files[WEIGHTS_FILE], local, 7, 60)
+        assign = Assign("run", "s", 0, bundle.manifest_blob, manifest.files[WEIGHTS_FILE], local, 7, 60, **names)
         with closing(Worker("a", data, cache, folder, RuntimeSelection(1, "onnx", "cpu"), 4, {})) as worker:
             for _ in range(sessions):
                 if screens:
@@ -140,6 +140,15 @@ def test_new_data_or_preprocessing_never_gets_stale_features(bundle, uncut, phot
     assert_same(result, session(uncut, photos, state="other")[0])
     other = changed(bundle, tmp_path / "bgr", images=replace(bundle.manifest.images, channels="bgr"))
     assert session(other, photos)[1] == PHOTOS - 1
+
+
+def test_each_dataset_has_its_own_features_until_it_is_taken_away(bundle, photos, session, tmp_path):
+    data = {"a": photos, "b.1": shutil.copytree(photos, tmp_path / "fewer")}
+    (tmp_path / "fewer/cat/6.png").unlink()
+    assert [session(bundle, data, dataset=name)[1] for name in (*data, *data)] == [PHOTOS, PHOTOS - 1, 0, 0]
+    assert session(bundle, {"a": photos}, dataset="a")[1] == 0
+    assert features_file(tmp_path).name.endswith(".a.features")
+    assert [path.name for path in tmp_path.glob("state/datasets/*")] == ["a"]
 
 
 def test_a_removed_photo_is_erased_from_an_earlier_models_features_too(bundle, uncut, photos, session, tmp_path):

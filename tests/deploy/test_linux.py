@@ -62,6 +62,19 @@ def test_awkward_paths_and_options_stay_text(board):
     assert data.stat().st_ctime_ns == before.st_ctime_ns
 
 
+def test_each_named_dataset_gets_its_own_copy(board):
+    (board.folder / "day=1").mkdir()
+    (board.folder / "day=1/a.npz").write_text("other")
+    datasets = "--data", "day=1/a.npz", "--data=x=a.npz", "--data", "y=day=1/a.npz"
+    succeeded(board.run(INSTALL, "--identity", "a.fedwatt", *datasets, "--", "--tag", "lab"))
+    user, arguments = board.service(UNIT)
+    paths = [f"{HOME}/data/{folder}a.npz" for folder in ("", "named/x/", "named/y/")]
+    assert arguments[6:] == ["--data", paths[0], "--data", f"x={paths[1]}", "--data", f"y={paths[2]}", "--tag", "lab"]
+    assert succeeded(board.run("runuser", "-u", user, "--", "cat", *paths)) == "otherrowsother"
+    succeeded(board.run(INSTALL, "--data", f"x={paths[2]}"))
+    assert board.path(paths[1]).read_text() == "other" and not board.path(paths[2]).exists()
+
+
 def test_state_outlives_an_upgrade_and_an_uninstall_but_not_a_purge(board):
     succeeded(board.run(INSTALL, *FILES, "--", "--country", "FR"))
     assert board.path(f"/etc/systemd/system/multi-user.target.wants/{UNIT}").is_symlink()
