@@ -4,6 +4,7 @@
     task = fedwatt.Task(bundle="bundle", ...)   say how to train it; or fedwatt.Task.load("task.toml")
     run = fedwatt.simulate(task, "trial")       train on a virtual fleet
     run = fedwatt.serve(task, "run")            train on real devices
+    fedwatt.Service("dir").submit(task, "a")    or hand it to a `fedwatt service`, beside other tasks
     fedwatt.Run("run")                          read a run's report, learning curve and weights
     fedwatt.account(["run"], "2026", "2026")    sum the energy and CO2e of runs over a period
     with fedwatt.Agent(data=(x, y), ...):       be one of the devices
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from fedwatt.run import Run as Run
     from fedwatt.running import serve as serve
     from fedwatt.running import simulate as simulate
+    from fedwatt.service import Service as Service
     from fedwatt.task import Task as Task
     from fedwatt_agent.embedded import EmbeddedAgent
     from fedwatt_agent.training.transforms import DeviceTransform as DeviceTransform
@@ -37,6 +39,7 @@ _HOMES = {
     "DeviceTransform": ("fedwatt_agent.training.transforms", "DeviceTransform", None),
     "FedwattError": ("fedwatt_wire", "FedwattError", None),
     "Run": ("fedwatt.run", "Run", "coordinator"),
+    "Service": ("fedwatt.service", "Service", "coordinator"),
     "Task": ("fedwatt.task", "Task", None),
     "account": ("fedwatt.accounting", "account", "coordinator"),
     "export": ("fedwatt_export", "export", "export"),

@@ -29,7 +29,7 @@ FilePath = str | PathLike[str]
 Callbacks = Iterable[Callable[[Version], object]] | Callable[[Version], object]
 
 
-def _prepare_task(task: Task | FilePath, callbacks: Callbacks, *, simulated: bool) -> Task:
+def prepare_task(task: Task | FilePath, callbacks: Callbacks, *, simulated: bool) -> Task:
     """Return the task, loaded if it is a path, with `callbacks` added to its own and with "~" expanded in its paths."""
     if not isinstance(task, Task):
         task = load_task(task, simulated=simulated)
@@ -68,7 +68,7 @@ def simulate(
     """
     if scheduler:
         require("cluster")
-    settings, out = _prepare_task(task, callbacks, simulated=True), Path(out).expanduser()
+    settings, out = prepare_task(task, callbacks, simulated=True), Path(out).expanduser()
     with progress_line(settings.stop.max_versions) if progress else nullcontext() as show:
         # Progress is not a callback here, as callbacks make a finished simulation run again.
         watch = (lambda run: show(run.as_shown(run.latest))) if show else None
@@ -127,7 +127,7 @@ def serve(
     """
     ca, cert, key, fleet_dir = (Path(path).expanduser() if path else None for path in (ca, cert, key, fleet_dir))
     access = Access(broker, fleet, ca, cert, key, keepalive_s, allow_plain)
-    task, out = _prepare_task(task, callbacks, simulated=False), Path(out).expanduser()
+    task, out = prepare_task(task, callbacks, simulated=False), Path(out).expanduser()
     with ExitStack() as stack:
         if progress:
             show = stack.enter_context(progress_line(task.stop.max_versions))

@@ -31,6 +31,12 @@ def to_stderr(form: str = "text") -> None:
         logging.getLogger(package).setLevel(logging.INFO)
 
 
+def format_in_use() -> str:
+    """Return the `form` that `to_stderr` was last given, so that a child process can log alike."""
+    handlers = logging.getLogger(_PACKAGES[0]).handlers
+    return "json" if any(isinstance(handler.formatter, _JsonFormatter) for handler in handlers) else "text"
+
+
 # A command with this option logs to standard error. Parsing the option sets that up, so the command gets no argument.
 format_option = click.option(
     "--log-format",

@@ -2,7 +2,19 @@
 
 import click
 
-from fedwatt.cli import account, enrollment, epos, fleet, keeper, planning, results, setup_page, tables, training
+from fedwatt.cli import (
+    account,
+    enrollment,
+    epos,
+    fleet,
+    keeper,
+    planning,
+    results,
+    service,
+    setup_page,
+    tables,
+    training,
+)
 from fedwatt_common import console, logs
 
 
@@ -10,6 +22,7 @@ from fedwatt_common import console, logs
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
+        *(service.service, service.submit, service.tasks, service.pause, service.resume, service.cancel),
         *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, keeper.keeper, setup_page.setup_page),
         *(results.report, results.status, results.dashboard, account.account, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),

@@ -2,6 +2,7 @@
 
     service/queue.db     the tasks and their states
     service/inputs/      a folder for each task, with copies of the files that it names
+    service/fleet-dir    the path of the fleet folder that the service last used, if it used one
     service/lock         held while the service runs
     runs/NAME            a task's run; its repeats are NAME@2, NAME@3 and so on
     logs/NAME.log        what the task's processes have logged
@@ -20,10 +21,9 @@ from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.task.loading import map_paths
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import is_locked, lock_folder
-from fedwatt_wire.schema import from_json
+from fedwatt_wire.files import is_locked, lock_folder, write_atomically
 
-OWN_FOLDER, QUEUE_FILE = "service", "queue.db"
+OWN_FOLDER, QUEUE_FILE, FLEET_FILE = "service", "queue.db", "fleet-dir"
 
 
 def is_service_folder(path: Path) -> bool:
@@ -70,6 +70,20 @@ class ServiceFolder:
         """Whether a service is running on the folder."""
         return is_locked(self.own)
 
+    @property
+    def fleet_dir(self) -> Path | None:
+        """The fleet folder that the service last used, if it used one."""
+        note = self.own / FLEET_FILE
+        return self.path / os.fsdecode(note.read_bytes()) if note.is_file() else None
+
+    def note_fleet_dir(self, path: Path | None) -> None:
+        """Set `fleet_dir`. One within this folder moves with it."""
+        if path is None:
+            (self.own / FLEET_FILE).unlink(missing_ok=True)
+            return
+        path, here = path.resolve(), self.path.resolve()
+        write_atomically(self.own / FLEET_FILE, bytes(path.relative_to(here) if path.is_relative_to(here) else path))
+
     def lock(self) -> BinaryIO:
         """Keep other services out until the returned file is closed, or this process dies."""
         return lock_folder(self.own, "another service is running on this folder; stop it, or choose another --dir")
@@ -77,6 +91,9 @@ class ServiceFolder:
     def run_path(self, name: str, number: int = 1) -> Path:
         """Return the folder of a task's run of that number, which need not exist yet."""
         return self.runs / (name if number == 1 else f"{name}@{number}")
+
+    def latest_run(self, entry: Entry) -> Path:
+        return self.run_path(entry.name, entry.number)
 
     def run_paths(self, entry: Entry) -> list[Path]:
         """Return the folders of all a task's runs, the latest last. That one may not exist yet."""
@@ -87,7 +104,7 @@ class ServiceFolder:
 
     def task_of(self, entry: Entry) -> Task:
         """Return the task of an entry's latest run. A repeat starts from the run before it, with the next seed."""
-        task = map_paths(from_json(entry.task_json, Task), lambda path: str(self.inputs / entry.inputs / path))
+        task = map_paths(entry.task, lambda path: str(self.inputs / entry.inputs / path))
         if entry.number == 1:
             return task
         start_from = str(self.run_path(entry.name, entry.number - 1))

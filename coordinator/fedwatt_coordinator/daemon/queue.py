@@ -58,6 +58,9 @@ class Queue:
         with self._connected() as db:
             return _find(db, name)
 
+    def get(self, name: str) -> Entry:
+        return _existing(self.find(name), name)
+
     def put(self, name: str, make: Callable[[Entry | None], Entry]) -> Entry:
         """Store what `make` returns for the entry called `name`, or for None if there is none, in one transaction."""
         with self._connected() as db:
@@ -68,13 +71,7 @@ class Queue:
 
     def change(self, name: str, change: Callable[[Entry], Entry]) -> Entry:
         """Apply `change` to an entry in one transaction, and return the result."""
-
-        def changed(entry: Entry | None) -> Entry:
-            if entry is None:
-                raise FedwattError(f"no task is called {name!r}; `fedwatt tasks` lists them")
-            return change(entry)
-
-        return self.put(name, changed)
+        return self.put(name, lambda entry: change(_existing(entry, name)))
 
     @contextmanager
     def _connected(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:
@@ -90,6 +87,12 @@ class Queue:
 
 def _format_of(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _existing(entry: Entry | None, name: str) -> Entry:
+    if entry is None:
+        raise FedwattError(f"no task is called {name!r}; `fedwatt tasks` lists them")
+    return entry
 
 
 def _find(db: sqlite3.Connection, name: str) -> Entry | None:

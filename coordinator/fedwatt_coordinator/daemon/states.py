@@ -9,8 +9,9 @@ queued --> running --> finished        `pause` and `cancel` apply to a task that
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from fedwatt_coordinator.task.repeat import Repeat
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
+from fedwatt_wire.schema import from_json
 
 State = Literal["queued", "running", "waiting", "paused", "finished", "failed", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "running", "waiting")  # the states that the service acts on
@@ -42,6 +43,10 @@ class Entry:
     yielded_unix_s: float = 0.0
 
     @property
+    def task(self) -> Task:
+        return from_json(self.task_json, Task)
+
+    @property
     def rank(self) -> tuple[float, int, float]:
         """Its place in the queue, lowest first. Tasks that have had no device take turns, behind all the others."""
         return self.yielded_unix_s, -self.priority, self.submitted_unix_s
@@ -60,6 +65,11 @@ class Entry:
         self._refuse("cancel", "finished")
         return replace(self, state="cancelled", detail="", due_unix_s=None)
 
+    def replaced(self, new: "Entry") -> "Entry":
+        """Return the entry with the task of `new`. Its latest run goes on or, between runs, the next is rescheduled."""
+        changed = replace(self, task_json=new.task_json, inputs=new.inputs, priority=new.priority, due_unix_s=None)
+        return changed.resumed() if self.due_unix_s is None else changed.finished(self.detail)
+
     def repeated(self) -> "Entry":
         """Return the entry once its next run is due."""
         return replace(self, state="queued", detail="", number=self.number + 1, started_unix_s=None, due_unix_s=None)
@@ -70,11 +80,15 @@ class Entry:
             self, state="running", detail="", first_started_unix_s=first_unix_s, started_unix_s=started_unix_s
         )
 
+    def requeued(self) -> "Entry":
+        return replace(self, state="queued")
+
     def yielded(self, unix_s: float) -> "Entry":
         return replace(self, state="queued", detail="it had no device, so others go first", yielded_unix_s=unix_s)
 
-    def finished(self, reason: str, repeat: Repeat | None) -> "Entry":
+    def finished(self, reason: str) -> "Entry":
         """Return the entry once its latest run has met a stop rule."""
+        repeat = self.task.repeat
         if repeat is None or (repeat.times and self.number >= repeat.times):
             return replace(self, state="finished", detail=reason)
         due_unix_s = repeat.next_unix_s(self.first_started_unix_s or 0.0, self.started_unix_s or 0.0)

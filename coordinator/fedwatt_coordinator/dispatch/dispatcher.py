@@ -113,6 +113,9 @@ class Dispatcher:
             self._report(device)
         return is_reserved
 
+    def has_reservations(self, run: str) -> bool:
+        return any(reservation.run == run for reservation in self._sharing.reservations.values())
+
     def pass_on(self, run: str, device: str) -> None:
         """Answer a `Turn`. This does nothing if the task has reserved the device since."""
         self._sharing.pass_on(run, device, time.monotonic())

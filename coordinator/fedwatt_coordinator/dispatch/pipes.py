@@ -25,6 +25,7 @@ from fedwatt_wire.messages import Chunk
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
 STATUS_EVERY_S = 1.0
+ALIVE_EVERY_S = 4.0  # a task with nothing to send then sends an empty list, which shows that it has not hung
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +71,7 @@ class PipePort:
         self._requests: list[_Request] = []
         self._notices: list[Notice] = []
         self._is_granted: bool | None = None
-        self._unsent_chunks = 0
+        self._unsent_chunks, self._written_s = 0, 0.0
         self.status, self.stopped_s = LinkStatus("", False, time.monotonic(), 0), math.inf
 
     def open(self) -> None:
@@ -128,7 +129,8 @@ class PipePort:
 
     def _write(self) -> None:
         requests, self._requests = self._requests, []
-        if requests:
+        if requests or time.monotonic() > self._written_s + ALIVE_EVERY_S:
+            self._written_s = time.monotonic()
             with suppress(OSError):  # the next read notices that the pipe is broken
                 self._pipe.send(requests)
 
@@ -157,11 +159,13 @@ class TaskPipe:
 
     Attributes:
         task: What the task has attached with. It is None before that, and once the task has closed its end.
+        silent_s: For how long the attached task has sent nothing, without any time in which the service stood still.
     """
 
     def __init__(self, dispatcher: Dispatcher, pipe: Connection) -> None:
         self._dispatcher, self._pipe = dispatcher, pipe
         self.task: Interest | None = None
+        self.silent_s, self._pumped_s, self._was_heard = 0.0, time.monotonic(), False
         self._requests: deque[_Request | None] = deque()  # None marks the end
         self._chunks: deque[_Send] = deque()
         self._answers: list[_Answer] = []
@@ -177,8 +181,13 @@ class TaskPipe:
         """Whether the task has left so much unread that the service should end its process."""
         return self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES
 
+    @property
+    def holds_devices(self) -> bool:
+        return self.task is not None and self._dispatcher.has_reservations(self.task.run)
+
     def pump(self) -> None:
         """Carry out the task's requests, and send it what has come for it."""
+        self._count_silence()
         while self._requests:
             self._carry_out(self._requests.popleft())
         link, sent = self._dispatcher.link, 0
@@ -201,6 +210,12 @@ class TaskPipe:
         """Detach the task, once its process has ended. Its last requests are carried out first."""
         self.pump()
         self._carry_out(None)
+
+    def _count_silence(self) -> None:
+        step_s, self._pumped_s = min(time.monotonic() - self._pumped_s, STATUS_EVERY_S), time.monotonic()
+        self.silent_s += step_s
+        if self._was_heard or self.task is None:
+            self.silent_s, self._was_heard = 0.0, False
 
     def _tell(self, notice: Notice) -> None:
         if not self._answers:  # a notice that another task's request has caused must not wait for the next message
@@ -233,6 +248,7 @@ class TaskPipe:
         with suppress(EOFError, OSError):
             while True:
                 self._requests.extend(self._pipe.recv())
+                self._was_heard = True
                 self._dispatcher.link.wake()
         self._requests.append(None)
         self._dispatcher.link.wake()

@@ -1,0 +1,128 @@
+"""Commands for a service: `service` itself, and `submit`, `tasks`, `pause`, `resume` and `cancel`."""
+
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import click
+
+import fedwatt
+from fedwatt.cli.fleet import fleet_dir_option
+from fedwatt.cli.results import show
+from fedwatt.cli.training import interruptible
+from fedwatt.connection import coordinating, open_folder, uses_folder
+from fedwatt.extras import require
+from fedwatt_agent.cli.access import Access, access_options
+from fedwatt_common import console, logs
+from fedwatt_common.console import PATH, json_option, with_options
+
+DEFAULT_MAX_TASKS = 16
+
+dir_option = click.option(
+    "--dir", "folder", type=PATH, required=True, envvar="FEDWATT_DIR", show_envvar=True, help="The service's folder."
+)
+_one_task = with_options(click.argument("name"), dir_option, json_option)
+
+
+@click.command()
+@dir_option
+@fleet_dir_option
+@access_options
+@click.option(
+    "--max-tasks",
+    type=click.IntRange(1, 200),
+    default=DEFAULT_MAX_TASKS,
+    show_default=True,
+    help="How many tasks run at once.",
+)
+@logs.format_option
+def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int) -> None:
+    """Run the tasks that are submitted to a folder, side by side, until stopped. The same command again resumes them.
+
+    The folder is made if it is missing. If it is also a fleet folder, that fleet is served.
+    """
+    require("coordinator")
+    from fedwatt_coordinator.daemon.folder import ServiceFolder
+
+    opened = ServiceFolder(folder, create=True)  # first of all, as the other commands may be waiting for it
+    from fedwatt_coordinator.daemon.loop import Daemon
+    from fedwatt_coordinator.fleet.folder import REGISTER_FILE
+    from fedwatt_coordinator.fleet.serving import SERVING_FILE
+    from fedwatt_coordinator.inventory.recorder import Recorder
+
+    if fleet_dir is None and not access.broker and (opened.path / REGISTER_FILE).exists():
+        fleet_dir = opened.path
+    fleet = open_folder(fleet_dir).path if uses_folder(access, fleet_dir) else None
+    with interruptible(), ExitStack() as stack:
+        stack.enter_context(opened.lock())
+        route = stack.enter_context(coordinating(access, fleet_dir))
+        opened.note_fleet_dir(fleet)
+        recorder = stack.enter_context(Recorder(opened.path, fleet).running())
+        summary_path = fleet / SERVING_FILE if fleet else None
+        daemon = Daemon(opened, recorder, *route, max_tasks=max_tasks, summary_path=summary_path)
+        with console.stopping_on_signals(daemon.stop):
+            daemon.serve()
+
+
+def _print_task(task: dict[str, Any]) -> None:
+    detail = f" ({task['detail']})" if task["detail"] else ""
+    click.echo(f"{task['name']} is {task['state']}{detail}. Its run is in {task['run']}, and its log in {task['log']}")
+
+
+def _print_tasks(listed: list[dict[str, Any]]) -> None:
+    from fedwatt_coordinator.report.formatting import plain_console, table
+
+    def row(task: dict[str, Any]) -> list[str]:
+        version = "-" if task["version"] is None else f"{task['version']} of {task['max_versions']}"
+        figures = task["priority"], task["runs"], version
+        return [task["name"], task["state"], task["dataset"], task["detail"], *map(str, figures)]
+
+    if not listed:
+        click.echo("No task has been submitted; `fedwatt submit` adds one.")
+        return
+    headings = ["Task", "State", "Dataset", "Detail"], ["Priority", "Run", "Version"]
+    plain_console().print(table("Tasks", *headings, map(row, listed)))
+    click.echo(f"Each task's log is in {Path(listed[0]['log']).parent}")
+
+
+@click.command()
+@click.argument("task", metavar="TASK.toml", type=PATH)
+@click.option("--name", required=True, help="A name of its own. Its run will be in DIR/runs/NAME.")
+@click.option("--replace", is_flag=True, help="Change the task of that name, whose run then goes on.")
+@dir_option
+@json_option
+def submit(task: Path, name: str, replace: bool, folder: Path, as_json: bool) -> None:
+    """Check a task, copy its files into a service's folder, and queue it."""
+    with interruptible(), redirect_stdout(sys.stderr):  # the user's code may print
+        submitted = fedwatt.Service(folder).submit(task, name, replace=replace)
+    show(submitted, _print_task, as_json)
+
+
+@click.command()
+@dir_option
+@json_option
+def tasks(folder: Path, as_json: bool) -> None:
+    """List a service's tasks, with their states."""
+    show(fedwatt.Service(folder).tasks(), _print_tasks, as_json)
+
+
+@click.command()
+@_one_task
+def pause(name: str, folder: Path, as_json: bool) -> None:
+    """Stop a service's task until it is resumed."""
+    show(fedwatt.Service(folder).pause(name), _print_task, as_json)
+
+
+@click.command()
+@_one_task
+def resume(name: str, folder: Path, as_json: bool) -> None:
+    """Go on with a paused or failed task. A finished one gives its final model to the devices that lack it."""
+    show(fedwatt.Service(folder).resume(name), _print_task, as_json)
+
+
+@click.command()
+@_one_task
+def cancel(name: str, folder: Path, as_json: bool) -> None:
+    """Stop a service's task for good. Its run is kept."""
+    show(fedwatt.Service(folder).cancel(name), _print_task, as_json)

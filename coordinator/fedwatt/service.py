@@ -1,0 +1,70 @@
+"""`Service`: submits tasks to a service, and manages them. The commands of the same names call this."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fedwatt.running import FilePath, prepare_task
+from fedwatt_coordinator.daemon import submitting
+from fedwatt_coordinator.daemon.folder import ServiceFolder, is_service_folder
+from fedwatt_coordinator.daemon.listing import listed, listing
+from fedwatt_coordinator.daemon.process import STOP_WITHIN_S
+from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.task import Task
+from fedwatt_wire.files import is_locked
+
+START_WITHIN_S = 3.0  # how long to wait for a service that is just starting to make its folder
+
+
+def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline_s:
+        time.sleep(0.05)
+
+
+class Service:
+    """Manages the tasks of the `fedwatt service` whose `--dir` is `folder`. It must be this user's, but need not be up.
+
+    Each method returns the task as `fedwatt tasks --json` lists it, with its `name`, `state` and `run` folder.
+    """
+
+    def __init__(self, folder: FilePath) -> None:
+        self._path = Path(folder).expanduser()
+
+    def submit(self, task: Task | FilePath, name: str, *, replace: bool = False) -> dict[str, Any]:
+        """Check a task, copy its files into the service's folder, and queue it.
+
+        With `replace`, it takes the place of the task called `name`, which must not be running, and whose run goes on.
+        """
+        task = prepare_task(task, (), simulated=False)
+        folder = ServiceFolder(self._path, create=True)
+        return asdict(listed(folder, submitting.submit(folder, task, name, replaces=replace)))
+
+    def tasks(self) -> list[dict[str, Any]]:
+        """Return all the tasks, in the order in which they were submitted."""
+        return [asdict(each) for each in listing(self._open())]
+
+    def pause(self, name: str) -> dict[str, Any]:
+        """Stop a task until it is resumed. This returns once its process has left the run."""
+        return self._stop(name, Entry.paused)
+
+    def resume(self, name: str) -> dict[str, Any]:
+        """Queue a paused or failed task again. A finished one gives its final model to the devices that lack it."""
+        folder = self._open()
+        return asdict(listed(folder, folder.queue.change(name, Entry.resumed)))
+
+    def cancel(self, name: str) -> dict[str, Any]:
+        """Stop a task for good, and keep its run. This returns once its process has left the run."""
+        return self._stop(name, Entry.cancelled)
+
+    def _open(self) -> ServiceFolder:
+        _wait_until(lambda: is_service_folder(self._path), START_WITHIN_S)
+        return ServiceFolder(self._path)
+
+    def _stop(self, name: str, change: Callable[[Entry], Entry]) -> dict[str, Any]:
+        folder = self._open()
+        entry = folder.queue.change(name, change)
+        _wait_until(lambda: not is_locked(folder.latest_run(entry)), 2 * STOP_WITHIN_S)
+        return asdict(listed(folder, entry))

@@ -1,0 +1,117 @@
+"""Copies the files that a task names, so that later edits do not change it and a backup of the service is complete.
+
+Each copy keeps its name, in a numbered folder. A run that is resumed compares only those names.
+"""
+
+import ast
+import functools
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fedwatt_coordinator.simulation.inputs import files_of
+from fedwatt_coordinator.store.model_file import state_dict_of
+from fedwatt_coordinator.store.tensor_file import write_tensors
+from fedwatt_coordinator.task.loading import map_paths, part_files
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_wire import FedwattError
+from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.manifest import MANIFEST_FILE, Array
+
+START_FILE = "start.safetensors"
+SPARE_BYTES = 2**27  # to leave free on the disk, for the runs that are under way
+
+
+def _mentioned(source: Path, root: Path) -> Iterator[Path]:
+    """Yield the files under `root` that a Python file imports, or names in a string. A package comes whole."""
+    try:
+        nodes = list(ast.walk(ast.parse(source.read_bytes())))
+    except (SyntaxError, ValueError):
+        return
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    for top in {module.partition(".")[0] for module in modules}:
+        yield from root.glob(f"{top}.py")
+        is_package = (root / top / "__init__.py").is_file()  # any other folder may hold much that is not code
+        yield from (root / top).rglob("*" if is_package else "*.py")
+    for name in (*strings, *(f"{string}.py" for string in strings)):  # the second as for `importlib.import_module`
+        with suppress(OSError, ValueError):  # a string may be too long for a path
+            if not Path(name).is_absolute() and ".." not in Path(name).parts and (root / name).is_file():
+                yield root / name
+
+
+def files_of_part(path: Path) -> set[Path]:
+    """Return a part's Python file, with the files beside it that it mentions, and those that they mention in turn."""
+    found, unread = {path}, [path]
+    while unread:
+        for file in _mentioned(unread.pop(), path.parent):
+            if file not in found and file.is_file() and file.suffix != ".pyc":
+                found.add(file)
+                unread += [file] if file.suffix == ".py" else []
+    return found
+
+
+def _contents(path: Path) -> list[Path]:
+    """Return the files of a dataset or a series. Empty subfolders count too, as those of photos number the classes."""
+    return [*filter(Path.is_dir, [*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")]), *files_of(path)]
+
+
+def _copy(sources: dict[Path, Path], folder: Path) -> None:
+    """Copy each source to the place under `folder` that is its key, or refuse at once if they would not fit."""
+    size_bytes = sum(source.stat().st_size for source in sources.values())
+    if size_bytes + SPARE_BYTES > (free_bytes := shutil.disk_usage(folder).free):
+        raise FedwattError(
+            f"{folder.parent}: the task's files take {size_bytes / 1e6:,.0f} MB, and only {free_bytes / 1e6:,.0f} MB "
+            "are free; free some space, or give less eval_data"
+        )
+    for place, source in sources.items():
+        if source.is_dir():
+            (folder / place).mkdir(parents=True, exist_ok=True)
+        else:
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / place)
+
+
+def _sync(folder: Path) -> None:
+    """Flush a new folder and all in it to disk."""
+    for path in *folder.rglob("*"), folder, folder.parent:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def copy_inputs(task: Task, bundle: Bundle, weights: Sequence[Array], folder: Path) -> Task:
+    """Copy the task's files into `folder`, and return the task with paths that start from there.
+
+    `weights` are those of version 0. They stand in for `start_from`, which may be a whole run, and a live one.
+    """
+    sources: dict[Path, Path] = {}
+    numbers: dict[Path, int] = {}  # files of one folder stay together, as parts may import each other
+    parts = part_files(task)
+
+    @functools.cache
+    def planned(name: str) -> str:
+        path = Path(name).resolve() if Path(name) in parts or Path(name).name in ("", "..") else Path(name).absolute()
+        if Path(name) in parts:
+            files = [*files_of_part(path)]
+        elif name == task.bundle:
+            files = [path / file for file in (MANIFEST_FILE, *bundle.manifest.files)]
+        else:
+            files = _contents(path)
+        place = Path(str(numbers.setdefault(path.parent, len(numbers) + 1)))
+        sources.update({place / file.relative_to(path.parent): file for file in files})
+        return str(place / path.name)
+
+    copied = map_paths(replace(task, start_from=None), planned)
+    _copy(sources, folder)
+    if task.start_from:
+        write_tensors(folder / START_FILE, state_dict_of(bundle, weights), {})
+        copied = replace(copied, start_from=START_FILE)
+    _sync(folder)
+    return copied

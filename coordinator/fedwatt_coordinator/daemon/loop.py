@@ -1,0 +1,137 @@
+"""The service's loop: one thread that runs the dispatcher, and looks after the tasks' processes."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from contextlib import closing
+from pathlib import Path
+
+from fedwatt_common import logs
+from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.late_records import LateRecords
+from fedwatt_coordinator.daemon.process import Job, TaskProcess
+from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.daemon.supervisor import Supervisor
+from fedwatt_coordinator.dispatch.dispatcher import Dispatcher, Observer
+from fedwatt_coordinator.inventory.recorder import Recorder
+from fedwatt_coordinator.service.health import Health
+from fedwatt_wire import FedwattError
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.connection import MAX_RECONNECT_S, BrokerUnreachableError
+from fedwatt_wire.messages import Hello, Log
+from fedwatt_wire.rate_limited_log import RateLimitedLog
+from fedwatt_wire.topics import Topics
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.25  # how often the queue is read
+
+
+class _Observer(Observer):
+    """Passes what the dispatcher says of devices to the inventory, and late usage records to their ledgers."""
+
+    def __init__(self, recorder: Recorder, late: LateRecords) -> None:
+        self._recorder, self._late = recorder, late
+
+    def changed(self, device: str, hello: Hello, state: str) -> None:
+        self._recorder.changed(device, hello, state)
+
+    def left(self, device: str, state: str, silent_s: float) -> None:
+        self._recorder.left(device, state, silent_s)
+
+    def logged(self, device: str, record: Log) -> None:
+        self._late.add(device, record)
+
+
+class Daemon:
+    """Serves the tasks of a folder, whose lock the caller holds, to the fleet on a broker.
+
+    `revoked` is as for `Dispatcher`, and `summary_path` as for `TaskCoordinator`.
+    """
+
+    def __init__(
+        self,
+        folder: ServiceFolder,
+        recorder: Recorder,
+        broker: Broker,
+        topics: Topics,
+        revoked: Callable[[], Collection[str]] = tuple,
+        *,
+        max_tasks: int,
+        summary_path: Path | None = None,
+    ) -> None:
+        self._folder, self._summary_path = folder, summary_path
+        self._late = LateRecords(folder.runs)
+        self._dispatcher = Dispatcher(broker, topics, revoked, _Observer(recorder, self._late))
+        self._link = self._dispatcher.link
+        self._supervisor = Supervisor(folder, self._start_process, max_tasks)
+        self._warn = RateLimitedLog(log).warn
+        self._connected_s = self._polled_s = time.monotonic()
+
+    def stop(self) -> None:
+        """Make `serve` stop the tasks' processes, and return. Safe from any thread and from a signal handler."""
+        self._link.stop()
+
+    def health(self) -> Health:
+        """Report on the connection and the loop. Safe from any thread."""
+        return Health(self._link.is_online, time.monotonic() - self._polled_s, self._link.dropped)
+
+    def serve(self) -> None:
+        """Serve until `stop`. Raise `FedwattError` if another coordinator has the fleet."""
+        claim = self._dispatcher.claim
+        with closing(self._late), closing(self._link):
+            self._connect()
+            if self._link.is_stopped:
+                return
+            claim.make()
+            self._dispatcher.call_devices()
+            log.info("serving the tasks of %s on %s", self._folder.path, self._link.address)
+            self._connected_s = next_tick_s = time.monotonic()
+            try:
+                while not (self._link.is_stopped or claim.lost):
+                    self._exchange(next_tick_s - time.monotonic())
+                    if time.monotonic() >= next_tick_s:
+                        self._tick()
+                        next_tick_s = time.monotonic() + TICK_S
+            finally:
+                self._supervisor.stop_all()
+                while self._supervisor.processes:
+                    self._exchange(TICK_S / 5)
+        if claim.lost:
+            raise claim.lost
+
+    def _connect(self) -> None:
+        """Connect, unless stopped first. Once the folder has a run, wait for an unreachable broker.
+
+        Before that, raise at once, as the broker's address may be mistyped.
+        """
+        while not self._link.is_stopped:
+            try:
+                self._link.open()
+                return
+            except BrokerUnreachableError as error:
+                if not any(self._folder.runs.iterdir()):
+                    raise
+                self._warn("broker", f"{error}; waiting for it")
+
+    def _exchange(self, timeout_s: float) -> None:
+        self._dispatcher.poll(max(timeout_s, 0))
+        self._supervisor.poll()
+        self._polled_s = time.monotonic()
+
+    def _tick(self) -> None:
+        """Do what needs the folder. While that cannot be used, as on a full disk, the running tasks go on."""
+        for device, receipt in self._late.receipts():
+            self._link.send(device, receipt)
+        try:
+            for path in self._supervisor.record_ends():
+                self._late.close_sessions(path)
+            self._supervisor.reconcile(may_start=not self._late.is_busy)
+        except (FedwattError, OSError) as error:
+            self._warn("folder", str(error))
+        self._late.work([process.run_path for process in self._supervisor.processes.values()])
+
+    def _start_process(self, entry: Entry) -> TaskProcess:
+        may_reconnect = time.monotonic() - self._connected_s < MAX_RECONNECT_S
+        job = Job(self._folder.path, entry.name, logs.format_in_use(), may_reconnect, self._summary_path)
+        return TaskProcess(job, self._dispatcher, self._folder.latest_run(entry), self._folder.log_path(entry.name))
