@@ -25,7 +25,8 @@ def model(*shapes, buffers=()):
 class MaskedRun:
     """Two keepers with their folders. Each request opens those anew, as a restart would."""
 
-    def __init__(self, folder, manifest, mechanism=None, authority=None, clip_norm=None, **masking):
+    def __init__(self, folder, manifest, mechanism=None, authority=None, clip_norm=None, name="run", **masking):
+        self.name = name
         self.folders = [folder / "k1", folder / "k2"]
         self.keepers = [Keeper(path.name, KeeperFolder(path).key(), "fleet", authority) for path in self.folders]
         masking = {"min_devices": 3, "max_devices": 5, "scale": 2**20} | masking
@@ -36,12 +37,12 @@ class MaskedRun:
         """Return the entry and the masked words of an update, by default one of zeros."""
         given = given or Contribution([np.zeros(each.shape, np.float32) for each in self.manifest.parameters], (), 1)
         own = device, session or f"{device}-{version}", version, weights
-        binding = Binding("fleet", "run", SHA256, self.terms, self.words, *own)
+        binding = Binding("fleet", self.name, SHA256, self.terms, self.words, *own)
         ticket, blocks = mask(self.manifest, given, binding, signer)
         return Entry(*own, ticket), np.concatenate(list(blocks))
 
     def request(self, version, entries, step="release"):
-        return Request(step, "run", SHA256, self.terms, self.words, version, tuple(entries))
+        return Request(step, self.name, SHA256, self.terms, self.words, version, tuple(entries))
 
     def ask(self, request, position=0):
         return KeeperFolder(self.folders[position]).reply(self.keepers[position], request)

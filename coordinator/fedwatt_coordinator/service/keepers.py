@@ -74,7 +74,7 @@ class RemoteKeepers:
         return (call.reply.path.read_bytes() for call in calls.values() if call.reply)
 
     def receive(self, name: str, message: Message) -> None:
-        """Handle a message from the keeper called `name`."""
+        """Handle a message from the keeper called `name`. One with another hash is for another task."""
         call, now_s = self._calls.get(name), self._now_s()
         if call is None or call.is_done:
             return
@@ -83,7 +83,7 @@ class RemoteKeepers:
                 self._outbound.add(name, message, self._blob, self._path)
             case Response() if message.request == self._blob.sha256:
                 self._on_answer(name, call, message)
-            case Chunk() if call.reply:
+            case Chunk() if call.reply and message.sha256 == call.reply.blob.sha256:
                 call.seen.saw_upload(len(message.data), now_s)
                 call.reply.accept(message, now_s)
         if call.reply and call.reply.is_complete and not call.reply.is_intact():
