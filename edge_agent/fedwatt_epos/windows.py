@@ -54,8 +54,9 @@ def carbon_costs(windows: Array, g_per_kwh: Array, watts: float, usual_g_per_h: 
 class CrowdingCost:
     """The global cost: penalises slots with more devices than `cap`, or with fewer than the `quorum` for a round.
 
-    `taken` counts the devices that were planned earlier in each slot. The cost is divided by the number of `agents` and
-    the windows' `length`, which makes it comparable with the mean local cost.
+    `taken` counts the devices that were planned earlier in each slot. Of those, the `others` train for other tasks,
+    and are no part of a quorum. The cost is divided by the number of `agents` and the windows' `length`, which makes it
+    comparable with the mean local cost.
     """
 
     cap: int
@@ -63,6 +64,7 @@ class CrowdingCost:
     length: int
     agents: int
     taken: Array
+    others: Array | float = 0.0
 
     def __call__(self, x: Array) -> Any:
         load = x + self.taken
@@ -72,5 +74,6 @@ class CrowdingCost:
         over = np.maximum(load - self.cap, 0) / leeway
         excess = EXCESS_WEIGHT * leeway * over * over * over
         # The penalty for each device falls as others join its slot, which draws scattered devices together.
-        below_quorum = load * np.maximum(self.quorum - load, 0) * BELOW_QUORUM_WEIGHT / self.quorum
+        own = load - self.others
+        below_quorum = own * np.maximum(self.quorum - own, 0) * BELOW_QUORUM_WEIGHT / self.quorum
         return (excess + below_quorum).sum(-1) / (self.length * self.agents)

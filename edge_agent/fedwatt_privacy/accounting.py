@@ -10,7 +10,7 @@ It does without SciPy, as an agent keeps its owner's account with the same code.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from fedwatt_wire.manifest import Array
 from fedwatt_wire.privacy import Mechanism
 
 DEFAULT_DELTA = 1e-5
+_ROUNDING = 1e-9  # so that a run of exactly a limit's epsilon fits on any processor
 _MAX_DEVIATIONS = 30  # beyond this, the normal distribution's tail nears the smallest float
 
 
@@ -56,6 +57,7 @@ def delta_for(mu: float, epsilon: float) -> float:
     return _tail(near) - _density(near) * ratio
 
 
+@functools.lru_cache(maxsize=1024)
 def epsilon_for(mu: float, delta: float) -> float:
     """Return the least epsilon for which a mu-GDP mechanism is (epsilon, delta)-DP."""
     if mu == 0 or delta_for(mu, 0) <= delta:
@@ -66,6 +68,15 @@ def epsilon_for(mu: float, delta: float) -> float:
 def mu_for(epsilon: float, delta: float) -> float:
     """Return the largest mu at which a mechanism is still (epsilon, delta)-DP."""
     return _threshold(lambda mu: delta_for(mu, epsilon) > delta)[0]
+
+
+def total_epsilon(mus: Iterable[float]) -> float:
+    """Return the epsilon of runs with these mu together, at `DEFAULT_DELTA`."""
+    return epsilon_for(math.hypot(*mus), DEFAULT_DELTA)
+
+
+def is_within(epsilon: float, limit: float) -> bool:
+    return epsilon <= limit * (1 + _ROUNDING)
 
 
 def _tail(deviations: float) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from fedwatt_wire.messages import Name
-from fedwatt_wire.schema import Amount, Count, PositiveAmount, PositiveCount, Rule, between
+from fedwatt_wire.schema import Amount, Count, PositiveAmount, PositiveCount, Rule, between, omit_if_default
 
 MAX_PLAN_VALUES = 2000
 MAX_FANOUT = 64  # children of one device in the tree
@@ -58,7 +58,8 @@ class Day:
     Each of the `agents` devices picks a window of `window_slots` slots. A slot in use should have at least `quorum`
     devices, enough for a round, and at most `cap`. For each slot, `taken` counts the devices that earlier planning has
     already put there, and `g_per_kwh` is the carbon intensity. `usual_g_per_h` is the CO2e of an hour's training on an
-    average device, which is the unit of each device's own cost.
+    average device, which is the unit of each device's own cost. `others` is the part of `taken` that trains for other
+    tasks, and so counts towards the cap but not the quorum.
 
     `name` is a random identifier of this day's schedule. The first slot begins `starts_in_s` from now, which is
     negative if the day has already begun.
@@ -73,6 +74,10 @@ class Day:
     taken: Slots
     g_per_kwh: Slots
     usual_g_per_h: PositiveAmount
+    others: Slots | None = None
+
+
+omit_if_default(Day, "others")
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from fedwatt_coordinator.feeds.electricity_maps import ElectricityMaps, hourly_r
 from fedwatt_coordinator.feeds.neso import Neso, national_readings, regional_readings
 from fedwatt_coordinator.fleet.authority import Authority
 from fedwatt_coordinator.planning import scheduler
+from fedwatt_coordinator.planning.calendar import Calendar
 from fedwatt_coordinator.planning.days import day_goals
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.service import revisions
@@ -376,7 +377,7 @@ def test_a_plan_waits_for_the_forecast_and_follows_it(serving, service, monkeypa
     service.is_open.clear()
     with serving(name, schedule={}) as run:
         device, events = replace(DEVICE, country=country), []
-        planner = scheduler.Scheduler(run, {"a": device}, events.append)
+        planner = scheduler.Scheduler(run, {"a": device}, events.append, Calendar())
         assert (planner.tick(), events) == ([], [])
         service.is_open.set()
         until(planner.tick)

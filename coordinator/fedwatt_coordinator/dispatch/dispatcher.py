@@ -20,6 +20,7 @@ A message from a device goes to the task that it concerns:
 import logging
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from random import Random
 
 from fedwatt_coordinator.dispatch import matching
@@ -85,11 +86,15 @@ class Dispatcher:
         self._sharing = Sharing(lambda run: self._tasks[run].priority, lambda run, name: self._tell[run](Turn(name)))
         self._unmatched: list[str] = []  # the devices yet to be matched with the tasks, since those last changed
         self._known_revoked: set[str] = set()
+        self._objections: dict[str, dict[str, str]] = {}  # by run, and then by device
+        self._cpu_share_s = self._shared_cpu_s = 0.0
         self._warn, self._next_sweep_s = RateLimitedLog(log).warn, 0.0
         self.heard_s = time.monotonic()
 
     def attach(self, task: Interest, tell: Callable[[Notice], None]) -> None:
         """Begin to serve a task. `tell` queues a notice for it, and must not call the dispatcher."""
+        self.cpu_share_s()
+        self._objections[task.run] = {}
         by_priority = sorted([*self._tasks.values(), task], key=lambda each: -each.priority)
         self._tasks, self._tell[task.run] = {each.run: each for each in by_priority}, tell
         for device in sorted(self._known_revoked):
@@ -98,7 +103,8 @@ class Dispatcher:
 
     def detach(self, run: str) -> None:
         """Stop serving a task, and free its devices."""
-        del self._tasks[run], self._tell[run]
+        self.cpu_share_s()
+        del self._tasks[run], self._tell[run], self._objections[run]
         self._sharing.forget(run, time.monotonic())
         for name in self._presence:
             if (device := self._presence.get(name)) and run in device.shown_to:
@@ -119,6 +125,22 @@ class Dispatcher:
     def pass_on(self, run: str, device: str) -> None:
         """Answer a `Turn`. This does nothing if the task has reserved the device since."""
         self._sharing.pass_on(run, device, time.monotonic())
+
+    def object_to(self, run: str, device: str, reason: str) -> None:
+        """Note why a task will not use a device, or with "" that it will. The device then counts as having declined."""
+        objections = self._objections[run]
+        if objections.pop(device, "") != reason:
+            self._unmatched.append(device)
+        if reason:
+            objections[device] = reason
+
+    def cpu_share_s(self) -> float:
+        """Share this process's CPU time equally among the attached tasks. Return a running sum of one share."""
+        cpu_s = time.process_time()
+        if self._tasks:
+            self._cpu_share_s += (cpu_s - self._shared_cpu_s) / len(self._tasks)
+        self._shared_cpu_s = cpu_s
+        return self._cpu_share_s
 
     def send(self, run: str, device: str, message: Message) -> None:
         """Send a task's message."""
@@ -217,7 +239,7 @@ class Dispatcher:
         A client that knows one run at a time is first called to its task's run.
         """
         hello, all_tasks = device.hello, list(self._tasks.values())
-        tasks = matching.tasks_of(hello, all_tasks)
+        tasks = matching.tasks_of(self._with_objections(name, hello), all_tasks)
         if all_tasks and not tasks and is_news and self._observer is None:
             self._warn("match", f"{name} gets no work, as it {matching.state_among(all_tasks, hello)}")
         if tasks and matching.knows_one_run(hello) and hello.run != tasks[0].run:
@@ -232,13 +254,17 @@ class Dispatcher:
                 self._tell[task.run](Received(name, matching.as_seen_by(task, hello)))
         self._report(name)
 
+    def _with_objections(self, name: str, hello: messages.Hello) -> messages.Hello:
+        declines = [messages.Decline(run, each[name]) for run, each in self._objections.items() if name in each]
+        return replace(hello, declines=(*hello.declines, *declines)) if declines else hello
+
     def _report(self, name: str) -> None:
         """Tell the observer the state of a device, if that is online."""
         if self._observer and (device := self._presence.get(name)):
             if reservation := self._sharing.reservations.get(name):
                 state = f"training for {self._tasks[reservation.run].name}"
             else:
-                state = matching.state_among(list(self._tasks.values()), device.hello)
+                state = matching.state_among(list(self._tasks.values()), self._with_objections(name, device.hello))
             self._observer.changed(name, device.hello, state)
 
     def _leave(self, left: Left) -> None:

@@ -24,7 +24,12 @@ def tasks_of(hello: Hello, tasks: Sequence[Interest]) -> list[Interest]:
         return matching
 
     def rank(task: Interest) -> tuple[bool, bool, int]:
-        return not capabilities.lacking(hello.capabilities, task.needs), task.run == hello.run, task.priority
+        is_declined = any(decline.run == task.run for decline in hello.declines)
+        return (
+            not (is_declined or capabilities.lacking(hello.capabilities, task.needs)),
+            task.run == hello.run,
+            task.priority,
+        )
 
     return [max(matching, key=rank)]
 

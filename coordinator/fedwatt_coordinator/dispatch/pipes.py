@@ -46,6 +46,17 @@ class _PassOn:
 
 
 @dataclass(frozen=True, slots=True)
+class _ObjectTo:
+    device: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class _CpuShare:
+    cpu_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class _Reserved:
     """The answer to `_Reserve`."""
 
@@ -57,8 +68,8 @@ class _ChunksSent:
     count: int
 
 
-_Request = Interest | _Send | _Reserve | _PassOn
-_Answer = Notice | LinkStatus | _Reserved | _ChunksSent
+_Request = Interest | _Send | _Reserve | _PassOn | _ObjectTo
+_Answer = Notice | LinkStatus | _Reserved | _ChunksSent | _CpuShare
 
 
 class PipePort:
@@ -72,6 +83,7 @@ class PipePort:
         self._notices: list[Notice] = []
         self._is_granted: bool | None = None
         self._unsent_chunks, self._written_s = 0, 0.0
+        self.service_cpu_s = 0.0
         self.status, self.stopped_s = LinkStatus("", False, time.monotonic(), 0), math.inf
 
     def open(self) -> None:
@@ -110,6 +122,9 @@ class PipePort:
     def pass_on(self, device: str) -> None:
         self._requests.append(_PassOn(device))
 
+    def object_to(self, device: str, reason: str) -> None:
+        self._requests.append(_ObjectTo(device, reason))
+
     def set_needed(self, *, is_needed: bool) -> None:
         """Do nothing, as the service keeps the fleet."""
 
@@ -146,6 +161,8 @@ class PipePort:
             match answer:
                 case LinkStatus():
                     self.status = answer
+                case _CpuShare(cpu_s):
+                    self.service_cpu_s = cpu_s
                 case _Reserved(is_granted):
                     self._is_granted = is_granted
                 case _ChunksSent(count):
@@ -172,6 +189,7 @@ class TaskPipe:
         self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
         self._queued_bytes = self._written_bytes = 0
         self._status, self._status_due_s = LinkStatus.of(dispatcher), 0.0
+        self._attached_cpu_s = 0.0
         self._writer = threading.Thread(target=self._write, name="pipe-writer", daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, name="pipe-reader", daemon=True).start()
@@ -199,7 +217,7 @@ class TaskPipe:
             self._answers.append(_ChunksSent(sent))
         if time.monotonic() >= self._status_due_s or link.is_online != self._status.is_online:
             self._status, self._status_due_s = LinkStatus.of(self._dispatcher), time.monotonic() + STATUS_EVERY_S
-            self._answers.append(self._status)
+            self._answers += self._status, _CpuShare(self._dispatcher.cpu_share_s() - self._attached_cpu_s)
         if self._answers and self.task:
             data = pickle.dumps(self._answers, pickle.HIGHEST_PROTOCOL)
             self._queued_bytes += len(data)
@@ -227,6 +245,7 @@ class TaskPipe:
         match request:
             case Interest():
                 self.task, self._status_due_s = request, 0.0
+                self._attached_cpu_s = dispatcher.cpu_share_s()
                 dispatcher.attach(request, self._tell)
             case _ if run is None:
                 pass
@@ -242,6 +261,8 @@ class TaskPipe:
                 self._answers.append(_Reserved(dispatcher.reserve(run, device, session)))
             case _PassOn(device):
                 dispatcher.pass_on(run, device)
+            case _ObjectTo(device, reason):
+                dispatcher.object_to(run, device, reason)
 
     def _read(self) -> None:
         """Queue the task's requests until it closes its end. Then close this end too."""

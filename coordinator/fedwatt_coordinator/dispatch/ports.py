@@ -40,6 +40,10 @@ class FleetPort(Protocol):
     def stopped_s(self) -> float:
         """When `stop` was first called, on the monotonic clock, or infinity."""
 
+    @property
+    def service_cpu_s(self) -> float:
+        """The task's share of the CPU time of a dispatcher in another process, since it attached."""
+
     def open(self) -> None:
         """Connect, unless stopped. Raise `BrokerUnreachableError` if no broker answers."""
 
@@ -60,6 +64,9 @@ class FleetPort(Protocol):
 
     def pass_on(self, device: str) -> None:
         """See `Dispatcher.pass_on`."""
+
+    def object_to(self, device: str, reason: str) -> None:
+        """See `Dispatcher.object_to`."""
 
     def set_needed(self, *, is_needed: bool) -> None:
         """Say whether the task still needs the fleet. If it only awaits last logs, another coordinator may have it."""
@@ -82,7 +89,7 @@ class DirectPort:
         link = self._link = self.dispatcher.link
         self.open, self.has_room, self.wake = link.open, link.has_room, link.wake
         self.stop, self.close = link.stop, link.close
-        self._run = ""
+        self._run, self.service_cpu_s = "", 0.0
         self._notices: list[Notice] = []
 
     @property
@@ -116,6 +123,9 @@ class DirectPort:
 
     def pass_on(self, device: str) -> None:
         self.dispatcher.pass_on(self._run, device)
+
+    def object_to(self, device: str, reason: str) -> None:
+        self.dispatcher.object_to(self._run, device, reason)
 
     def set_needed(self, *, is_needed: bool) -> None:
         self.dispatcher.claim.is_defended = is_needed

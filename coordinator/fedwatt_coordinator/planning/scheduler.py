@@ -1,25 +1,26 @@
-"""Green scheduling for `serve`, in which each device trains only in its own window of the day.
+"""Green scheduling for a served run, in which each device trains only in its own window of the day.
 
 At the start of each day, the devices select their windows together in one run of I-EPOS, here called a plan. (In
 the glossary, a plan is instead one of the windows that a device may select.) Devices that come online later get further
-plans, which take the windows already selected into account.
+plans, which take the windows already selected into account. In a service, those may be from another task's plan.
 """
 
 import logging
-import secrets
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from fedwatt_coordinator.engine.events import Planned
-from fedwatt_coordinator.planning.days import DAY_S, day_goals
-from fedwatt_coordinator.planning.plan_coordinator import PlanCoordinator, Sends, new_plan
+from fedwatt_coordinator.planning.calendar import Calendar, FleetDay
+from fedwatt_coordinator.planning.days import day_goals
+from fedwatt_coordinator.planning.plan_coordinator import PATIENCE_S, PlanCoordinator, Sends, new_plan
 from fedwatt_coordinator.run.base import Run
 from fedwatt_coordinator.store.grids import Location
-from fedwatt_epos.windows import ITERATIONS, SLOT_S, SLOTS
+from fedwatt_epos.windows import ITERATIONS, SLOTS
 from fedwatt_wire.messages import Device, Hello
 from fedwatt_wire.planning import Place, Placed, Tally
 
@@ -28,28 +29,43 @@ log = logging.getLogger(__name__)
 GATHER_S = 3.0  # a plan waits this long after the first device needs one, so that others can join it
 FEED_WAIT_S = 30.0  # and at most this long, for a live feed's first forecasts for those devices
 MAX_ATTEMPTS = 2  # plans that may fail to give a device a window, before it may train at any time
+READ_EVERY_S = 1.0  # how often the calendar is read
 
 
 class Scheduler:
     """Starts an I-EPOS plan whenever devices lack a window for today, and says which devices may train.
 
-    `devices` is the coordinator's live table of online devices. `dispatch` tells the engine that a plan has started.
+    `devices` is the coordinator's live table of online devices. `dispatch` tells the engine how many have windows.
     """
 
-    def __init__(self, run: Run, devices: Mapping[str, Device], dispatch: Callable[[Planned], None]) -> None:
-        self._run, self._devices, self._dispatch = run, devices, dispatch
+    def __init__(
+        self, run: Run, devices: Mapping[str, Device], dispatch: Callable[[Planned], None], calendar: Calendar
+    ) -> None:
+        self._run, self._devices, self._dispatch, self._calendar = run, devices, dispatch, calendar
+        self._max_devices = run.task.schedule.max_devices if run.task.schedule else None
+        # Tasks that pick the same devices can make up each other's quorum.
+        self._choice = " ".join([run.task.dataset, *sorted(run.task.tags), *sorted(run.task.requires)])
         self._plan: PlanCoordinator | None = None
+        self._day, self._cap, self._read_s = FleetDay(), 0, -READ_EVERY_S
+        self._attempts = Counter[str]()  # for each of today's devices, the plans that it was in without a window
         self._waiting_since_s: dict[str, float] = {}
-        self._begin_day(time.time() // SLOT_S * SLOT_S)
+        self._recheck_s = math.inf  # when to look for the devices that the last plan has left without a window
+        self._is_new_day()
+
+    def close(self) -> None:
+        """Give up any plan, so that other tasks can make theirs."""
+        self._plan = None
+        self._calendar.unlock()
 
     def admits(self, device: str, hello: Hello) -> bool:
         """Return whether a device may train now. If it has no window for today, queue it for the next plan.
 
         A device that has repeatedly failed to plan, such as one that does not support planning, may train at any time.
         """
-        # A device's check-in names the day for which it has a window. `_day` is today's random name.
-        if hello.day == self._day:
+        if hello.day == self._day.name:
             self._waiting_since_s.pop(device, None)
+            if device not in self._attempts:  # its window is from another task's plan, or from before a restart
+                self._count([device])
             self._attempts[device] = 0
             return hello.is_in_window
         if self._attempts[device] >= MAX_ATTEMPTS and self._plan is None:
@@ -61,64 +77,103 @@ class Scheduler:
         """Pass a device's answer to the plan that is under way, if any, and return the messages to send."""
         return self._plan.handle(device, message, time.monotonic()) if self._plan else []
 
-    def is_new_day(self) -> bool:
-        """Start a new day if the last one is over, and return whether it did. All windows are then void.
+    def outdated(self) -> list[str]:
+        """Return the devices for which `admits` must be asked again, although they may not check in.
 
-        While a plan is under way, the new day waits. Days count from the half hour in which the scheduler started.
+        Those are all of them when a new day begins, and otherwise any that a plan has failed.
         """
-        days = (time.time() - self._start_unix_s) // DAY_S
-        if self._plan or days < 1:
-            return False
-        self._begin_day(self._start_unix_s + days * DAY_S)
-        return True
+        if self._is_new_day():
+            return list(self._devices)
+        if self._plan or time.monotonic() < self._recheck_s:
+            return []
+        self._recheck_s = math.inf
+        return [device for device, attempts in self._attempts.items() if attempts]
 
     def tick(self) -> Sends:
         """Record a finished plan, start one for the devices that wait, and return the messages to send."""
         now_s = time.monotonic()
-        if (plan := self._plan) and plan.is_done:
-            # The sums come from devices, so bound them by the number of devices that there can be.
-            self._taken += np.clip(plan.response, 0, len(self._devices) + len(plan.lost) + plan.agents)
-            self._run.db.set_day(self._start_unix_s, self._cap, self._taken.tolist())
-            log.info("%d devices have planned their windows, with at most %d at once", plan.agents, self._taken.max())
-            # Restart the wait, because the check-ins that report the new windows are still on their way.
-            self._plan, self._waiting_since_s = None, dict.fromkeys(self._waiting_since_s, now_s)
+        if self._plan and self._plan.is_done:
+            self._record(self._plan)
         # The dict is in order of arrival, so its first device has waited longest.
         longest_wait_s = now_s - next(iter(self._waiting_since_s.values()), now_s)
-        if self._plan is None and longest_wait_s >= GATHER_S and not self._awaits_feed(longest_wait_s):
-            waiting, self._waiting_since_s = self._waiting_since_s, {}
-            if names := sorted(n for n in waiting if n in self._devices and self._attempts[n] < MAX_ATTEMPTS):
-                self._start_plan(names, now_s)
+        is_due = self._waiting_since_s and longest_wait_s >= GATHER_S and not self._awaits_feed(longest_wait_s)
+        if self._plan is None and is_due and self._calendar.lock():
+            if self._calendar.read() == self._day:  # or else another task has just planned, perhaps these devices
+                waiting, self._waiting_since_s = self._waiting_since_s, {}
+                if names := sorted(n for n in waiting if n in self._devices and self._attempts[n] < MAX_ATTEMPTS):
+                    self._start_plan(names, now_s)
+            if self._plan is None:
+                self._calendar.unlock()
         return self._plan.tick(now_s) if self._plan else []
+
+    def _is_new_day(self) -> bool:
+        """Catch up with the calendar, and return whether a new day has begun. All windows are then void.
+
+        A day starts in the half hour in which the last is found to be over. While a plan is under way, that waits.
+        """
+        if self._plan or time.monotonic() < self._read_s + READ_EVERY_S:
+            return False
+        self._read_s, day, name = time.monotonic(), self._calendar.read(), self._day.name
+        if self._amended(day) != day and self._calendar.lock():
+            day = self._amended(self._calendar.read())
+            self._calendar.write(day)
+            self._calendar.unlock()
+        if day.name != name:
+            self._attempts, self._waiting_since_s = Counter(), dict.fromkeys(self._devices, 0.0)
+        if day != self._day:
+            self._follow(day)
+        return day.name != name
+
+    def _amended(self, day: FleetDay) -> FleetDay:
+        """Return the day, or a new one if it is over, with this task's limit on devices if that is the lowest."""
+        day = FleetDay.starting_now() if day.is_over else day
+        return replace(day, max_devices=min(filter(None, (day.max_devices, self._max_devices)), default=None))
+
+    def _follow(self, day: FleetDay) -> None:
+        """Take a changed day as today's, and enter it in the run."""
+        self._day = day
+        if day.taken:
+            self._run.db.set_day(day.start_unix_s, day.cap, day.total.tolist())
+        # Restart the wait, because the check-ins that report any new windows are still on their way.
+        self._waiting_since_s = dict.fromkeys(self._waiting_since_s, time.monotonic())
+
+    def _record(self, plan: PlanCoordinator) -> None:
+        """Add a finished plan's windows to the day."""
+        # The sums come from devices, so bound them by the number of devices that there can be.
+        added = np.clip(plan.response, 0, len(self._devices) + len(plan.lost) + plan.agents)
+        own = tuple((added + self._day.taken.get(self._choice, 0)).tolist())
+        self._follow(replace(self._day, cap=self._cap, taken=self._day.taken | {self._choice: own}))
+        self._calendar.write(self._day)
+        self.close()
+        self._recheck_s = time.monotonic() + PATIENCE_S
+        log.info("%d devices have planned their windows, with at most %d at once", plan.agents, self._day.total.max())
 
     def _awaits_feed(self, waited_s: float) -> bool:
         """Return whether the next plan should wait for a forecast, as the windows that it gives last all day."""
         devices = (self._devices[name] for name in self._waiting_since_s if name in self._devices)
         return waited_s < FEED_WAIT_S and self._run.prices.awaits_feed(devices)
 
-    def _begin_day(self, start_unix_s: float) -> None:
-        """Give the day a new random name, which voids all windows, and queue every online device for a plan."""
-        self._day, self._start_unix_s, self._cap = secrets.token_hex(6), start_unix_s, 0
-        # How many devices train in each half hour, and in how many plans each device was without getting a window.
-        self._taken, self._attempts = np.zeros(SLOTS), Counter[str]()
-        self._waiting_since_s = dict.fromkeys(self._devices, time.monotonic())
-
-    def _start_plan(self, names: list[str], now_s: float) -> None:
-        """Start a plan among the named devices, and tell the engine how many devices the day's plans have had."""
-        task, devices = self._run.task, {name: self._devices[name] for name in names}
-        fleet_size, taken = len(self._devices), self._taken.tolist()
-        goals = day_goals(task, self._run.prices, [*devices.values()], fleet_size, self._start_unix_s, taken)
-        place = new_plan(ITERATIONS, task.seed)
-        # The cap, which is the most devices that should train at once, is the same in every location's goal.
-        self._cap = next(iter(goals.values())).cap
-        # `_attempts` has a key for each device that has been in a plan today, so it is empty before the day's first.
+    def _count(self, names: Iterable[str]) -> None:
+        """Count an attempt for each of these devices, and tell the engine how many devices the day has had."""
         is_new_day = not self._attempts
         self._attempts.update(names)
         self._dispatch(Planned(len(self._attempts), is_new_day))
 
+    def _start_plan(self, names: list[str], now_s: float) -> None:
+        """Start a plan among the named devices."""
+        task, today, devices = self._run.task, self._day, {name: self._devices[name] for name in names}
+        start_unix_s, taken = today.start_unix_s, today.total.tolist()
+        goals = day_goals(task, self._run.prices, [*devices.values()], len(self._devices), start_unix_s, taken)
+        others = tuple(today.total_without(self._choice).tolist()) if today.taken.keys() - {self._choice} else None
+        place = new_plan(ITERATIONS, task.seed)
+        # The cap, which is the most devices that should train at once, is the same in every location's goal.
+        cap = self._cap = today.max_devices or max(today.cap, next(iter(goals.values())).cap)
+        self._count(names)
+
         def terms(name: str) -> Place:
             """Return the plan's settings for one device. `PlanCoordinator` adds the device's position in the tree."""
             goal = goals[Location.of(devices[name])]
-            day = replace(goal, name=self._day, starts_in_s=self._start_unix_s - time.time())
-            return replace(place, day=day)
+            goal = replace(goal, cap=cap, quorum=min(goal.quorum, cap), others=others)
+            return replace(place, day=replace(goal, name=today.name, starts_in_s=start_unix_s - time.time()))
 
-        self._plan = PlanCoordinator(names, terms, SLOTS, task.seed + int(self._start_unix_s), now_s)
+        self._plan = PlanCoordinator(names, terms, SLOTS, task.seed + int(start_unix_s), now_s)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fedwatt_wire.privacy import Terms
+from fedwatt_wire.schema import omit_if_default
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Plan:
         epsilon: With `delta`, the guarantee. Both are None without differential privacy, as are the next two.
         noise_ratio: The L2 norm of all the noise in the weights, over the furthest that the updates can move them.
         server_lr: The server optimiser's rate, if that was derived.
+        earlier_mu: The mu, together, of the runs with differential privacy that led to the starting weights.
+        repeats: How many runs the task has in all.
     """
 
     terms: Terms
@@ -26,3 +29,8 @@ class Plan:
     delta: float | None = None
     noise_ratio: float | None = None
     server_lr: float | None = None
+    earlier_mu: float = 0.0
+    repeats: int = 1
+
+
+omit_if_default(Plan, "earlier_mu", "repeats")

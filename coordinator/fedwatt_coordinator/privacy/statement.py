@@ -23,6 +23,7 @@ def figures_of(plan: Plan) -> dict[str, Any]:
         "delta": plan.delta,
         "clip_norm": clip_norm,
         **dict.fromkeys((*_NOISE_FIGURES, "max_versions", "epsilon_if_swapped", "noise_std", "is_large_enough")),
+        **dict.fromkeys(("epsilon_with_earlier_runs", "epsilon_of_all_repeats")),
         **{key: getattr(plan, key) for key in ("devices", "goal", "min_devices", "noise_ratio", "server_lr")},
         "masking": masking is not None,
         "keepers": list(map(keeper_name, masking.keepers)) if masking else [],
@@ -38,11 +39,17 @@ def figures_of(plan: Plan) -> dict[str, Any]:
             "noise_std": mechanism.noise_multiplier * math.sqrt(sources) * clip_norm / plan.goal,
             "is_large_enough": (plan.noise_ratio or 0) <= MAX_NOISE_RATIO,
         }
+        if plan.earlier_mu:
+            figures["epsilon_with_earlier_runs"] = epsilon_for(
+                math.hypot(mu_of(mechanism), plan.earlier_mu), plan.delta
+            )
+        if plan.repeats > 1:
+            figures["epsilon_of_all_repeats"] = epsilon_for(mu_of(mechanism) * math.sqrt(plan.repeats), plan.delta)
     return figures | {"guarantee": _guarantee(figures)}
 
 
 def _guarantee(figures: Figures) -> str:
-    """Return the guarantee in one sentence."""
+    """Return the guarantee in one sentence, and in more if the run is one of several."""
     keepers = f"unless all the keepers ({', '.join(figures['keepers'])}) side with it"
     if figures["epsilon"] is None:
         return (
@@ -53,11 +60,16 @@ def _guarantee(figures: Figures) -> str:
         against = f"also against the coordinator, {keepers}"
     else:
         against = "against all but the coordinator and broker"
-    return (
+    sentence = (
         f"This run's versions are differentially private for each device at epsilon {figures['epsilon']:g} and delta "
         f"{figures['delta']:g} (epsilon {figures['epsilon_if_swapped']:.3g} if its data is swapped instead of left "
         f"out), {against}."
     )
+    if epsilon := figures["epsilon_with_earlier_runs"]:
+        sentence += f" They build on earlier runs, and together with those have epsilon {epsilon:.3g}."
+    if epsilon := figures["epsilon_of_all_repeats"]:
+        sentence += f" All of the task's repeats together have epsilon {epsilon:.3g}."
+    return sentence
 
 
 def limits(figures: Figures) -> str:
@@ -96,7 +108,7 @@ def details(figures: Figures) -> Iterator[str]:
         yield verdict(figures)
         yield (
             "The guarantee does not hide who took part and when, and does not cover other runs, table summaries, "
-            "planning or tuning on the same data."
+            "planning or tuning on the same data, nor what the starting weights reveal."
         )
 
 

@@ -14,6 +14,7 @@ from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_coordinator.privacy.planning import check_model, make_plan
 from fedwatt_coordinator.privacy.scaling import Scaling
+from fedwatt_coordinator.run.starting import earlier_mu
 from fedwatt_coordinator.run.unmasking import AskKeepers, MaskedSet, Unmasker
 from fedwatt_coordinator.task.privacy import Privacy
 from fedwatt_privacy.fixed_point import to_mean, word_count
@@ -55,6 +56,7 @@ class Protection:
         """Plan for a fleet of this size, as `planning.make_plan` does, and store and follow that plan."""
         run = self._run
         plan = make_plan(run.task, run.split.shared, devices, keepers, available)
+        plan = replace(plan, earlier_mu=earlier_mu(run.task))
         run.db.update_run(privacy=to_json(plan))
         run.db.commit()
         self.follow(plan)

@@ -8,6 +8,7 @@ cannot be replaced here, as export has computed other tensors from them.
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading, stored_task
+from fedwatt_coordinator.store.database import DATABASE_FILE, reading, stored_plan, stored_task
 from fedwatt_coordinator.store.latest import latest_state_dict, result_file
 from fedwatt_coordinator.store.model_file import MODEL_FILE
 from fedwatt_coordinator.store.results import ADAPTER_CONFIG, ADAPTER_FILE, ADAPTER_FOLDER, BASE_KEY
 from fedwatt_coordinator.store.tensor_file import map_tensors, read_metadata
 from fedwatt_coordinator.task.settings import Task
+from fedwatt_privacy.accounting import mu_of
 from fedwatt_wire import FedwattError
 from fedwatt_wire.adapter import UNUSED_ORIGINAL, Adapter
 from fedwatt_wire.bundle import Bundle
@@ -176,6 +178,18 @@ def _load(path: Path, bundle: Bundle) -> list[Array]:
     if read_metadata(file).get(BASE_KEY, adapter.base) != adapter.base:
         raise ValueError(f"it was trained on another base model than the bundle's; export that base, {_IN_PYTORCH}")
     return weights
+
+
+def earlier_mu(task: Task) -> float:
+    """Return the mu, together, of the runs with differential privacy that led to the task's starting weights.
+
+    Only a run folder tells that. Weights from anywhere else give 0.
+    """
+    if not (task.start_from and (folder := _run_of(Path(task.start_from).absolute()))):
+        return 0.0
+    with reading(folder) as db:
+        plan = stored_plan(db)
+    return math.hypot(plan.earlier_mu, mu_of(plan.terms.mechanism)) if plan and plan.terms.mechanism else 0.0
 
 
 def starting_weights(task: Task, bundle: Bundle) -> list[Array]:

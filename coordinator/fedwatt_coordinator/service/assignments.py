@@ -60,6 +60,9 @@ class Assignments:
         )
         if self._private:
             assign = self._private.with_terms(assign, lease.device)
+        if run.budget:
+            run.budget.charge(lease.device)
+            assign = replace(assign, max_epsilon=run.budget.max_epsilon)
         # The device may download these files, by hash. A blob describes a file, and `run.manifest_download` and
         # `run.download` are the (blob, path) of the manifest and of the latest weights.
         own = {blob.sha256: Location(blob, path) for blob, path in (run.manifest_download, run.download)}

@@ -1,16 +1,20 @@
 """The clocks of a served run, which stand still while it is not served."""
 
 import time
+from collections.abc import Callable
 
 from fedwatt_common import cpu_time
 from fedwatt_coordinator.service.served_run import ServedRun
 
 
 class Clocks:
-    """Keeps a run's `elapsed_s` and `server_cpu_s` up to date, from `start` on."""
+    """Keeps a run's `elapsed_s` and `server_cpu_s` up to date, from `start` on.
 
-    def __init__(self, run: ServedRun) -> None:
-        self._run = run
+    `service_cpu_s` returns the run's share of the CPU time of a service's own process.
+    """
+
+    def __init__(self, run: ServedRun, service_cpu_s: Callable[[], float]) -> None:
+        self._run, self._service_cpu_s = run, service_cpu_s
         # What to subtract from the monotonic clock and from the process's CPU clock, to get those two.
         self._offsets_s: tuple[float, float] | None = None
 
@@ -27,4 +31,5 @@ class Clocks:
     def read_cpu(self) -> None:
         """Update the coordinator's CPU time. What agents in the same process have used is not counted."""
         if self._offsets_s:
-            self._run.server_cpu_s = max(cpu_time.unclaimed_s() - self._offsets_s[1], self._run.server_cpu_s)
+            cpu_s = cpu_time.unclaimed_s() + self._service_cpu_s() - self._offsets_s[1]
+            self._run.server_cpu_s = max(cpu_s, self._run.server_cpu_s)

@@ -30,6 +30,7 @@ from fedwatt_coordinator.dispatch.claim import new_instance
 from fedwatt_coordinator.dispatch.ports import DirectPort, FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.fleet.serving import describing
+from fedwatt_coordinator.privacy.budget import check_task
 from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.service.driver import Driver
 from fedwatt_coordinator.service.health import Health
@@ -56,8 +57,9 @@ STOP_WORK_S, STOP_LOGS_S = 0.4, 0.9
 class TaskCoordinator:
     """Serves `task` to the devices behind a port, and keeps the run in the folder `out`.
 
-    `name` is the task's name in a service. `is_broker_new` says that the broker has only just started, so that devices
-    have yet to reconnect. While the run is served, the file `summary_path` describes it for the gateway's page.
+    `name` is the task's name in a service, and `service_dir` that service's folder. `is_broker_new` says that the
+    broker has only just started, so that devices have yet to reconnect. While the run is served, the file
+    `summary_path` describes it for the gateway's page.
     """
 
     def __init__(
@@ -67,11 +69,12 @@ class TaskCoordinator:
         port: FleetPort,
         *,
         name: str | None = None,
+        service_dir: Path | None = None,
         is_broker_new: bool = False,
         summary_path: Path | None = None,
     ) -> None:
         self._task, self._out, self._port, self._name = task, out, port, name
-        self._is_broker_new, self._summary_path = is_broker_new, summary_path
+        self._service_dir, self._is_broker_new, self._summary_path = service_dir, is_broker_new, summary_path
         self._instance = new_instance()  # a unique name for this coordinator
         self._driver: Driver | None = None  # set once devices are served
         self._polled_s = time.monotonic()  # when messages were last handled
@@ -111,7 +114,8 @@ class TaskCoordinator:
 
     def _serve(self, announce: Callable[[], None]) -> str | None:
         start_cpu_s = cpu_time.unclaimed_s()
-        with closing(ServedRun(self._task, self._out, self._offload, self._name)) as run, self._describing(run):
+        run = ServedRun(self._task, self._out, self._offload, self._name, self._service_dir)
+        with closing(run), self._describing(run):
             self._context = run.parts.context
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
@@ -122,6 +126,7 @@ class TaskCoordinator:
             driver.start()
             driver.clocks.start(start_cpu_s)
             if not engine.is_finished:
+                check_task(run.task, run.budget.max_epsilon if run.budget else None)
                 self._connect(run, driver, announce)
                 with closing(self._port):
                     self._port.attach(interest_of(run))  # raises if another coordinator serves this fleet

@@ -10,6 +10,7 @@ import functools
 import logging
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 
@@ -17,6 +18,7 @@ from fedwatt_coordinator.dispatch.notices import OUTSIDE_WINDOW, READY, REVOKED,
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
+from fedwatt_coordinator.planning.calendar import Calendar, ServiceCalendar
 from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.run.delivery import has_final_model
@@ -55,10 +57,10 @@ class Driver:
 
     def __init__(self, run: ServedRun, engine: Engine, port: FleetPort, instance: str, wait_until: WaitUntil) -> None:
         self._run, self._task, self._engine, self._port = run, run.task, engine, port
-        self.clocks = Clocks(run)
+        self.clocks = Clocks(run, lambda: port.service_cpu_s)
         self.now_s = self.clocks.now_s
         self._sessions, self._roster = sessions, roster = Sessions(), Roster(run.db)
-        self._instances: dict[str, str | None] = {}  # the agent that holds each online device's name
+        self._hellos: dict[str, messages.Hello] = {}  # each online device's latest check-in
         self._contested: set[str] = set()  # the devices whose names a new agent waits to take over
         self._intake = intake = Intake(run, sessions, self.now_s)
         self._progress, self._warn = Progress(run.task.server), RateLimitedLog(log).warn
@@ -97,7 +99,7 @@ class Driver:
         """Log the first version and start any green schedule, once the fleet can be reached."""
         self._progress.version(self._run)
         if self._task.schedule and not self._engine.is_finished:
-            self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch)
+            self._start_scheduler()
 
     def start_privately(self) -> None:
         """Under [privacy], do what must come before the first session. Messages are handled meanwhile."""
@@ -122,13 +124,15 @@ class Driver:
         return has_final_model(self._run, self.stop_reason)
 
     def begin_deliveries(self) -> None:
-        """Start to send out the final model. Under a green schedule, plan a new day for the personal models."""
-        if self._task.schedule and self._task.personal:
-            self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch)
+        """Start to send out the final model. Under a green schedule, devices make personal models in their windows."""
         self.deliveries.begin(self.now_s(), self._contested)
+        if self._task.schedule and self._task.personal:
+            self._start_scheduler()
+            self._reconsider(self._hellos)
 
     def close(self) -> None:
         """Send the last messages and log the last version. Warn of a [devices.NAME] table that was never used."""
+        self._stop_scheduler()
         if self.deliveries.has_worked:  # their CPU time counts, but the run's duration ends at its stop rule
             self.clocks.read_cpu()
             self._run.save_server_cost()
@@ -167,12 +171,20 @@ class Driver:
             if isinstance(notice, Turn):  # if the device was of use, it is reserved by now
                 self._port.pass_on(notice.device)
 
+    def _start_scheduler(self) -> None:
+        """Follow the service's day. Outside a service, begin a new one."""
+        calendar = ServiceCalendar(self._run.service_dir) if self._run.service_dir else Calendar()
+        self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch, calendar)
+
+    def _stop_scheduler(self) -> None:
+        if self._scheduler:
+            self._scheduler.close()
+        self._scheduler = None
+
     def _act(self) -> None:
         """Do whatever is due by now."""
         if self._scheduler:
-            # Each day brings new training windows, so no device counts as ready until it checks in again.
-            for device in self._roster.online if not self._engine.is_finished and self._scheduler.is_new_day() else ():
-                self.dispatch(events.Left(device))
+            self._reconsider(self._scheduler.outdated())
             self._outbox += self._scheduler.tick()
         if self._engine.is_finished:
             self.deliveries.tick(self.now_s())
@@ -191,7 +203,8 @@ class Driver:
         for action in self._engine.handle(event, self.now_s()) if event else ():
             match action:
                 case events.Start(lease):
-                    self._assignments.start(lease, self._roster.online[lease.device], self._instances[lease.device])
+                    instance = self._hellos[lease.device].instance
+                    self._assignments.start(lease, self._roster.online[lease.device], instance)
                 case events.Release(lease):
                     self._heart.count(action)
                     self._assignments.release(lease, "received", "")
@@ -211,7 +224,8 @@ class Driver:
                 case events.AddScores(updates):
                     self._run.add_scores(updates)
                 case events.Finish(reason):
-                    self.stop_reason, self._scheduler = reason, None
+                    self.stop_reason = reason
+                    self._stop_scheduler()
                     self.clocks.read_cpu()
                     self.beat_once("writing")
                     self._run.finish(reason)
@@ -271,6 +285,8 @@ class Driver:
     def _flush(self) -> None:
         """Commit the database, and only then send: no device is told anything that a crash could undo."""
         self._run.db.commit()
+        if self._run.budget:
+            self._run.budget.save()
         if not self._engine.is_finished:
             self.clocks.read_cpu()
         now_s = self.now_s()
@@ -292,6 +308,8 @@ class Driver:
         self._run.save_clocks()
         self._next_save_s = now_s + max(SAVE_EVERY_S, (self.now_s() - now_s) / MAX_SAVING_SHARE)
         self._run.prices.refresh()
+        if self._run.budget:
+            self._reconsider(self._run.budget.reconsidered())
 
     def _receive(self, notice: Notice) -> None:
         match notice:
@@ -335,18 +353,9 @@ class Driver:
 
     def _on_hello(self, device: str, hello: messages.Hello, session: Session | None) -> None:
         """Record a check-in, and repeat any message that it shows the device to have missed."""
-        self._instances[device] = hello.instance
+        self._hellos[device] = hello
         self._contested.discard(device)
-        is_in_window = self._scheduler is None
-        if self._scheduler and not self._lacking(hello.capabilities):
-            is_in_window = self._scheduler.admits(device, hello)
-        state = self._state_of(device, hello, is_in_window=is_in_window)
-        self._roster.check_in(device, priced(hello.device), state)
-        self._run.parts.context.devices[device] = self._roster.online[device]
-        if self._private and not self._lacking(hello.capabilities):
-            self._private.count(device)
-        self.dispatch(events.CheckedIn(device) if state == READY else events.Left(device))
-        self.deliveries.check_in(device, hello, is_in_window=is_in_window)
+        state = self._consider(device, hello)
         if session and session.assign.final:
             return
         if session:
@@ -359,6 +368,41 @@ class Driver:
                 self._outbox.append((device, replace(session.assign, lease_s=lease_s, instance=hello.instance)))
         elif hello.session:
             self._assignments.repeat_release(device, hello.session)
+
+    def _consider(self, device: str, hello: messages.Hello) -> str:
+        """Work out whether a device may train, record that, and return its state."""
+        is_in_window = self._scheduler is None
+        if self._scheduler and not self._lacking(hello.capabilities):
+            is_in_window = self._scheduler.admits(device, hello)
+        state = self._state_of(device, hello, is_in_window=is_in_window)
+        refusal = self._refusal(device) if not self._lacking(hello.capabilities) else ""
+        if refusal:
+            state = f"idle: {refusal}"
+        self._roster.check_in(device, priced(hello.device), state)
+        self._run.parts.context.devices[device] = self._roster.online[device]
+        if self._private and not (self._lacking(hello.capabilities) or refusal):
+            self._private.count(device)
+        self.dispatch(events.CheckedIn(device) if state == READY else events.Left(device))
+        self.deliveries.check_in(device, hello, is_in_window=is_in_window)
+        return state
+
+    def _reconsider(self, devices: Iterable[str]) -> None:
+        """Judge the latest check-ins of these devices again, as something other than the devices has changed."""
+        for device in list(devices):
+            if device in self._roster.online:
+                self._consider(device, self._hellos[device])
+
+    def _refusal(self, device: str) -> str:
+        """Return why the fleet's total epsilon keeps a device out of the run, or "". The dispatcher is told too."""
+        budget = self._run.budget
+        if budget is None or budget.max_epsilon is None or self._engine.is_finished:
+            return ""
+        refusal = budget.refusal(device)
+        if refusal:
+            self._warn("budget", f"{device} gets no work, as {refusal}")
+            refusal = messages.DECLINED + refusal
+        self._port.object_to(device, refusal)
+        return refusal
 
     def _state_of(self, device: str, hello: messages.Hello, *, is_in_window: bool) -> str:
         """Return `READY`, or why the device cannot train now."""
@@ -377,7 +421,7 @@ class Driver:
             session.seen.left_s = self.now_s()
         if left.is_contested:
             self._contested.add(device)
-        self._instances.pop(device, None)
+        self._hellos.pop(device, None)
         self._roster.leave(device, left.state, left.silent_s)
         self.deliveries.leave(device)
         self.dispatch(events.Left(device))

@@ -97,6 +97,8 @@ class PrivateServing:
                 f"Counting the devices for [privacy], until at least {devices_to_start(self._run.task):,} have checked "
                 f"in and no more come for {self._gather_s:g} s; privacy.devices would state their number."
             )
+            if self._run.budget and self._run.budget.refused:
+                hold += " Some do not count, as this run would take them past the fleet's total epsilon."
         elif now_s - self._active_s > QUIET_S:
             version = self._run.latest.version
             hold = (

@@ -18,6 +18,7 @@ from fedwatt_coordinator.algorithms.state import load_state, save_state
 from fedwatt_coordinator.engine.stopping import CALLBACK_REASON, target_reason
 from fedwatt_coordinator.feeds.choice import service_named
 from fedwatt_coordinator.feeds.feed import Feed
+from fedwatt_coordinator.privacy.budget import Budget
 from fedwatt_coordinator.run.base import Offload, Run, run_here
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.service.private_state import PrivateState
@@ -81,8 +82,16 @@ class ServedRun(Run):
     spent_limit: str | None = None
     download: tuple[Blob, Path]  # the latest weights, as devices get them
     private_state: PrivateState | None = None  # set under [privacy]
+    budget: Budget | None = None  # set in a service, whose folder is `service_dir`
 
-    def __init__(self, task: Task, out: Path, offload: Offload = run_here, name: str | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        out: Path,
+        offload: Offload = run_here,
+        name: str | None = None,
+        service_dir: Path | None = None,
+    ) -> None:
         self.name = name  # of the task, in a service
         self._uncovered: set[Location] = set()  # the places that `warn_if_uncovered` has warned of
         if task.privacy and task.privacy.masking and not task.privacy.keepers:
@@ -93,7 +102,9 @@ class ServedRun(Run):
         # This comes first, so that a missing token is refused before the folder is touched.
         service = task.carbon.feed and service_named(task.carbon.feed, with_forecasts=bool(task.schedule))
         super().__init__(replace(task, simulation=None), out, big_cores(), offload, is_durable=True)
-        self._revisions = None
+        self.service_dir, self._revisions = service_dir, None
+        if service_dir:
+            self.budget = self._resources.enter_context(closing(Budget(service_dir, task, self.id, out)))
         if service:
             feed = self._resources.enter_context(closing(Feed(service)))
             self._revisions = self._resources.enter_context(closing(Revisions(feed, self.db)))

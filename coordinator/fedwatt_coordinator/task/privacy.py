@@ -110,5 +110,7 @@ def _conflicts_with_noise(task: "Task") -> Iterator[tuple[str, str, str]]:
             yield f"devices.{name}.epochs", shows_size, "give steps in its place"
     if task.personal and task.personal.fine_tunes and not task.personal.steps:
         yield "fine-tuning by epochs", shows_size, "give personal.steps"
+    if task.repeat and not task.repeat.times:
+        yield "a [repeat] without end", "each run spends the epsilon again", "give repeat.times"
     if task.stop.max_versions > MAX_VERSIONS:
         yield f"stop.max_versions above {MAX_VERSIONS:,}", "the noise is planned for every version", "lower it"

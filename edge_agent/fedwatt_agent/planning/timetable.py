@@ -46,7 +46,8 @@ def day_plans(day: Day, is_available: Array, watts: float) -> tuple[Array, Array
 
 def day_cost(day: Day) -> windows.CrowdingCost:
     """Return the global cost for the day that the coordinator has published."""
-    return windows.CrowdingCost(day.cap, day.quorum, day.window_slots, day.agents, np.array(day.taken))
+    taken, others = np.array(day.taken), np.array(day.others or 0.0)
+    return windows.CrowdingCost(day.cap, day.quorum, day.window_slots, day.agents, taken, others)
 
 
 def span_s(window: Array) -> tuple[float, float]:

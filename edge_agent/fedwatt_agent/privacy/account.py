@@ -10,12 +10,11 @@ The agent works out each run's mu for itself, from the noise and the limits in i
 The last rule takes the coordinator's word. Pinned keepers enforce the limits whatever it says.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedwatt_agent.privacy.demands import OwnerDeclinedError
-from fedwatt_privacy.accounting import DEFAULT_DELTA, epsilon_for, mu_of
+from fedwatt_privacy.accounting import is_within, mu_of, total_epsilon
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_of, write_atomically
 from fedwatt_wire.messages import Assign
@@ -23,7 +22,6 @@ from fedwatt_wire.privacy import Mechanism
 from fedwatt_wire.schema import Count, SchemaError, from_json, to_json
 
 ACCOUNT_FILE = "privacy.json"
-_ROUNDING = 1e-9  # so that a run of exactly the owner's epsilon fits on any processor
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class _Stored:
 
 
 def _epsilon(runs: dict[str, Charge]) -> float:
-    return epsilon_for(math.hypot(*(charge.tally.times * charge.mu for charge in runs.values())), DEFAULT_DELTA)
+    return total_epsilon(charge.tally.times * charge.mu for charge in runs.values())
 
 
 def _key(assign: Assign) -> str:
@@ -91,13 +89,20 @@ class Account:
         return _epsilon(self.runs)
 
     def check(self, assign: Assign) -> None:
-        """Raise `OwnerDeclinedError` if this session's update would take the account past the owner's limit."""
-        if self._max_epsilon is None or (mechanism := _mechanism(assign)) is None:
+        """Raise `OwnerDeclinedError` if this session's update would take the account past a limit.
+
+        The limits are the owner's and the fleet's. A service applies the latter itself, but one that was restored from
+        a backup may not know all that this device has spent.
+        """
+        limits = {"its owner's": self._max_epsilon, "the fleet's": assign.max_epsilon}
+        lowest = min(((total, whose) for whose, total in limits.items() if total is not None), default=None)
+        if lowest is None or (mechanism := _mechanism(assign)) is None:
             return
         runs = self._with_update(assign, mechanism)
-        if (epsilon := _epsilon(runs)) <= self._max_epsilon * (1 + _ROUNDING):
+        total, whose = lowest
+        if is_within(epsilon := _epsilon(runs), total):
             return
-        limit, charge = f"its owner's total of {self._max_epsilon:g}", runs[_key(assign)]
+        limit, charge = f"{whose} total of {total:g}", runs[_key(assign)]
         if charge.tally.times == charge.before.times:
             raise OwnerDeclinedError(f"this run would bring its epsilon to {epsilon:.3g}, above {limit}")
         cause = f"this update would break the run's limits on participation, and so {limit}"

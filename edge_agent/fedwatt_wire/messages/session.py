@@ -29,7 +29,7 @@ class Assign:
 
     With `privacy`, the device protects its update as those terms say, and sends no other figure from its data.
     `participations` is the number of versions that its updates have entered so far. `scale` replaces that of masking
-    without noise.
+    without noise. `max_epsilon` is the fleet's limit on each device's total over all runs.
 
     The device uses only the `dataset` of that name. `task` is the task's name in a fleet service, which its repeats
     share.
@@ -56,6 +56,7 @@ class Assign:
     scale: Scale | None = None
     dataset: Name = DEFAULT_DATASET
     task: Name | None = None
+    max_epsilon: PositiveAmount | None = None
 
     @property
     def uses_data(self) -> bool:
@@ -64,7 +65,9 @@ class Assign:
 
 
 omit_if_default(
-    Assign, "statistics", "final", "transforms", "personal", "privacy", "participations", "scale", "dataset", "task"
+    Assign,
+    *("statistics", "final", "transforms", "personal", "dataset", "task"),
+    *("privacy", "participations", "scale", "max_epsilon"),
 )
 
 
