@@ -192,7 +192,7 @@ def test_status_says_if_a_finished_run_was_cut_short(run, capsys, phase, is_cut_
 
 
 def test_the_wait_for_a_first_device_does_not_count_as_time_in_which_none_was_selected(run):
-    pool, port = Pool(80), SimpleNamespace(status=LinkStatus("", True, 0, 0))
+    pool, port = Pool(), SimpleNamespace(status=LinkStatus("", True, 0, 0))
     heart = HeartbeatWriter(run.db, SimpleNamespace(pool=pool), port, Roster(run.db), [], SimpleNamespace(reserve_g=0))
     heart.enter("idle")
     arrived_unix_s = time.time()

@@ -135,8 +135,8 @@ def test_restarting_an_agent_ends_its_backoff():
 
 
 def test_a_short_backoff_does_not_erase_a_long_one():
-    pool = Pool(silence_s=1000)
-    pool.add("a", 0)
+    pool = Pool()
+    pool.add("a")
     pool.back_off("a", 100)
     pool.back_off("a", 1)
     for now_s, drawn in (2, []), (100, ["a"]):
@@ -144,8 +144,23 @@ def test_a_short_backoff_does_not_erase_a_long_one():
         assert list(pool.candidates(pool.is_available)) == drawn
 
 
-def test_a_silent_device_is_not_selected():
-    assert Driver("a").started(1000) == []
+def test_a_device_that_does_not_answer_is_replaced_and_may_return_with_the_same_seed():
+    driver = Driver("abc", concurrency=2)
+    gone, _ = driver.started(0)
+    [end] = driver.engine.handle(e.Unanswered(gone.session), 8)
+    assert (end.verdict, end.backoff_s) == ("dropped", 0)
+    [replacement] = driver.started(8)
+    driver.engine.handle(e.Unanswered(replacement.session), 16)
+    driver.engine.handle(e.CheckedIn(gone.device), 17)
+    assert [(lease.device, lease.seed) for lease in driver.started(17)] == [(gone.device, gone.seed)]
+
+
+def test_a_first_round_that_is_short_of_devices_waits_while_they_gather():
+    driver = Driver("ab", concurrency=3)
+    for now_s in range(10):
+        driver.engine.handle(e.Gathering(), now_s)
+        assert driver.started(now_s) == []
+    assert len(driver.started(11)) == 2
 
 
 def test_selection_ignores_the_order_of_checking_in():

@@ -21,13 +21,14 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from random import Random
 
 from fedwatt_coordinator.dispatch import matching
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.names import Names
 from fedwatt_coordinator.dispatch.notices import REVOKED, Interest, Left, Notice, Restarted, Turn
 from fedwatt_coordinator.dispatch.presence import Presence, Present
+from fedwatt_coordinator.dispatch.probes import Probes
+from fedwatt_coordinator.dispatch.random_order import RandomOrder
 from fedwatt_coordinator.dispatch.sharing import Sharing
 from fedwatt_wire import capabilities, messages
 from fedwatt_wire.broker import Broker
@@ -41,7 +42,6 @@ from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
 log = logging.getLogger(__name__)
 
 SWEEP_EVERY_S = 3.0  # how often silent and revoked devices are looked for
-MAX_MATCHED_AT_ONCE = 2000  # devices between two polls, after a task has come or gone
 
 
 class Observer:
@@ -82,14 +82,19 @@ class Dispatcher:
         self._revoked, self._observer = revoked, observer
         self._tasks: dict[str, Interest] = {}  # by run, the highest priority first
         self._tell: dict[str, Callable[[Notice], None]] = {}
-        self._presence, self._names = Presence(), Names()
+        self._presence, self._probes, self._names = Presence(), Probes(self.link.send), Names()
         self._sharing = Sharing(lambda run: self._tasks[run].priority, lambda run, name: self._tell[run](Turn(name)))
-        self._unmatched: list[str] = []  # the devices yet to be matched with the tasks, since those last changed
+        self._unmatched = RandomOrder(())  # the devices yet to be matched with the tasks, since those last changed
         self._known_revoked: set[str] = set()
         self._objections: dict[str, dict[str, str]] = {}  # by run, and then by device
         self._cpu_share_s = self._shared_cpu_s = 0.0
         self._warn, self._next_sweep_s = RateLimitedLog(log).warn, 0.0
         self.heard_s = time.monotonic()
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether tasks have yet to be told of many devices, as a large fleet is returning or is being matched."""
+        return bool(self._unmatched) or self._presence.is_returning(time.monotonic())
 
     def attach(self, task: Interest, tell: Callable[[Notice], None]) -> None:
         """Begin to serve a task. `tell` queues a notice for it, and must not call the dispatcher."""
@@ -106,9 +111,7 @@ class Dispatcher:
         self.cpu_share_s()
         del self._tasks[run], self._tell[run], self._objections[run]
         self._sharing.forget(run, time.monotonic())
-        for name in self._presence:
-            if (device := self._presence.get(name)) and run in device.shown_to:
-                device.shown_to = tuple(other for other in device.shown_to if other != run)
+        self._presence.hide_from(run)
         self._match_all()
 
     def reserve(self, run: str, device: str, session: str) -> bool:
@@ -116,6 +119,8 @@ class Dispatcher:
         is_reserved = self._sharing.reserve(run, device, session)
         if is_reserved and (present := self._presence.get(device)):
             present.run = run
+            self._presence.expect_check_in(device, time.monotonic())
+            self._probes.expect(device, present.hello, time.monotonic())
             self._report(device)
         return is_reserved
 
@@ -152,13 +157,15 @@ class Dispatcher:
     def call_devices(self) -> None:
         """Ask all devices to check in. With several tasks a `Call` would end other runs' sessions, so none is sent."""
         self.claim.repeat()
+        self._presence.begin_census(time.monotonic())
         self._sweep(time.monotonic())
+        self._send_census_if_due(time.monotonic())
         if len(self._tasks) == 1:
-            self.link.send(EVERYONE, messages.Call(next(iter(self._tasks))))
+            self.link.send(EVERYONE, messages.Call(next(iter(self._tasks)), has_census=True))
 
     def poll(self, timeout_s: float) -> None:
         """Wait up to `timeout_s` for messages, pass them to the tasks, and do whatever is due."""
-        for event in self.link.poll(0 if self._unmatched else timeout_s):
+        for event in self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())):
             self.heard_s = time.monotonic()
             if isinstance(event, Connected):
                 self.call_devices()
@@ -172,14 +179,22 @@ class Dispatcher:
             self._tell_all(Restarted(name))
             if self._tasks:
                 self.link.send(name, messages.Call(next(iter(self._tasks))))
-        for _ in range(min(len(self._unmatched), MAX_MATCHED_AT_ONCE)):
-            if device := self._presence.get(name := self._unmatched.pop()):
+            elif instance := self._names.holder(name):
+                self.link.send(name, messages.Probe(instance))
+        for name in self._unmatched.batch():
+            if device := self._presence.get(name):
                 self._match(name, device, is_news=False)
+        self._send_census_if_due(now_s)
+        for name in self._probes.tick(now_s, is_connected=self.link.is_online):
+            device = self._presence.get(name)
+            self._leave(Left(name, silent_s=now_s - device.heard_s if device else 0.0, is_unanswered=True))
         if now_s >= self._next_sweep_s:
             self._sweep(now_s)
 
     def _route(self, received: Received) -> None:
         name = received.device
+        if not isinstance(received.message, messages.Bye):
+            self._probes.hear(name)
         if served := [run for run, task in self._tasks.items() if name in task.keepers]:
             for run in served:
                 self._tell[run](received)
@@ -216,11 +231,18 @@ class Dispatcher:
 
     def _on_hello(self, name: str, hello: messages.Hello) -> None:
         """Record a check-in, unless its agent does not hold the name. An agent that has lost the name is told so."""
-        standing = self._names.check_in(name, hello.instance, time.monotonic())
+        now_s, known = time.monotonic(), self._presence.get(name)
+        if known and known.hello.instance != hello.instance:
+            self._names.recall(name, known.hello.instance, now_s)
+        standing = self._names.check_in(name, hello.instance, now_s)
         if standing != "holds":  # work that is sent to this name now would reach the wrong agent
             self._leave(Left(name, is_contested=standing == "waits"))
-        elif device := self._presence.check_in(name, hello, time.monotonic()):
-            self._match(name, device, is_news=True)
+        elif device := self._presence.check_in(name, hello, now_s):
+            self._probes.found(name)
+            is_settled = self._match(name, device, is_news=True)
+            is_free = not hello.session and name not in self._sharing.reservations
+            if is_settled and is_free and (noted := self._presence.note(name, now_s)):
+                self.link.send(name, noted)
             if hello.session and hello.run not in self._tasks:  # save the energy of work that nobody will take
                 self.link.send(name, messages.Release(hello.session, "unknown", "its task is not running"))
         if standing == "refused" and hello.instance:
@@ -230,20 +252,20 @@ class Dispatcher:
 
     def _match_all(self) -> None:
         """Queue all devices to be matched again. The order is random, as a new task starts with the first it gets."""
-        self._unmatched = list(self._presence)
-        Random().shuffle(self._unmatched)
+        self._unmatched = RandomOrder(self._presence)
 
-    def _match(self, name: str, device: Present, *, is_news: bool) -> None:
+    def _match(self, name: str, device: Present, *, is_news: bool) -> bool:
         """Show a device to its tasks, and take it from any others. Those that know it get its check-in if it `is_news`.
 
-        A client that knows one run at a time is first called to its task's run.
+        A client that knows one run at a time is first called to its task's run. Then the result is False.
         """
         hello, all_tasks = device.hello, list(self._tasks.values())
         tasks = matching.tasks_of(self._with_objections(name, hello), all_tasks)
         if all_tasks and not tasks and is_news and self._observer is None:
             self._warn("match", f"{name} gets no work, as it {matching.state_among(all_tasks, hello)}")
-        if tasks and matching.knows_one_run(hello) and hello.run != tasks[0].run:
+        if is_called := bool(tasks and matching.knows_one_run(hello) and hello.run != tasks[0].run):
             self.link.send(name, messages.Call(tasks[0].run))
+            self._probes.expect(name, hello, time.monotonic())  # in case the call is lost
             tasks = []
         was_shown_to, device.shown_to = device.shown_to, tuple(task.run for task in tasks)
         for run in was_shown_to:
@@ -253,6 +275,7 @@ class Dispatcher:
             if is_news or task.run not in was_shown_to:
                 self._tell[task.run](Received(name, matching.as_seen_by(task, hello)))
         self._report(name)
+        return not is_called
 
     def _with_objections(self, name: str, hello: messages.Hello) -> messages.Hello:
         declines = [messages.Decline(run, each[name]) for run, each in self._objections.items() if name in each]
@@ -269,7 +292,10 @@ class Dispatcher:
 
     def _leave(self, left: Left) -> None:
         """Take a device offline. Every task is told, as it may have a session with a device that was offline before."""
-        self._presence.leave(left.device)
+        now_s, refresh_s = time.monotonic(), self._presence.refresh_s
+        if (device := self._presence.leave(left.device)) and left.state != REVOKED:
+            self._names.recall(left.device, device.hello.instance, now_s)
+            self._probes.miss(left.device, device.hello, now_s, until_s=now_s + refresh_s)
         self._tell_all(left)
         if self._observer:
             self._observer.left(left.device, left.state, left.silent_s)
@@ -278,10 +304,15 @@ class Dispatcher:
         for tell in self._tell.values():
             tell(notice)
 
+    def _send_census_if_due(self, now_s: float) -> None:
+        if self.claim.is_defended and (census := self._presence.census_if_due(now_s)):
+            self.link.send(EVERYONE, census)
+
     def _sweep(self, now_s: float) -> None:
-        """Take the devices offline that are silent, or newly revoked."""
-        for name, silent_s in self._presence.silent(now_s).items():
-            self._leave(Left(name, silent_s=silent_s))
+        """Take the devices offline that are silent, or newly revoked. One that answers probes gets a probe first."""
+        for name, device in self._presence.overdue(now_s):
+            if not self._probes.expect(name, device.hello, now_s):
+                self._leave(Left(name, silent_s=now_s - device.heard_s))
         revoked = set(self._revoked())
         for name in sorted(revoked - self._known_revoked):
             self._leave(Left(name, REVOKED))

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Literal
 
-from fedwatt_coordinator.engine.pool import SILENCE_S
+from fedwatt_coordinator.dispatch.presence import SILENCE_S
 
 TAKEOVER_S = 3.0  # how long a newcomer waits for the name's holder to check in again
 
@@ -64,6 +64,12 @@ class Names:
         known.rival, known.has_rival_lost = instance, False
         self._takeovers_s.setdefault(name, now_s + TAKEOVER_S)
         return "waits"
+
+    def recall(self, name: str, instance: str | None, now_s: float) -> None:
+        """Note that this instance has held the name until now. A quiet device is silent for longer than names last."""
+        if instance is not None:
+            self._names.setdefault(name, _Name(instance, now_s)).heard_s = now_s
+            self._names.move_to_end(name)
 
     @property
     def contested(self) -> set[str]:

@@ -48,13 +48,15 @@ class Interest:
 class Left:
     """A device is no longer there for the task, with `state` as the reason. It was last heard `silent_s` ago.
 
-    While its name `is_contested`, a new agent waits to take that over, so the device may be back in a moment.
+    While its name `is_contested`, a new agent waits to take that over, so the device may be back in a moment. One
+    that `is_unanswered` has not answered a probe, so no session of its should be waited for unless that has begun.
     """
 
     device: str
     state: str = OFFLINE
     silent_s: float = 0.0
     is_contested: bool = False
+    is_unanswered: bool = False
 
 
 @dataclass(frozen=True, slots=True)

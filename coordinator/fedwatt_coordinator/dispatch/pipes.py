@@ -17,10 +17,12 @@ from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
 from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
+from fedwatt_coordinator.dispatch.interning import interned
 from fedwatt_coordinator.dispatch.notices import Interest, Notice
 from fedwatt_coordinator.dispatch.ports import LinkStatus
 from fedwatt_wire.envelope import Message
-from fedwatt_wire.messages import Chunk
+from fedwatt_wire.link import Received
+from fedwatt_wire.messages import Chunk, Hello
 
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
@@ -167,6 +169,8 @@ class PipePort:
                     self._is_granted = is_granted
                 case _ChunksSent(count):
                     self._unsent_chunks -= count
+                case Received(device, Hello() as hello):
+                    self._notices.append(Received(device, interned(hello)))
                 case _:
                     self._notices.append(answer)
 
@@ -215,7 +219,11 @@ class TaskPipe:
             sent += 1
         if sent:
             self._answers.append(_ChunksSent(sent))
-        if time.monotonic() >= self._status_due_s or link.is_online != self._status.is_online:
+        is_changed = (link.is_online, self._dispatcher.is_gathering) != (
+            self._status.is_online,
+            self._status.is_gathering,
+        )
+        if time.monotonic() >= self._status_due_s or is_changed:
             self._status, self._status_due_s = LinkStatus.of(self._dispatcher), time.monotonic() + STATUS_EVERY_S
             self._answers += self._status, _CpuShare(self._dispatcher.cpu_share_s() - self._attached_cpu_s)
         if self._answers and self.task:

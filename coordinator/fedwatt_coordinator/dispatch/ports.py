@@ -16,18 +16,20 @@ class LinkStatus:
     """The state of the dispatcher's connection.
 
     `address` is the broker's URL without credentials. `heard_s` is when a message last came, on the monotonic clock,
-    and `dropped` counts those that were too large or too many.
+    and `dropped` counts those that were too large or too many. While the dispatcher `is_gathering`, tasks have yet
+    to be told of many devices.
     """
 
     address: str
     is_online: bool
     heard_s: float
     dropped: int
+    is_gathering: bool = False
 
     @classmethod
     def of(cls, dispatcher: Dispatcher) -> "LinkStatus":
         link = dispatcher.link
-        return cls(link.address, link.is_online, dispatcher.heard_s, link.dropped)
+        return cls(link.address, link.is_online, dispatcher.heard_s, link.dropped, dispatcher.is_gathering)
 
 
 class FleetPort(Protocol):

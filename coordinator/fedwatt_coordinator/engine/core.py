@@ -23,7 +23,7 @@ Every handler ignores an event about a lease that has ended, so messages may be 
 """
 
 import math
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from random import Random
@@ -35,7 +35,7 @@ from fedwatt_coordinator.engine.backoff import Backoff
 from fedwatt_coordinator.engine.events import Action, Event, Lease, Verdict
 from fedwatt_coordinator.engine.pacing import Pacer
 from fedwatt_coordinator.engine.participation import ParticipationQuota
-from fedwatt_coordinator.engine.pool import SILENCE_S, Pool
+from fedwatt_coordinator.engine.pool import Pool
 from fedwatt_coordinator.engine.stopping import Goal, budget_spent
 from fedwatt_coordinator.task.lr_schedule import scheduled
 from fedwatt_wire import FedwattError
@@ -52,7 +52,6 @@ class Engine:
         selector: Chooses the devices, with the random generator `rng`.
         prefix: Starts every session's name. It must differ each time that a run is served, to keep the names unique.
         history: The scores of a resumed run's earlier versions, for the stop rule's moving average.
-        silence_s: A device that sends nothing for this long counts as offline.
         reserve: Takes a device and a session's name, and returns False if another task has the device. The engine then
             leaves that device out until it is `Freed`.
     """
@@ -64,7 +63,6 @@ class Engine:
         rng: Random,
         prefix: str,
         history: Iterable[Mapping[str, float | None]] = (),
-        silence_s: float = SILENCE_S,
         reserve: Callable[[str, str], bool] = lambda device, session: True,
     ) -> None:
         self._reserve = reserve
@@ -75,7 +73,7 @@ class Engine:
         self._goal, self._quota, self._backoff = Goal(task, history), ParticipationQuota(), Backoff()
         # The pacer sets each device's local steps from its speed, so that sessions take about equally long.
         self._pacer = Pacer(task) if task.auto_steps else None
-        self.pool = Pool(silence_s)
+        self.pool = Pool()
         # The engine starts out committing, as the driver's first event is `Committed` for the version to start from.
         self.is_finished, self._is_committing = False, True
         self._stop_reason: str | None = None  # set while devices score the last version
@@ -127,7 +125,7 @@ class Engine:
             case events.CheckedIn(device):
                 if not self.pool and self._round is None:
                     self._gather_until_s = now_s + GATHER_S
-                self.pool.add(device, now_s)
+                self.pool.add(device)
                 self._busy_offline.discard(device)
             case events.Left(device):
                 self.pool.remove(device)
@@ -145,6 +143,10 @@ class Engine:
                 return self._on_delivered(update, now_s)
             case events.Failed(session, verdict, detail) if session in self.leases:
                 return [self._end(self.leases.pop(session), verdict, now_s, detail)]
+            case events.Unanswered(session) if session in self.leases:
+                return [self._withdraw(self.leases.pop(session))]
+            case events.Gathering() if not self._sessions_started:
+                self._gather_until_s = max(self._gather_until_s, now_s + GATHER_S / 2)
             case events.Committed():
                 return self._on_committed(event, now_s)
             case events.Planned(devices, is_new_day):
@@ -197,7 +199,7 @@ class Engine:
 
     def _expire(self, now_s: float) -> list[Action]:
         """Act on the deadlines that have passed."""
-        self._busy_offline |= self._busy.intersection(self.pool.expire(now_s))
+        self.pool.expire(now_s)
         if self._round and now_s >= self._round.deadline_s:
             return self._close(self._round, "timed_out", now_s)
         actions: list[Action] = []
@@ -350,6 +352,16 @@ class Engine:
             self.pool.remove(lease.device)  # it may be dead, so it has to check in again
         backoff_s = 0.0 if verdict == "discarded" else self._back_off(lease.device, now_s - lease.started_s, now_s)
         return events.End(lease, verdict, detail, backoff_s)
+
+    def _withdraw(self, lease: Lease) -> events.End:
+        """End a session that never began. The round goes on as if its device had left before it was selected."""
+        self._free(lease.device)
+        self.pool.remove(lease.device)
+        if round := self._round:
+            round.started -= Counter([lease.device])
+            if not (round.started or round.updates or self._stop_reason):
+                self._round = None
+        return events.End(lease, "dropped", events.UNANSWERED)
 
     def _free(self, device: str) -> None:
         self._busy.remove(device)

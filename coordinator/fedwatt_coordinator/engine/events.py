@@ -14,6 +14,7 @@ from fedwatt_wire.messages import LocalConfig
 # closed without it, or that it became too stale. "failed" means that the device could not train, "dropped" that a
 # training condition ceased to hold or the agent stopped, and "interrupted" that the coordinator stopped.
 Verdict = Literal["discarded", "timed_out", "rejected", "failed", "dropped", "interrupted"]
+UNANSWERED = "it did not answer its assignment"
 FAILURES = ("rejected", "failed", "dropped", "timed_out")  # the verdicts that show a fault of the device or its link
 
 
@@ -84,6 +85,18 @@ class Failed:
     session: str
     verdict: Verdict
     detail: str
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """A session's device had gone before its assignment came."""
+
+    session: str
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """Many more devices are about to check in, so a first round that is short of them should wait."""
 
 
 @dataclass(frozen=True)
@@ -187,5 +200,18 @@ class Finish:
     reason: str | None
 
 
-Event = CheckedIn | Left | Restarted | Freed | Delivered | Failed | Committed | Planned | Tick | Interrupted
+Event = (
+    CheckedIn
+    | Left
+    | Restarted
+    | Freed
+    | Delivered
+    | Failed
+    | Unanswered
+    | Gathering
+    | Committed
+    | Planned
+    | Tick
+    | Interrupted
+)
 Action = Start | Release | End | Aggregate | AddScores | Finish

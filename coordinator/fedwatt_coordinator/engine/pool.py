@@ -2,15 +2,12 @@
 
 import heapq
 import math
-from bisect import bisect_left, insort
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
+
+from sortedcontainers import SortedList
 
 from fedwatt_coordinator.algorithms import Candidates
 from fedwatt_coordinator.task.settings import Server
-from fedwatt_wire.messages import HELLO_EVERY_S
-
-SILENCE_S = 4 * HELLO_EVERY_S  # a device that has not checked in for this long counts as offline
 
 
 def devices_needed(server: Server) -> int:
@@ -19,24 +16,23 @@ def devices_needed(server: Server) -> int:
 
 
 class Pool:
-    """A device is in the pool from when it checks in until it leaves, or has been silent for `silence_s`."""
+    """A device is in the pool from when it checks in until it leaves."""
 
-    def __init__(self, silence_s: float) -> None:
-        self._silence_s = silence_s
-        self._heard_s: OrderedDict[str, float] = OrderedDict()  # each device's last check-in, the oldest first
-        self._sorted: list[str] = []  # the same devices by name, so that the order of check-ins cannot sway selection
+    def __init__(self) -> None:
+        self._online: set[str] = set()
+        self._sorted = SortedList()  # the same devices by name, so that the order of check-ins cannot sway selection
         self._backoff_ends_s: dict[str, float] = {}
         # The same end times, the earliest on top. Entries of backoffs that were extended or lifted stay until due.
         self._backoff_heap: list[tuple[float, str]] = []
         self.taken: set[str] = set()  # the devices that another task had, and for which this one waits
 
     def __len__(self) -> int:
-        return len(self._heard_s)
+        return len(self._online)
 
     @property
     def backed_off(self) -> Iterator[str]:
         """The devices that are online, but backed off."""
-        return (device for device in self._backoff_ends_s if device in self._heard_s)
+        return (device for device in self._backoff_ends_s if device in self._online)
 
     @property
     def next_backoff_end_s(self) -> float:
@@ -46,26 +42,25 @@ class Pool:
     @property
     def awaited(self) -> Iterator[str]:
         """The devices that would be available, if they were not taken."""
-        return (device for device in self.taken if device in self._heard_s and device not in self._backoff_ends_s)
+        return (device for device in self.taken if device in self._online and device not in self._backoff_ends_s)
 
     def is_available(self, device: str) -> bool:
         """Return whether the device is online, and neither backed off nor taken."""
-        return device in self._heard_s and device not in self._backoff_ends_s and device not in self.taken
+        return device in self._online and device not in self._backoff_ends_s and device not in self.taken
 
     def candidates(self, is_free: Callable[[str], bool]) -> Candidates:
         """Return the online devices that pass `is_free`, which must itself rule out those that are backed off."""
         return Candidates(self._sorted, is_free)
 
-    def add(self, device: str, now_s: float) -> None:
-        """Record a check-in, and add the device if it is new."""
-        if device not in self._heard_s:
-            insort(self._sorted, device)
-        self._heard_s[device] = now_s
-        self._heard_s.move_to_end(device)
+    def add(self, device: str) -> None:
+        if device not in self._online:
+            self._online.add(device)
+            self._sorted.add(device)
 
     def remove(self, device: str) -> None:
-        if self._heard_s.pop(device, None) is not None:
-            del self._sorted[bisect_left(self._sorted, device)]
+        if device in self._online:
+            self._online.remove(device)
+            self._sorted.remove(device)
 
     def back_off(self, device: str, until_s: float) -> None:
         """Keep the device from being selected until then. If it already has a longer backoff, that one stands."""
@@ -76,17 +71,9 @@ class Pool:
     def end_backoff(self, device: str) -> None:
         self._backoff_ends_s.pop(device, None)
 
-    def expire(self, now_s: float) -> list[str]:
-        """End the backoffs that are over, and remove and return the devices that have been silent for too long.
-
-        Silence has to be watched, as not every broker reports that a device has disconnected.
-        """
+    def expire(self, now_s: float) -> None:
+        """End the backoffs that are over."""
         while self.next_backoff_end_s <= now_s:
             until_s, device = heapq.heappop(self._backoff_heap)
             if self._backoff_ends_s.get(device) == until_s:
                 self.end_backoff(device)
-        silent = []
-        while self._heard_s and next(iter(self._heard_s.values())) + self._silence_s <= now_s:
-            silent.append(next(iter(self._heard_s)))
-            self.remove(silent[-1])
-        return silent

@@ -15,7 +15,7 @@ from fedwatt_coordinator.service.sessions import Session, Sessions
 from fedwatt_coordinator.task.personal import for_training
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.frozen import Location, locations
-from fedwatt_wire.messages import Assign, Device, Release
+from fedwatt_wire.messages import Assign, Device, Hello, Release
 
 
 class Assignments:
@@ -36,8 +36,8 @@ class Assignments:
         self._transforms = tuple(transform.name for transform in run.parts.device_transforms)
         self._personal = for_training(run.task.personal, run.split)
 
-    def start(self, lease: Lease, device: Device, instance: str | None) -> None:
-        """Open a session, enter it in the ledger, and send its assignment to the agent that is called `instance`."""
+    def start(self, lease: Lease, device: Device, hello: Hello) -> None:
+        """Open a session, enter it in the ledger, and send its assignment to the agent that sent `hello`."""
         run = self._run
         assign = Assign(
             run=run.id,
@@ -51,7 +51,7 @@ class Assignments:
             compression=run.task.compression,
             residual_of=lease.residual_of,
             only_scores=lease.only_scores,
-            instance=instance,
+            instance=hello.instance,
             transforms=self._transforms,
             statistics=run.parts.device_statistics,
             personal=self._personal,
@@ -66,7 +66,8 @@ class Assignments:
         # The device may download these files, by hash. A blob describes a file, and `run.manifest_download` and
         # `run.download` are the (blob, path) of the manifest and of the latest weights.
         own = {blob.sha256: Location(blob, path) for blob, path in (run.manifest_download, run.download)}
-        session = Session(lease, assign, device, self._bundle_files | own, ObservedUsage(lease.started_s))
+        seen = ObservedUsage(lease.started_s, is_in_doubt=hello.serial is not None)
+        session = Session(lease, assign, device, self._bundle_files | own, seen)
         self._sessions.add(session)
         run.db.add_session(lease, time.time())
         run.warn_if_uncovered(session.device)

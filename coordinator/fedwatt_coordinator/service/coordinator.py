@@ -119,9 +119,8 @@ class TaskCoordinator:
             self._context = run.parts.context
             # A resumed run must not choose the devices of its first rounds again.
             rng = Random(f"{self._task.seed}/{run.latest.version}" if run.latest.version else self._task.seed)
-            # The dispatcher says when a device has gone, so the engine need not watch for silence.
             policy, selector, reserve = run.parts.policy, run.parts.selector, self._port.reserve
-            engine = Engine(policy, selector, rng, self._instance, run.history, silence_s=math.inf, reserve=reserve)
+            engine = Engine(policy, selector, rng, self._instance, run.history, reserve=reserve)
             driver = Driver(run, engine, self._port, self._instance, self._wait_until)
             driver.start()
             driver.clocks.start(start_cpu_s)
@@ -208,7 +207,8 @@ class TaskCoordinator:
         deadline_s = time.monotonic() + LAST_LOGS_S
         # A late log shows that its device is alive, and so may lead to one more delivery.
         while not self._is_stopped:
-            if driver.deliveries.is_busy or expects_devices():
+            awaits_fleet = self._port.status.is_gathering and self._delivers(driver)
+            if driver.deliveries.is_busy or awaits_fleet or expects_devices():
                 deadline_s = time.monotonic() + LAST_LOGS_S
             elif time.monotonic() >= deadline_s or not driver.awaits_logs():
                 break

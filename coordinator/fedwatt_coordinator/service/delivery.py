@@ -334,7 +334,8 @@ class Deliveries:
         )
         own = run.manifest_download, (weights, run.folder.checkpoint(lease.version))
         files = self._bundle_files | {blob.sha256: Location(blob, path) for blob, path in own}
-        session = Session(lease, assign, self._roster.online[device], files, ObservedUsage(lease.started_s))
+        seen = ObservedUsage(lease.started_s, is_in_doubt=self._hellos[device].serial is not None)
+        session = Session(lease, assign, self._roster.online[device], files, seen)
         self._sessions.add(session)
         self._heard_s[device] = lease.started_s
         self._tries[device, tag] += 1

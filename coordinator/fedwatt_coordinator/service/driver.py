@@ -189,6 +189,8 @@ class Driver:
         if self._engine.is_finished:
             self.deliveries.tick(self.now_s())
             return
+        if self._port.status.is_gathering:
+            self.dispatch(events.Gathering())
         self._tick()
         if self._private:
             self.dispatch(self._private.watch(self._is_stalled, self._roster.states.values()))
@@ -203,8 +205,7 @@ class Driver:
         for action in self._engine.handle(event, self.now_s()) if event else ():
             match action:
                 case events.Start(lease):
-                    instance = self._hellos[lease.device].instance
-                    self._assignments.start(lease, self._roster.online[lease.device], instance)
+                    self._assignments.start(lease, self._roster.online[lease.device], self._hellos[lease.device])
                 case events.Release(lease):
                     self._heart.count(action)
                     self._assignments.release(lease, "received", "")
@@ -327,6 +328,8 @@ class Driver:
     def _on_message(self, device: str, message: Message) -> None:
         session = self._sessions.get(device)
         self.deliveries.hear(device, self.now_s())
+        if session:
+            session.seen.is_in_doubt = False
         match message:
             case _ if self._private and device in self._private.keepers.names:
                 self._private.keepers.receive(device, message)
@@ -415,7 +418,7 @@ class Driver:
         return READY if is_in_window else OUTSIDE_WINDOW
 
     def _on_left(self, left: Left) -> None:
-        """Take a device offline. Its session stays open in case it comes back, unless the device was revoked."""
+        """Take a device offline. Its session stays open in case it comes back, unless it is revoked or never began."""
         device, session = left.device, self._sessions.get(left.device)
         if session and session.seen.left_s is None:
             session.seen.left_s = self.now_s()
@@ -425,6 +428,8 @@ class Driver:
         self._roster.leave(device, left.state, left.silent_s)
         self.deliveries.leave(device)
         self.dispatch(events.Left(device))
+        if left.is_unanswered and session and not session.seen.has_begun:
+            self.dispatch(events.Unanswered(session.lease.session))
         if left.state == REVOKED:
             self._run.db.mark_device(device, REVOKED)
             if session:

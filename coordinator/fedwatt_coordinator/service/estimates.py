@@ -22,6 +22,7 @@ class ObservedUsage:
         offer: The message in which the device announced its update, once that has come.
         offered_after_s: The time from the end of the download to the offer, which is taken as the time of training.
         left_s: When the device went offline, or None while it is online.
+        is_in_doubt: Whether the device was quiet, and so may have gone unnoticed, and has sent this task nothing since.
     """
 
     moved_s: float
@@ -33,6 +34,12 @@ class ObservedUsage:
     offer: Offer | None = None
     offered_after_s: float = 0.0
     left_s: float | None = None
+    is_in_doubt: bool = False
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the device is taken to have got its assignment. Until then, the session costs nothing."""
+        return not self.is_in_doubt or self.download_bytes > 0 or self.offer is not None
 
     @property
     def phase(self) -> Phase:
@@ -64,7 +71,7 @@ class ObservedUsage:
         Transfers are as they were seen. Compute runs from the last chunk of the weights to the offer. Without an offer
         it runs until now, or until the device left, but no longer than usual. The screen is lit if it usually is.
         """
-        usage = self._work(device, usual, now_s)
+        usage = self._work(device, usual, now_s) if self.has_begun else Usage()
         if usual and usual.screen_s:
             return replace(usage, screen_s=usage.download_s + usage.compute_s + usage.upload_s)
         return usage

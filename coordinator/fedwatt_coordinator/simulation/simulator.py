@@ -208,7 +208,7 @@ class Simulator:
         warn_of_memory(task, world)
         run.parts.context.devices = {name: member.hardware.device for name, member in world.members.items()}
         # Session ids start with "s". Virtual devices never fall silent, so silence has no time limit.
-        self._engine = Engine(run.parts.policy, run.parts.selector, self._engine_rng, "s", silence_s=math.inf)
+        self._engine = Engine(run.parts.policy, run.parts.selector, self._engine_rng, "s")
         # A spool stores arrays by name, in memory at first and then on disk.
         self._deltas = Spool([self._masking.upload] if self._masking else run.split.shared.weights, run.folder.spool)
         # A residual is what compression lost of a delta. The device adds it to its next delta (error feedback).
