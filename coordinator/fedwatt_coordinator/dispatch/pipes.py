@@ -219,12 +219,10 @@ class TaskPipe:
             sent += 1
         if sent:
             self._answers.append(_ChunksSent(sent))
-        is_changed = (link.is_online, self._dispatcher.is_gathering) != (
-            self._status.is_online,
-            self._status.is_gathering,
-        )
+        status, told = LinkStatus.of(self._dispatcher), self._status
+        is_changed = (status.is_online, status.is_gathering) != (told.is_online, told.is_gathering)
         if time.monotonic() >= self._status_due_s or is_changed:
-            self._status, self._status_due_s = LinkStatus.of(self._dispatcher), time.monotonic() + STATUS_EVERY_S
+            self._status, self._status_due_s = status, time.monotonic() + STATUS_EVERY_S
             self._answers += self._status, _CpuShare(self._dispatcher.cpu_share_s() - self._attached_cpu_s)
         if self._answers and self.task:
             data = pickle.dumps(self._answers, pickle.HIGHEST_PROTOCOL)

@@ -11,8 +11,8 @@ or late. So nothing depends on one:
 - A *census* counts the fleet anew whenever the dispatcher connects, as it knows nothing of the time before. That one
   broadcast is repeated, for the devices that it did not reach.
 
-Each quiet device holds a *slot*, the lowest number that was free. The device in slot k waits k / `RETURNS_PER_S` seconds
-before it answers a census or reconnects. So five devices are back at once, and a million at a steady rate.
+Each quiet device holds a *slot*, the lowest number that was free. The device in slot k waits k / `RETURNS_PER_S`
+seconds before it answers a census or reconnects. So five devices are back at once, and a million at a steady rate.
 """
 
 import heapq

@@ -88,7 +88,7 @@ class Probes:
                     return
 
     def _is_paused(self, now_s: float, *, is_connected: bool) -> bool:
-        """Return whether silence proves nothing now: during an outage, and for as long again while devices reconnect."""
+        """Return whether silence proves nothing: in an outage, and for as long again while devices reconnect."""
         if not is_connected and self._lost_s is None:
             self._lost_s = now_s
             self._expected = self._probed | self._expected  # those probes may be lost

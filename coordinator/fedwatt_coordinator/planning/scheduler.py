@@ -89,15 +89,15 @@ class Scheduler:
         self._recheck_s = math.inf
         return [device for device, attempts in self._attempts.items() if attempts]
 
-    def tick(self) -> Sends:
-        """Record a finished plan, start one for the devices that wait, and return the messages to send."""
+    def tick(self, *, may_start: bool = True) -> Sends:
+        """Record a finished plan, start one for the devices that wait if it `may_start`, and return what to send."""
         now_s = time.monotonic()
         if self._plan and self._plan.is_done:
             self._record(self._plan)
         # The dict is in order of arrival, so its first device has waited longest.
         longest_wait_s = now_s - next(iter(self._waiting_since_s.values()), now_s)
         is_due = self._waiting_since_s and longest_wait_s >= GATHER_S and not self._awaits_feed(longest_wait_s)
-        if self._plan is None and is_due and self._calendar.lock():
+        if self._plan is None and may_start and is_due and self._calendar.lock():
             if self._calendar.read() == self._day:  # or else another task has just planned, perhaps these devices
                 waiting, self._waiting_since_s = self._waiting_since_s, {}
                 if names := sorted(n for n in waiting if n in self._devices and self._attempts[n] < MAX_ATTEMPTS):

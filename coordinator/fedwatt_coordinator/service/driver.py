@@ -185,12 +185,14 @@ class Driver:
         """Do whatever is due by now."""
         if self._scheduler:
             self._reconsider(self._scheduler.outdated())
-            self._outbox += self._scheduler.tick()
+            self._outbox += self._scheduler.tick(may_start=not self._port.status.is_gathering)
         if self._engine.is_finished:
             self.deliveries.tick(self.now_s())
             return
         if self._port.status.is_gathering:
             self.dispatch(events.Gathering())
+            if self._private:
+                self._private.keep_counting()
         self._tick()
         if self._private:
             self.dispatch(self._private.watch(self._is_stalled, self._roster.states.values()))

@@ -1,6 +1,6 @@
 """The steps that [privacy] adds to serving a run: counting the fleet, planning, setting terms, and waiting."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from fedwatt_coordinator.algorithms.builtin.private_rounds import OUT_OF_DEVICES
@@ -47,6 +47,10 @@ class PrivateServing:
             )
             log.warning("%s; a new run with privacy.devices would need less", problem)
 
+    def keep_counting(self) -> None:
+        """Note that more devices are on their way, however few of them this task can use."""
+        self._grew_s = self._now_s()
+
     def start(self) -> Committed | None:
         """Prepare the run. If that completes a version which a crash had cut short, return the engine's event."""
         run, protection, state, committed = self._run, self._protection, self._run.private_state, None
@@ -77,7 +81,7 @@ class PrivateServing:
         version, scale = self._run.latest.version, self._protection.scale
         return [(lease.device, Stale(lease.session, version - lease.version, scale)) for lease in leases]
 
-    def watch(self, is_stalled: bool, states: Iterable[str]) -> Interrupted | None:
+    def watch(self, is_stalled: bool, states: Collection[str]) -> Interrupted | None:
         """Bring `hold` up to date, and return the event that ends the run if it has waited in vain.
 
         The run `is_stalled` if ready devices get no work. `states` are those of the online devices.
@@ -112,7 +116,7 @@ class PrivateServing:
             log.info("%s", hold)
         self.hold = hold
 
-    def _has_waited_in_vain(self, states: Iterable[str]) -> bool:
+    def _has_waited_in_vain(self, states: Collection[str]) -> bool:
         """Return whether to end a run whose missing devices seem gone for good.
 
         It waits as long again as it had run, and at least `session_timeout_s`. It never gives up while an online device
@@ -122,8 +126,8 @@ class PrivateServing:
         patience_s = max(self._run.task.server.session_timeout_s + QUIET_S, self._active_s)
         if self._now_s() - self._active_s < patience_s:
             return False
-        is_known = [state == READY or state.startswith((f"idle: {DECLINED}", "lacks ")) for state in states]
-        return all(is_known) and len(is_known) >= (self._protection.settings.devices or 0)
+        is_known = (state == READY or state.startswith((f"idle: {DECLINED}", "lacks ")) for state in states)
+        return len(states) >= (self._protection.settings.devices or 0) and all(is_known)
 
     @property
     def _gather_s(self) -> float:
