@@ -32,7 +32,7 @@ class SharedFleet:
             def reserve(device, session, run=run):
                 return self.sharing.reserve(run, device, session)
 
-            self.engines[run] = Engine(parts.policy, parts.selector, Random(0), run, silence_s=1e9, reserve=reserve)
+            self.engines[run] = Engine(parts.policy, parts.selector, Random(0), run, reserve=reserve)
             for event in e.Committed(0, {}), *map(e.CheckedIn, devices):
                 self.handle(run, event)
 

@@ -4,12 +4,13 @@ A transcript is JSON, so a client in any language can be held to it. `up` has th
 sent, and `down` those of the coordinator. Each has its `topic`, `qos`, `retain` and `body`. The body of a chunk is
 its header's fields and the size of its data. Only what must vary is changed:
 
-- Names of runs, sessions, instances and final models become `<run-1>`, `<session-1>` and so on, in order.
+- Names of runs, sessions, instances, censuses and final models become `<run-1>`, `<session-1>` and so on.
 - Hashes of deltas and trained weights become `<blob-1>` and so on, as they depend on the CPU. `blobs` has the real
   ones. The checksums of their chunks become `<checksum>`.
 - Measured times become `<seconds>`, and the machine's memory `<bytes>`. `lease_s` is rounded to whole minutes.
 - Repeats are dropped, as timers cause them. A `hello` is one if it differs only in `run`, `session` or `final`.
 - A `call` to one device is dropped, as only a client without the capability `tasks` needs it.
+- A `probe` is dropped, and the `serial` of `noted` becomes `<serial>`, as both depend on timers.
 - A `receipt` moves up to follow its session's `release`, because it races with the next `assign`.
 - `capabilities`, `serial`, `version` and `finals` are dropped from `hello`. They are optional.
 
@@ -27,6 +28,7 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 CHUNK_HEADER = struct.Struct("<32sII")
 # The fields that hold a made-up name, and what they name.
 NAME_FIELDS = {"run": "run", "session": "session", "residual_of": "session", "instance": "instance", "final": "model"}
+NAME_FIELDS |= {"census": "census", "name": "census"}
 
 
 def kind_of(message):
@@ -77,7 +79,7 @@ def transcript_of(messages):
     """Return the transcript, and whether a chunk was sent twice, which may add to the bytes in a session's log."""
     placeholders = _Placeholders()
     messages = [message for message in messages if kind_of(message) != "call" or "/_all/" in message["topic"]]
-    normalised = [placeholders.normalise(message) for message in messages]
+    normalised = [placeholders.normalise(message) for message in messages if kind_of(message) != "probe"]
     up = [message for message in normalised if "/up/" in message["topic"]]
     down = [message for message in normalised if "/up/" not in message["topic"]]
     up, down = _without_repeats(up, session_boundary="log"), _without_repeats(down, session_boundary="assign")
@@ -93,7 +95,7 @@ class _Placeholders:
     """Replaces the values that vary. A value gets the same placeholder each time, so references can be checked."""
 
     def __init__(self):
-        self._known = {"run": {}, "session": {}, "instance": {}, "model": {}, "blob": {}}
+        self._known = {what: {} for what in (*NAME_FIELDS.values(), "blob")}
 
     @property
     def blobs(self):
@@ -123,6 +125,8 @@ class _Placeholders:
             return self._placeholder(NAME_FIELDS[key], value)
         if key == "sha256":
             return self._known["blob"].get(value, value)
+        if key == "serial":
+            return "<serial>"
         if key == "lease_s":
             return 60 * round(value / 60)
         if key.endswith("_s") and isinstance(value, float):

@@ -200,18 +200,6 @@ class Finish:
     reason: str | None
 
 
-Event = (
-    CheckedIn
-    | Left
-    | Restarted
-    | Freed
-    | Delivered
-    | Failed
-    | Unanswered
-    | Gathering
-    | Committed
-    | Planned
-    | Tick
-    | Interrupted
-)
+FleetEvent = CheckedIn | Left | Restarted | Freed | Gathering
+Event = FleetEvent | Delivered | Failed | Unanswered | Committed | Planned | Tick | Interrupted
 Action = Start | Release | End | Aggregate | AddScores | Finish
