@@ -19,6 +19,11 @@ class RandomOrder:
     def __bool__(self) -> bool:
         return bool(self._left)
 
+    def append(self, name: str) -> None:
+        if not self._left:
+            self.due_s = 0.0
+        self._left.append(name)
+
     def batch(self) -> Iterator[str]:
         """Yield the next batch, if it is due. The time that the caller takes over it sets the pause that follows."""
         if (start_s := time.monotonic()) < self.due_s:
