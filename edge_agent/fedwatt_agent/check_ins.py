@@ -64,13 +64,14 @@ class CheckIns:
             self._logs_wait_s = 2 * wait_s
         self.due_s = now_s + self._jittered(wait_s)
 
-    def on_census(self, census: Census, now_s: float) -> None:
-        """Plan to check in after the delay, unless the census is a repeat."""
+    def on_census(self, census: Census, now_s: float) -> bool:
+        """Return whether the census is new. If so, plan to check in after the delay."""
         if census.name == self._census:
-            return
+            return False
         self._census = census.name
         has_delay = self._given_delay_s is not None
         self.hurry(now_s + (self.delay_s if has_delay else self._rng.uniform(0, MAX_FIRST_DELAY_S)))
+        return True
 
     def on_call(self) -> None:
         """Forget the delay. The call may be from an older coordinator, which takes silence to mean a device is gone."""

@@ -14,7 +14,7 @@ from fedwatt_agent.privacy.account import Account
 from fedwatt_agent.privacy.demands import OwnerDeclinedError
 from fedwatt_agent.service.declines import MAX_WAIT_S, UNUSABLE_DATA, Declines
 from fedwatt_agent.service.outcomes import Failures
-from fedwatt_agent.undelivered import LOGS_AT_ONCE, Undelivered
+from fedwatt_agent.session.undelivered import LOGS_AT_ONCE, Undelivered
 from fedwatt_privacy.accounting import mu_for
 from fedwatt_wire.messages import MAX_LISTED, Decline, Hello, Log, Receipt, Release, Usage
 from fedwatt_wire.privacy import Mechanism, Terms

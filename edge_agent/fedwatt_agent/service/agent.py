@@ -43,7 +43,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Blob, Call, Chunk, Refusal, Stale, Usage, Want
+from fedwatt_wire.messages import Assign, Blob, Call, Census, Chunk, Refusal, Stale, Usage, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
@@ -198,10 +198,11 @@ class Agent:
                 self._dispatch(session.Online())
                 if current and current.downloader:
                     current.downloader.hurry()
-            case Received(message=Call() as call):
+            case Received(message=Call() | Census() as call):
                 self._dispatch(session.HasModels(self._worker.models.tags()))  # its owner may have removed one
                 self._dispatch(call)
-                self._declines.forget_without_task()
+                if isinstance(call, Call):
+                    self._declines.forget_without_task()
             case Received(message=Assign() as assign):
                 self._declines.forget_without_task(keeping=assign.run)
                 self._follow_availability()

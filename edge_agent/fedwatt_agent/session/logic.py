@@ -1,44 +1,4 @@
-"""The life cycle of a device's sessions, as a state machine without I/O.
-
-Theory of operation
--------------------
-
-`SessionLogic.handle(event, now_s)` takes one event and returns a list of actions. It reads no clock, opens no file
-and sends nothing. Its driver, `fedwatt_agent.service.Agent`, carries out the actions and feeds their results back as
-events. So a test can play through any order of messages and failures without a network.
-
-A *log* here is a `Log` message, which the glossary calls a usage record. A `Hello` is a check-in, and a
-`Call` names the coordinator's run and asks for one. `Assign` gives the device a session, `Offer` says that its delta is
-ready, and `Release` ends it. A `Receipt` says that the coordinator has stored a log.
-
-**States.** A device has at most one session, which passes through three phases:
-
-    no session --Assign--> download --Downloaded--> compute --Trained--> upload --Release--> no session
-
-A session can end early in any phase: on `Release` or `Faulted`, when its lease (its time limit) runs out, when the
-device becomes unavailable or is stopping, or when a newer `Assign` or another run takes over. A fleet service gives
-a device sessions of several runs in turn. The *current run* is the one that was named last.
-
-A *delivery* is a session whose `Assign` has `final` set: the device downloads a finished run's model and stores it, and
-its `Offer` is empty. It goes ahead whether or not the device may train, unless the network is metered. Its lease starts
-afresh with each chunk, as a large model may need long, and the device checks in often, to show that it is alive. One
-in which the device also makes its personal model from its data needs the training conditions, like any session.
-
-**Events** are either messages from the coordinator (`CoordinatorEvent`) or reports from the driver (`DriverEvent`).
-
-**Actions** start a phase's work (`Download`, `Train`), stop it (`Halt`), publish a message (`Send`), or change the
-logs on disk (`Record`, `Forget`). The upload needs no action: the coordinator pulls the delta once it has the `Offer`.
-
-Any message may be lost, repeated or late, and the agent may be killed at any time. Three rules deal with that:
-
-1. Whatever matters is repeated until it is answered: `Offer` until `Release`, and a session's `Log` until `Receipt`.
-   `Hello` is repeated until `Noted`; `check_ins.py` has the rules.
-2. Repeats are harmless. An `Assign` for the current session or for one that has ended is ignored.
-3. While a session runs, a log with the outcome "died" is kept up to date on disk. The real log replaces it at the end.
-   After a kill, the next start finds that log and delivers it, so the energy that was spent is still counted.
-
-Under privacy terms, the offer and the log leave out every figure that comes from the data: its counts, loss and scores.
-"""
+"""The state machine of a device's sessions. The package's docstring has its theory of operation."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -48,16 +8,26 @@ from random import Random
 from typing import Any, Literal, get_args
 
 from fedwatt_agent.check_ins import CheckIns
-from fedwatt_agent.undelivered import Undelivered
+from fedwatt_agent.session.actions import Action, Download, Forget, Halt, Record, Send, Train
+from fedwatt_agent.session.events import (
+    Availability,
+    Downloaded,
+    Event,
+    Faulted,
+    HasModels,
+    Metered,
+    Online,
+    Stopping,
+    Tick,
+    Trained,
+)
+from fedwatt_agent.session.undelivered import Undelivered
 from fedwatt_wire import messages
-from fedwatt_wire.envelope import Message
 from fedwatt_wire.messages import (
     Assign,
-    Blob,
     Bye,
     Call,
     Census,
-    Decline,
     Device,
     Ending,
     Hello,
@@ -69,133 +39,7 @@ from fedwatt_wire.messages import (
     Release,
     Usage,
 )
-from fedwatt_wire.privacy import Ticket
 
-
-@dataclass(frozen=True)
-class Online:
-    """The connection to the broker is up, for the first time or again."""
-
-
-@dataclass(frozen=True)
-class Tick:
-    """Time has passed. The driver sends one at `SessionLogic.wake_s` at the latest."""
-
-
-@dataclass(frozen=True)
-class Availability:
-    """Whether the device may train. `idle` says why not, such as "on battery", and is empty if it may.
-
-    Under a green schedule, `day` names the planned day for which the device has a training window, and `is_in_window`
-    says whether that window is open now. `is_metered` says that the device is on a metered network, which its owner
-    does not want it to use. `declines` has the runs that it has ruled out. All the fields go into `Hello`.
-    """
-
-    idle: str = ""
-    day: str | None = None
-    is_in_window: bool = False
-    is_metered: bool = False
-    declines: tuple[Decline, ...] = ()
-
-    def obstacle_to(self, assign: Assign) -> str:
-        """Return why the device cannot take part in this session now, or "" if it can."""
-        if not assign.uses_data:
-            return "on a metered network" if self.is_metered else ""
-        return self.idle
-
-
-@dataclass(frozen=True)
-class HasModels:
-    """The `tags` of the final models that the device keeps, the oldest first. They go into `Hello`."""
-
-    tags: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Metered:
-    """The driver's latest counters for the current session. The times of the phases are filled in by the logic."""
-
-    usage: Usage
-
-
-@dataclass(frozen=True)
-class Downloaded:
-    """Every file that the session needs is in the cache."""
-
-
-@dataclass(frozen=True)
-class Trained:
-    """Training is over and the delta is stored. The device has `rows` training rows.
-
-    `score` is how the received weights did on its held-out rows, before training. `personal` is for a delivery, and
-    `ticket` for a masked delta.
-    """
-
-    delta: Blob
-    rows: int = 0
-    score: messages.Score | None = None
-    personal: messages.PersonalScores | None = None
-    ticket: Ticket | None = None
-
-
-@dataclass(frozen=True)
-class Faulted:
-    """The session cannot go on. `detail` goes to the coordinator, so it must say nothing about the data."""
-
-    detail: str
-
-
-@dataclass(frozen=True)
-class Stopping:
-    """The agent is shutting down."""
-
-
-@dataclass(frozen=True)
-class Send:
-    """Publish a message to the coordinator."""
-
-    message: Message
-
-
-@dataclass(frozen=True)
-class Download:
-    """Fetch the session's files, then report `Downloaded` or `Faulted`."""
-
-    assign: Assign
-
-
-@dataclass(frozen=True)
-class Train:
-    """Run the session's training, then report `Trained` or `Faulted`."""
-
-    assign: Assign
-
-
-@dataclass(frozen=True)
-class Halt:
-    """The session has ended: stop its transfers and its training. `log` tells the driver its outcome and usage."""
-
-    log: Log
-
-
-@dataclass(frozen=True)
-class Record:
-    """Store a log durably, replacing any earlier one of its session."""
-
-    log: Log
-
-
-@dataclass(frozen=True)
-class Forget:
-    """Delete a session's stored log, because the coordinator has it."""
-
-    session: str
-
-
-DriverEvent = Online | Tick | Availability | HasModels | Metered | Downloaded | Trained | Faulted | Stopping
-CoordinatorEvent = Call | Noted | Census | Probe | Assign | Release | Receipt
-Event = DriverEvent | CoordinatorEvent
-Action = Send | Download | Train | Halt | Record | Forget
 Phase = Literal["download_s", "compute_s", "upload_s"]  # each is named after the field of `Usage` that holds its time
 
 
@@ -313,8 +157,8 @@ class SessionLogic:
                 return self._join(run, now_s) + self._check_in(now_s)
             case Noted(self._instance):
                 self.check_ins.on_noted(event, now_s, has_logs=bool(self._undelivered))
-            case Census():
-                self.check_ins.on_census(event, now_s)
+            case Census() if self.check_ins.on_census(event, now_s):
+                self._undelivered.hurry()
             case Probe(self._instance):
                 return self._check_in(now_s)
             case Assign() if event.session not in self._ended and event.instance in (None, self._instance):
