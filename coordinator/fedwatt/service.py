@@ -12,6 +12,7 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder, is_service_folder
 from fedwatt_coordinator.daemon.listing import listed, listing
 from fedwatt_coordinator.daemon.process import STOP_WITHIN_S
 from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.privacy.budget import spending_of
 from fedwatt_coordinator.task import Task
 from fedwatt_wire.files import is_locked
 
@@ -37,10 +38,13 @@ class Service:
         """Check a task, copy its files into the service's folder, and queue it.
 
         With `replace`, it takes the place of the task called `name`, which must not be running, and whose run goes on.
+        The result also has `privacy`, which says in words what the task spends, or is None.
         """
         task = prepare_task(task, (), simulated=False)
         folder = ServiceFolder(self._path, create=True)
-        return asdict(listed(folder, submitting.submit(folder, task, name, replaces=replace)))
+        entry = submitting.submit(folder, task, name, replaces=replace)
+        others = {other.name: other.task for other in folder.queue.entries() if other.name != entry.name}
+        return asdict(listed(folder, entry)) | {"privacy": spending_of(task, others)}
 
     def tasks(self) -> list[dict[str, Any]]:
         """Return all the tasks, in the order in which they were submitted."""

@@ -4,7 +4,6 @@ import csv
 import json
 import tarfile
 import time
-from datetime import datetime, timezone
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ import pytest
 from fedwatt_epos import read_folder, solve
 from tests.support.fleet import assert_one_message, command
 from tests.support.samples import blobs
+from tests.support.schedules import schedule_keys
 from tests.support.waiting import until
 
 GOLDEN = Path(__file__).parents[1] / "epos/golden"
@@ -91,16 +91,6 @@ def test_fifteen_agents_pick_as_the_solver_does_and_outlive_an_inner_node_and_th
         assert plan_among(range(15), *options) == solved(*options)["selected"]
     plan_among(range(15), "--iterations", 150, victim=14)
     plan_among(range(14), "--iterations", 150, victim=12)
-
-
-def schedule_keys(fleet):
-    """France's clean hours are now, and India's in five hours."""
-    slot = int(time.time() // 1800)
-    for country, clean in ("FR", range(4)), ("IN", range(10, 14)):
-        times = (datetime.fromtimestamp((slot + at) * 1800, timezone.utc).isoformat() for at in range(60))
-        rows = (f"{when},{10 if at in clean else 900}" for at, when in enumerate(times))
-        (fleet.folder / f"{country}.csv").write_text("\n".join(["time,carbon_intensity", *rows]))
-    return {"carbon": {"intensity": ["FR=FR.csv", "IN=IN.csv"]}, "schedule": {"min_devices": 1}}
 
 
 def test_real_agents_train_only_in_their_windows(fleet):

@@ -1,7 +1,8 @@
 """Commands for a service: `service` itself, and `submit`, `tasks`, `pause`, `resume` and `cancel`."""
 
+import math
 import sys
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, closing, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,18 @@ dir_option = click.option(
 _one_task = with_options(click.argument("name"), dir_option, json_option)
 
 
+def _read_total(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    """Read --max-epsilon, where "none" is infinity."""
+    if text is None:
+        return None
+    if text.strip().lower() == "none":
+        return math.inf
+    with suppress(ValueError):
+        if 0.01 <= float(text) <= 10**9:
+            return float(text)
+    raise click.BadParameter("give a number from 0.01 to 1e9, or none for no limit")
+
+
 @click.command()
 @dir_option
 @fleet_dir_option
@@ -36,8 +49,14 @@ _one_task = with_options(click.argument("name"), dir_option, json_option)
     show_default=True,
     help="How many tasks run at once.",
 )
+@click.option(
+    "--max-epsilon",
+    metavar="NUMBER|none",
+    callback=_read_total,
+    help="The most that all tasks together may spend on one device. It is kept until it is given again.",
+)
 @logs.format_option
-def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int) -> None:
+def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int, max_epsilon: float | None) -> None:
     """Run the tasks that are submitted to a folder, side by side, until stopped. The same command again resumes them.
 
     The folder is made if it is missing. If it is also a fleet folder, that fleet is served.
@@ -50,12 +69,15 @@ def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int
     from fedwatt_coordinator.fleet.folder import REGISTER_FILE
     from fedwatt_coordinator.fleet.serving import SERVING_FILE
     from fedwatt_coordinator.inventory.recorder import Recorder
+    from fedwatt_coordinator.privacy.totals import Totals
 
     if fleet_dir is None and not access.broker and (opened.path / REGISTER_FILE).exists():
         fleet_dir = opened.path
     fleet = open_folder(fleet_dir).path if uses_folder(access, fleet_dir) else None
     with interruptible(), ExitStack() as stack:
         stack.enter_context(opened.lock())
+        with closing(Totals(opened.path)) as totals:
+            totals.start_service(max_epsilon)
         route = stack.enter_context(coordinating(access, fleet_dir))
         opened.note_fleet_dir(fleet)
         recorder = stack.enter_context(Recorder(opened.path, fleet).running())
@@ -68,6 +90,8 @@ def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int
 def _print_task(task: dict[str, Any]) -> None:
     detail = f" ({task['detail']})" if task["detail"] else ""
     click.echo(f"{task['name']} is {task['state']}{detail}. Its run is in {task['run']}, and its log in {task['log']}")
+    if task.get("privacy"):
+        click.echo(task["privacy"])
 
 
 def _print_tasks(listed: list[dict[str, Any]]) -> None:

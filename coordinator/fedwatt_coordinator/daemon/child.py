@@ -35,6 +35,7 @@ def _serve(job: Job, port: PipePort) -> str | None:
         out,
         port,
         name=entry.name,
+        service_dir=folder.path,
         is_broker_new=job.is_broker_new,
         summary_path=job.summary_path,
     )

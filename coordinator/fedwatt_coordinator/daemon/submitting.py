@@ -12,6 +12,8 @@ from fedwatt_common.user_code import errors_explained_in
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.inputs import copy_inputs
 from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.privacy.budget import check_task
+from fedwatt_coordinator.privacy.totals import read_max_epsilon
 from fedwatt_coordinator.service.served_run import ServedRun, fixed_changes
 from fedwatt_coordinator.store.database import DATABASE_FILE, checked_latest_version
 from fedwatt_coordinator.task.loading import part_choices, part_files, stored_form
@@ -31,6 +33,7 @@ def submit(folder: ServiceFolder, task: Task, name: str, *, replaces: bool = Fal
     """
     name, task = check_name("--name", name.strip()), replace(task, simulation=None)
     _check_name(folder, name, folder.queue.find(name), replaces=replaces)
+    check_task(task, read_max_epsilon(folder.path))
     _remove_abandoned_inputs(folder)
     with _new_inputs(folder, name) as inputs:
         with _trial_run(task, inputs / "trial") as run:

@@ -7,6 +7,7 @@ that part of the budget. A hold lapses when its run is no longer served, which t
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedwatt_coordinator.privacy.planning import runs_of
@@ -49,15 +50,21 @@ def check_task(task: Task, max_epsilon: float | None) -> None:
         )
 
 
-def spending_of(task: Task) -> str | None:
-    """Return a sentence on what a task costs each device that takes part, or None without differential privacy."""
-    if not mu_of_task(task):
-        return None
-    runs = f"Its {runs_of(task):,} runs together spend" if runs_of(task) > 1 else "It spends"
-    return (
-        f"{runs} epsilon {_epsilon_of(task, runs_of(task)):.3g} at delta {DEFAULT_DELTA:g} on each device that takes "
-        "part. `fedwatt devices` has the totals over all tasks."
-    )
+def spending_of(task: Task, others: Mapping[str, Task]) -> str | None:
+    """Say what privacy a task costs, given a service's `others` by name. Return None if no guarantee is concerned."""
+    sentences = []
+    if mu_of_task(task):
+        runs = f"Its {runs_of(task):,} runs together spend" if runs_of(task) > 1 else "It spends"
+        epsilon = _epsilon_of(task, runs_of(task))
+        sentences.append(f"{runs} epsilon {epsilon:.3g} at delta {DEFAULT_DELTA:g} on each device that takes part.")
+    for name, other in others.items():
+        if other.dataset.lower() == task.dataset.lower() and bool(mu_of_task(other)) != bool(mu_of_task(task)):
+            sentences.append(
+                f"Of this task and {name}, only one has privacy.epsilon, so nothing bounds what the two together "
+                "reveal of a dataset that trains both."
+            )
+            break
+    return " ".join(sentences) or None
 
 
 class Budget:
@@ -71,7 +78,7 @@ class Budget:
     def __init__(self, service_dir: Path, task: Task, run: str, folder: Path) -> None:
         self._totals, self._run, self._folder = Totals(service_dir), run, os.fsencode(folder.absolute())
         self._mu, self.max_epsilon = mu_of_task(task), self._totals.max_epsilon
-        self._unprotected = "" if self._mu else task.dataset
+        self._unprotected = "" if self._mu else task.dataset.lower()
         self.refused: dict[str, str] = {}
         self._admitted: set[str] = set()
         self._rivals: defaultdict[bytes, set[str]] = defaultdict(set)  # the refused devices that other folders hold

@@ -129,6 +129,8 @@ class Totals:
             if self._copy_path.exists():
                 with _explaining(self._copy_path), closing(_connect(self._copy_path)) as copy:
                     db.executemany(_ADD_CHARGE, copy.execute("SELECT * FROM charges"))
+        if self.max_epsilon:
+            log.info("the fleet's total is epsilon %g at delta %g for each device", self.max_epsilon, DEFAULT_DELTA)
 
     def _add_to_copy(self, charges: Sequence[Charge]) -> None:
         try:
