@@ -196,7 +196,7 @@ def test_the_wait_for_a_first_device_does_not_count_as_time_in_which_none_was_se
     heart = HeartbeatWriter(run.db, SimpleNamespace(pool=pool), port, Roster(run.db), [], SimpleNamespace(reserve_g=0))
     heart.enter("idle")
     arrived_unix_s = time.time()
-    pool.add("a", 0)
+    pool.add("a")
     heart.enter("idle")
     heart.beat()
     run.db.commit()

@@ -207,4 +207,4 @@ def test_the_operator_sees_which_capability_a_device_lacks(lab, monkeypatch):
         assert "old lacks transform.Clip" in CliRunner().invoke(main, [name, str(run.path)]).output
     view = Watcher(run.path).view()
     assert view.devices.states["lacks transform.Clip"] == 1
-    assert b'fedwatt_devices{state="lacks"} 1' in metrics.exposition(view, None)
+    assert b'fedwatt_devices{state="lacks"} 1' in metrics.of_run(view, None)

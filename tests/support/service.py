@@ -10,10 +10,10 @@ from tests.support.waiting import until
 
 
 class Service:
-    """The service on the folder `dir` of a fleet. Tasks are managed through the Python API, which is quicker."""
+    """The service on the folder `name` of a fleet. Tasks are managed through the Python API, which is quicker."""
 
-    def __init__(self, fleet):
-        self.fleet, self.folder, self.process = fleet, fleet.folder / "dir", None
+    def __init__(self, fleet, name="dir"):
+        self.fleet, self.folder, self.process = fleet, fleet.folder / name, None
         self.api = fedwatt.Service(self.folder)
 
     def start(self, *options):

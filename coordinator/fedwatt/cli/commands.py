@@ -7,6 +7,7 @@ from fedwatt.cli import (
     enrollment,
     epos,
     fleet,
+    inventory,
     keeper,
     planning,
     results,
@@ -14,6 +15,7 @@ from fedwatt.cli import (
     setup_page,
     tables,
     training,
+    upkeep,
 )
 from fedwatt_common import console, logs
 
@@ -23,6 +25,7 @@ from fedwatt_common import console, logs
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
         *(service.service, service.submit, service.tasks, service.pause, service.resume, service.cancel),
+        *(inventory.devices, upkeep.backup, upkeep.restore, upkeep.prune),
         *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, keeper.keeper, setup_page.setup_page),
         *(results.report, results.status, results.dashboard, account.account, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),

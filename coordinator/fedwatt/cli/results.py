@@ -17,6 +17,9 @@ from fedwatt_power.cli.options import intensity_options
 from fedwatt_power.model import Method
 
 DASHBOARD_DEFAULT = "127.0.0.1:8470, or a free port"
+dashboard_option = click.option(
+    "--dashboard", metavar="HOST:PORT|off", help=f"Also has /metrics and /healthz. [default: {DASHBOARD_DEFAULT}]"
+)
 
 
 def show(result: Any, print_text: Callable[[Any], None], as_json: bool) -> None:
@@ -103,12 +106,20 @@ def status(run: Path | None, fleet_dir: Path | None, as_json: bool) -> None:
 def dashboard(run: Path, others: tuple[Path, ...], listen: str | None) -> None:
     """Serve the dashboard of any run until stopped, and compare it with any other runs.
 
-    `fedwatt serve` already serves the dashboard of its own run.
+    RUN may also be a service's folder. `fedwatt serve` and `fedwatt service` already serve their own dashboards.
     """
     require("coordinator")
+    from fedwatt_coordinator.daemon.folder import ServiceFolder, is_service_folder
+    from fedwatt_coordinator.dashboard import service_site
     from fedwatt_coordinator.dashboard.server import serving
 
     stopped = threading.Event()
+    if is_service_folder(run):
+        if others:
+            raise click.UsageError(f"only runs can be compared; name one of those in {run / 'runs'}")
+        with console.stopping_on_signals(stopped.set), service_site.serving(ServiceFolder(run), listen):
+            stopped.wait()
+        return
     with console.stopping_on_signals(stopped.set), serving(run, listen, compare=others) as announce:
         announce()
         stopped.wait()

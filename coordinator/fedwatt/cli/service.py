@@ -10,7 +10,7 @@ import click
 
 import fedwatt
 from fedwatt.cli.fleet import fleet_dir_option
-from fedwatt.cli.results import show
+from fedwatt.cli.results import dashboard_option, show
 from fedwatt.cli.training import interruptible
 from fedwatt.connection import coordinating, open_folder, uses_folder
 from fedwatt.extras import require
@@ -55,8 +55,16 @@ def _read_total(_context: click.Context, _option: click.Parameter, text: str | N
     callback=_read_total,
     help="The most that all tasks together may spend on one device. It is kept until it is given again.",
 )
+@dashboard_option
 @logs.format_option
-def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int, max_epsilon: float | None) -> None:
+def service(
+    folder: Path,
+    fleet_dir: Path | None,
+    access: Access,
+    max_tasks: int,
+    max_epsilon: float | None,
+    dashboard: str | None,
+) -> None:
     """Run the tasks that are submitted to a folder, side by side, until stopped. The same command again resumes them.
 
     The folder is made if it is missing. If it is also a fleet folder, that fleet is served.
@@ -66,6 +74,7 @@ def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int
 
     opened = ServiceFolder(folder, create=True)  # first of all, as the other commands may be waiting for it
     from fedwatt_coordinator.daemon.loop import Daemon
+    from fedwatt_coordinator.dashboard import service_site
     from fedwatt_coordinator.fleet.folder import REGISTER_FILE
     from fedwatt_coordinator.fleet.serving import SERVING_FILE
     from fedwatt_coordinator.inventory.recorder import Recorder
@@ -78,11 +87,13 @@ def service(folder: Path, fleet_dir: Path | None, access: Access, max_tasks: int
         stack.enter_context(opened.lock())
         with closing(Totals(opened.path)) as totals:
             totals.start_service(max_epsilon)
+        recorder = stack.enter_context(Recorder(opened).running())
         route = stack.enter_context(coordinating(access, fleet_dir))
         opened.note_fleet_dir(fleet)
-        recorder = stack.enter_context(Recorder(opened.path, fleet).running())
         summary_path = fleet / SERVING_FILE if fleet else None
         daemon = Daemon(opened, recorder, *route, max_tasks=max_tasks, summary_path=summary_path)
+        if str(dashboard).lower() != "off":
+            stack.enter_context(service_site.serving(opened, dashboard, daemon.health))
         with console.stopping_on_signals(daemon.stop):
             daemon.serve()
 

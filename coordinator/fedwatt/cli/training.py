@@ -15,7 +15,7 @@ import click
 
 import fedwatt
 from fedwatt.cli.fleet import fleet_dir_option
-from fedwatt.cli.results import DASHBOARD_DEFAULT, show_report
+from fedwatt.cli.results import dashboard_option, show_report
 from fedwatt.extras import require
 from fedwatt_agent.cli.access import Access, access_options, allow_plain_option
 from fedwatt_common import console, logs
@@ -115,9 +115,7 @@ def export(source: str, out: Path, schema: Path | None, as_json: bool, **options
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The run folder, new or to resume.")
 @fleet_dir_option
 @access_options
-@click.option(
-    "--dashboard", metavar="HOST:PORT|off", help=f"Also has /metrics and /healthz. [default: {DASHBOARD_DEFAULT}]"
-)
+@dashboard_option
 @logs.format_option
 @json_option
 def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, dashboard: str | None, as_json: bool) -> None:

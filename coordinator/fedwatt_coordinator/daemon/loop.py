@@ -61,6 +61,7 @@ class Daemon:
         summary_path: Path | None = None,
     ) -> None:
         self._folder, self._summary_path = folder, summary_path
+        self._recorder = recorder
         self._late = LateRecords(folder.runs)
         self._dispatcher = Dispatcher(broker, topics, revoked, _Observer(recorder, self._late))
         self._link = self._dispatcher.link
@@ -121,6 +122,8 @@ class Daemon:
 
     def _tick(self) -> None:
         """Do what needs the folder. While that cannot be used, as on a full disk, the running tasks go on."""
+        if self._link.is_online:
+            self._recorder.note_connected()
         for device, receipt in self._late.receipts():
             self._link.send(device, receipt)
         try:

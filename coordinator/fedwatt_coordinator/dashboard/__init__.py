@@ -9,4 +9,7 @@ HTML for the parts that are text, and tables of numbers for the devices and the 
 
 A saved page holds one such update. A live page asks for the next as soon as it has one, and gets only the rows that
 have changed (live.py). When the server ends, each open page gets a last update, and then works like a saved one.
+
+A service's page (service_site.py) lists its tasks and one page of its devices. The server searches and sorts those, as
+there may be a million, and the page loads itself again to stay up to date.
 """

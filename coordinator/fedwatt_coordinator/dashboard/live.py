@@ -35,9 +35,13 @@ def _stamp(folder: Path) -> list[object]:
 
 
 class LiveRuns:
-    """The runs of one served dashboard, of which the first is the main one. Its methods are safe from any thread."""
+    """The runs of one served dashboard, of which the first is the main one. Its methods are safe from any thread.
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    The page of a run that `is_in_service` links to the service's.
+    """
+
+    def __init__(self, folders: Sequence[Path], *, is_in_service: bool = False) -> None:
+        self._is_in_service = is_in_service
         self._watchers, self._edition = list(map(Watcher, folders)), Edition(folders)
         self._views: dict[Path, tuple[list[object], View]] = {}  # the latest of each run, with its stamp
         self._server = secrets.token_hex(8)  # tells a page that the server has restarted
@@ -123,7 +127,10 @@ class LiveRuns:
 
     def _state(self, condition: Condition) -> dict[str, Any]:
         """Return the bar at the top, and with it whether that stays true once the server is gone."""
-        bar = render("state.html", condition=condition, view=self._edition.views[0], checked_unix_s=time.time())
+        if self._is_in_service and condition.is_over:  # the usual remedies are for `fedwatt serve`
+            condition = replace(condition, remedy="")
+        values = {"view": self._edition.views[0], "checked_unix_s": time.time(), "is_in_service": self._is_in_service}
+        bar = render("state.html", condition=condition, **values)
         return {"state": bar, "isOver": condition.is_over}
 
     def _refresh(self, condition: Condition | None = None) -> None:

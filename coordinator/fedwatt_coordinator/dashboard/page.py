@@ -22,6 +22,7 @@ from fedwatt_wire import FedwattError
 FilePath = str | os.PathLike[str]
 # The modules of static/, each after those that it imports.
 _MODULES = ("dom", "format", "patch", "table", "chart", "curves", "device", "devices", "live", "main")
+_SERVICE_MODULES = ("dom", "patch", "live", "service")
 # Matches the start of a page that any release of fedwatt wrote, so that a user's other HTML files are not overwritten.
 _OUR_HEAD = re.compile(rb'\s*<!doctype html>.*<link rel="icon" href="data:,">\s*<title>fedwatt: ', re.DOTALL)
 
@@ -31,9 +32,9 @@ def _static(name: str) -> str:
 
 
 @functools.cache
-def _script() -> str:
+def _script(modules: Sequence[str] = _MODULES) -> str:
     """Join the modules into one script. A page that is opened as a file cannot import any."""
-    joined = "\n".join(_static(f"{module}.js") for module in _MODULES)
+    joined = "\n".join(_static(f"{module}.js") for module in modules)
     return '(() => {\n"use strict";\n' + re.sub(r"(?m)^import [^;]*;$|^export ", "", joined) + "})();"
 
 
@@ -66,6 +67,14 @@ def assemble(edition: Edition, state: str, first: Mapping[str, Any], kept_sessio
     values = {"style": _static("page.css"), "script": _script(), "library": library, "policy": policy}
     values |= {"state": state, "body": edition.body}
     page = render("page.html", view=edition.views[0], first=first, kept_sessions=kept_sessions, **values)
+    return page.encode(errors="replace")
+
+
+def of_service(**values: Any) -> bytes:
+    """Return a service's page, with these values for its template."""
+    script = _script(_SERVICE_MODULES)
+    policy = f"script-src {_allowance(script)}; connect-src 'self'; form-action 'self'"
+    page = render("service.html", style=_static("page.css"), script=script, policy=policy, **values)
     return page.encode(errors="replace")
 
 

@@ -1,6 +1,7 @@
 """Renders the dashboard's templates. Jinja escapes every value, as devices choose their model names and messages."""
 
 import functools
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +48,7 @@ def _templates() -> jinja2.Environment:
         "duration": duration,
         "without_classes": without_classes,
         "class_recalls": class_recalls,
+        "file_name": os.path.basename,
         "thousands": lambda count: f"{count:,}",
         "tick": lambda value: f"{value:,.9g}",
         "utc": lambda unix_s, form="%Y-%m-%d %H:%M:%S UTC": time.strftime(form, time.gmtime(unix_s)),

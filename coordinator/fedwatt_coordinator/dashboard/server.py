@@ -2,55 +2,41 @@
 
 import asyncio
 import contextlib
-import logging
-import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
 
-import uvicorn
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from fedwatt_common.logs import event
-from fedwatt_coordinator.dashboard import metrics, page
+from fedwatt_coordinator.dashboard import http, metrics, page
+from fedwatt_coordinator.dashboard.http import HEADERS, MAX_CONNECTIONS
 from fedwatt_coordinator.dashboard.live import LiveRuns
 from fedwatt_coordinator.service.health import Health
 from fedwatt_wire import FedwattError
-from fedwatt_wire.broker import Broker, is_loopback
 from fedwatt_wire.files import is_locked
 
-log = logging.getLogger(__name__)
-
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8470
-MAX_CONNECTIONS = 100
 # A request for an update is held this long. The page then needs no timer, which a browser slows in a hidden tab.
 HOLD_S = 1.0
 LINGER_S = 5.0  # a page counts as open this long after it asked, and the server waits this long for it at the end
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def _whole_number(request: Request, name: str) -> int:
-    text = request.query_params.get(name, "")
-    return int(text) if text.isdecimal() and len(text) < 16 else 0
+class RunSite:
+    """The web application of the first of the `folders`. The arguments are as for `serving` and `LiveRuns`."""
 
-
-class _Site:
-    """The web application. If `is_local`, it answers only requests that are addressed to loopback."""
-
-    def __init__(self, folders: Sequence[Path], health: Callable[[], Health] | None, is_local: bool) -> None:
-        self._run, self._health, self._is_local = folders[0], health, is_local
-        self.runs = LiveRuns(folders)
+    def __init__(
+        self, folders: Sequence[Path], health: Callable[[], Health] | None, *, is_in_service: bool = False
+    ) -> None:
+        self._run, self._health = folders[0], health
+        self.runs = LiveRuns(folders, is_in_service=is_in_service)
         self._asked_s: dict[str, float] = {}  # when each open page last asked for an update, by its random name
         paths = {"/": self._page, "/plotly.js": self._library, "/sessions": self._sessions}
         paths |= {"/metrics": self._metrics, "/healthz": self._healthz}
-        routes = [Route(path, self._guarded(answer)) for path, answer in paths.items()]
-        self.app = Starlette(routes=[*routes, Route("/update", self._guarded(self._update, self._hold))])
+        routes = [Route(path, http.endpoint(answer)) for path, answer in paths.items()]
+        self.app = Starlette(routes=[*routes, Route("/update", http.endpoint(self._update, self._hold))])
 
     def say_goodbye(self, error: str | None) -> None:
         """Give the open pages their last update, and wait until they have it. `error` is what ended the run."""
@@ -67,53 +53,35 @@ class _Site:
         self._asked_s = {name: asked_s for name, asked_s in latest if time.monotonic() - asked_s < LINGER_S}
         return self._asked_s
 
-    def _guarded(
-        self, answer: Callable[[Request], Response], before: Callable[[Request], Awaitable[None]] | None = None
-    ) -> Callable[[Request], Awaitable[Response]]:
-        """Wrap `answer` with the check of the host name, and turn a run that cannot be read yet into a 503."""
-
-        async def endpoint(request: Request) -> Response:
-            # DNS rebinding: a web site could point its own name at loopback, and read this page through a browser.
-            if self._is_local and not is_loopback(request.url.hostname or ""):
-                return PlainTextResponse("open it as localhost or 127.0.0.1", 403, _HEADERS)
-            if before:
-                await before(request)
-            try:
-                return await run_in_threadpool(answer, request)
-            except FedwattError as error:
-                return PlainTextResponse(str(error), 503, _HEADERS | {"Refresh": "2"})
-
-        return endpoint
-
     async def _hold(self, request: Request) -> None:
         """Note that a page is open, and wait `HOLD_S`. A page that has the last update is turned away at once."""
         name, server = request.query_params.get("page", "")[:32], request.query_params.get("server", "")
-        if self.runs.has_last_update(server, _whole_number(request, "number")):
+        if self.runs.has_last_update(server, http.whole_number(request, "number")):
             self._asked_s.pop(name, None)
         else:
             self._open_pages()[name] = time.monotonic()
             await asyncio.sleep(HOLD_S)
 
     def _page(self, _request: Request) -> Response:
-        return HTMLResponse(self.runs.page(), headers=_HEADERS)
+        return HTMLResponse(self.runs.page(), headers=HEADERS)
 
     def _update(self, request: Request) -> Response:
-        server, number = request.query_params.get("server", ""), _whole_number(request, "number")
+        server, number = request.query_params.get("server", ""), http.whole_number(request, "number")
         if self.runs.has_last_update(server, number):
-            return Response(status_code=204, headers=_HEADERS)
-        return JSONResponse(self.runs.update(server, number), headers=_HEADERS)
+            return Response(status_code=204, headers=HEADERS)
+        return JSONResponse(self.runs.update(server, number), headers=HEADERS)
 
     def _sessions(self, request: Request) -> Response:
-        rows = self.runs.sessions_of(request.query_params.get("device", ""), _whole_number(request, "skipped"))
-        return JSONResponse(rows, headers=_HEADERS)
+        rows = self.runs.sessions_of(request.query_params.get("device", ""), http.whole_number(request, "skipped"))
+        return JSONResponse(rows, headers=HEADERS)
 
     def _library(self, _request: Request) -> Response:
-        headers = _HEADERS | {"Cache-Control": "max-age=86400"}
+        headers = HEADERS | {"Cache-Control": "max-age=86400"}
         return Response(page.plotly_script(), headers=headers, media_type="text/javascript")
 
     def _metrics(self, _request: Request) -> Response:
-        text = metrics.exposition(self.runs.view(), self._health() if self._health else None)
-        return Response(text, headers=_HEADERS, media_type="text/plain; version=0.0.4")
+        text = metrics.of_run(self.runs.view(), self._health() if self._health else None)
+        return Response(text, headers=HEADERS, media_type=metrics.MEDIA_TYPE)
 
     def _healthz(self, _request: Request) -> Response:
         """Answer 200 if the run is being served without a problem, or else 503 with the problem."""
@@ -121,23 +89,7 @@ class _Site:
         # A coordinator in another process shows only by its lock on the run folder.
         if not self._health and not is_locked(self._run):
             problem = "the run is not served"
-        return JSONResponse({"ok": not problem, "problem": problem}, 503 if problem else 200, _HEADERS)
-
-
-def _listen(address: str | None) -> socket.socket:
-    """Open a listening socket on HOST:PORT, either part of which may be left out."""
-    if address is None:  # a second run on this machine finds the default port taken, and takes a free one
-        with contextlib.suppress(OSError):
-            return socket.create_server((DEFAULT_HOST, DEFAULT_PORT))
-        return socket.create_server((DEFAULT_HOST, 0))
-    try:
-        # Parse it as the authority of a URL, which also handles [IPv6]:PORT. Bare digits are a port.
-        parts = urlsplit(f"//:{address}" if address.isdecimal() else f"//{address.removeprefix('http://')}")
-        host, port = parts.hostname or DEFAULT_HOST, DEFAULT_PORT if parts.port is None else parts.port
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise FedwattError(f"the dashboard cannot listen on {address!r} ({cause}); give a free HOST:PORT") from None
+        return http.healthz(problem)
 
 
 @contextlib.contextmanager
@@ -151,30 +103,14 @@ def serving(
     `health` asks the coordinator how it is doing, if one runs in this process. The page compares the run with those in
     `compare`.
     """
-    with _listen(address) as listener:
-        host, port = listener.getsockname()[:2]
-        # `Broker` serves here only to format the URL, with brackets around an IPv6 address.
-        site, url = _Site(page.runs_to_show(run, compare), health, is_loopback(host)), f"{Broker('http', host, port)}/"
-        if health is None:
-            site.runs.view()  # refuses a mistyped folder at once, and makes the first page quick
-        config = uvicorn.Config(
-            site.app,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            limit_concurrency=MAX_CONNECTIONS,
-            timeout_graceful_shutdown=2,
-        )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(target=server.run, args=[[listener]], name="dashboard", daemon=True)
-        thread.start()
-        open_to = "" if is_loopback(host) else ", open to anyone who can reach that address"
-        stopped, failure = threading.Event(), None
+    site, stopped, failure = RunSite(page.runs_to_show(run, compare), health), threading.Event(), None
+    if health is None:
+        site.runs.view()  # refuses a mistyped folder at once, and makes the first page quick
+    with http.running(site.app, address) as log_url:
 
         def announce() -> None:
             threading.Thread(target=site.runs.read_ahead, args=[stopped], name="dashboard reader", daemon=True).start()
-            log.info("the dashboard is at %s%s", url, open_to, extra=event("dashboard", url=url))
+            log_url()
 
         try:
             yield announce
@@ -184,5 +120,3 @@ def serving(
         finally:
             stopped.set()
             site.say_goodbye(failure)
-            server.should_exit = True
-            thread.join(5)

@@ -1,4 +1,4 @@
-"""What a service knows of each device over all its runs, and the upkeep of the service's folder.
+"""What a service knows of each device over all its runs.
 
 Theory of operation
 -------------------
@@ -8,6 +8,6 @@ enrolments (sources.py). Those two are copied again whenever their files have ch
 lists the devices (listing.py). A run's figures are replaced as a whole, so nothing is counted twice, and they stay when
 its folder is deleted.
 
-An idle device is silent, and costs no write. The service only notes every few seconds that it is still alive, and that
+An idle device is silent, and costs no write. The service only notes every few seconds that it has its broker, and that
 time is the last contact of every device that was online.
 """

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from pathlib import Path
 
+from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.inventory import sources
 from fedwatt_coordinator.inventory.database import json_rows, opened
 from fedwatt_wire import FedwattError
@@ -47,17 +47,21 @@ def _description(*values: object) -> str:
 
 
 class Recorder:
-    """Keeps the inventory of the service in `folder`. `fleet_folder` has its register, if it uses one.
+    """Keeps the inventory of the service in `folder`.
 
     `changed` and `left` are for the dispatcher's observer. They only note the news, so they are quick and cannot fail.
     """
 
-    def __init__(self, folder: Path, fleet_folder: Path | None = None) -> None:
-        self._folder, self._fleet_folder, self._start = folder, fleet_folder, secrets.randbits(48)
+    def __init__(self, folder: ServiceFolder) -> None:
+        self._folder, self._start = folder, secrets.randbits(48)
         self._unwritten: dict[str, _Row] = {}
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._alive_due_s = self._sources_due_s = 0.0
-        self._has_warned = False
+        self._connected_unix_s, self._has_warned = time.time(), False
+
+    def note_connected(self) -> None:
+        """Note that the service is working and has its broker, and so is in contact with every online device."""
+        self._connected_unix_s = time.time()
 
     def changed(self, device: str, hello: Hello, state: str) -> None:
         """Note that a device is online, in this `state`."""
@@ -90,7 +94,7 @@ class Recorder:
     def write(self) -> None:
         """Write what has changed. If that fails, warn once and keep it for the next time."""
         try:
-            with opened(self._folder) as db:
+            with opened(self._folder.path) as db:
                 db.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose the last seconds
                 self._write_devices(db)
                 self._copy_sources_if_due(db)
@@ -114,7 +118,7 @@ class Recorder:
                 rows = iter(taken.values())
                 while batch := list(islice(rows, BATCH_ROWS)):
                     db.execute(_WRITE, {"rows": json.dumps(batch), "start": self._start})
-                db.execute("REPLACE INTO starts VALUES (?, ?)", (self._start, time.time()))
+                db.execute("REPLACE INTO starts VALUES (?, ?)", (self._start, self._connected_unix_s))
         except sqlite3.Error:
             with self._lock:
                 self._unwritten = taken | self._unwritten
@@ -124,6 +128,6 @@ class Recorder:
     def _copy_sources_if_due(self, db: sqlite3.Connection) -> None:
         if time.monotonic() >= self._sources_due_s:
             cpu_s = time.thread_time()
-            sources.copy_changed(db, self._folder, self._fleet_folder)
+            sources.copy_changed(db, self._folder)
             wait_s = max(SOURCES_EVERY_S, (time.thread_time() - cpu_s) / SOURCES_CPU_SHARE)
             self._sources_due_s = time.monotonic() + wait_s

@@ -3,7 +3,7 @@ BEGIN IMMEDIATE;
 
 CREATE TABLE IF NOT EXISTS starts (      -- of the service; the latest has the highest rowid
     start INTEGER NOT NULL UNIQUE,       -- a random number
-    alive_unix_s REAL NOT NULL           -- rewritten every few seconds
+    alive_unix_s REAL NOT NULL           -- when it last had its broker; rewritten every few seconds
 );
 
 CREATE TABLE IF NOT EXISTS devices (     -- that have checked in, been enrolled, or had a session
@@ -16,9 +16,17 @@ CREATE TABLE IF NOT EXISTS devices (     -- that have checked in, been enrolled,
     certificate_expires_unix_s INTEGER
 ) WITHOUT ROWID;
 
-CREATE TABLE IF NOT EXISTS costs (       -- of a device's sessions in a run, even one whose folder is gone
+CREATE TABLE IF NOT EXISTS runs (        -- each run's totals, with the server's part, even if its folder is gone
+    run TEXT PRIMARY KEY,                -- its id, which a copy of its folder shares
+    task TEXT NOT NULL,
+    sessions INTEGER NOT NULL,
+    energy_j REAL NOT NULL,
+    co2e_g REAL NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS costs (       -- of a device's sessions in one of those runs
     device TEXT NOT NULL,
-    run TEXT NOT NULL,                   -- its id, which a copy of its folder shares
+    run TEXT NOT NULL,
     sessions INTEGER NOT NULL,
     energy_j REAL NOT NULL,
     co2e_g REAL NOT NULL,

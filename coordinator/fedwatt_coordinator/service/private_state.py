@@ -16,6 +16,8 @@ from fedwatt_wire.topics import check_name
 
 log = logging.getLogger(__name__)
 
+RESTORED_FILE = "restored"  # in the folder of a run from a backup, until it goes on
+
 
 class PrivateState:
     """The state of the run called `run_id`, whose folder is `folder`."""
@@ -25,14 +27,32 @@ class PrivateState:
         self._store = NoiseStore(default_state_root() / "_noise" / check_name("the run's id", run_id))
         self._noise: CorrelatedNoise | None = None  # set if the coordinator adds the noise
 
-    def refuse_older_copy(self, version: int) -> None:
-        """Raise if this machine has taken the run past `version`, as going on would spend the budget a second time."""
+    def mark_restored(self) -> None:
+        """Note that the run comes from a backup, so that it goes on only where its noise shows it to be the latest."""
+        (self._folder / RESTORED_FILE).touch()
+
+    def obstacle(self, version: int) -> str:
+        """Return why going on from `version` could spend the budget a second time, with the fix, or "" if it cannot."""
         stored = self._store.versions()
-        if version not in stored and max(stored, default=0) > version:
-            raise FedwattError(
-                f"{self._folder}: it is at version {version}, but this run has reached version {min(stored)}; going on "
-                "from an older copy would spend the privacy budget twice, so restore the latest one"
+        if version in stored:
+            return ""
+        if max(stored, default=0) > version:
+            return (
+                f"it is at version {version}, but this run has reached version {min(stored)}; going on from an older "
+                "copy would spend the privacy budget twice, so restore the latest one"
             )
+        if (self._folder / RESTORED_FILE).exists():
+            return (
+                f"it was restored at version {version}, and would spend the privacy budget twice if the original went "
+                f"further; stop that, and move its {self._store.folder} to this machine, or submit a new task"
+            )
+        return ""
+
+    def refuse_older_copy(self, version: int) -> None:
+        """Raise if there is an `obstacle`."""
+        if obstacle := self.obstacle(version):
+            raise FedwattError(f"{self._folder}: {obstacle}")
+        (self._folder / RESTORED_FILE).unlink(missing_ok=True)
 
     def restore_noise(self, noise: CorrelatedNoise, version: int, *, had_finished: bool = False) -> None:
         """Take charge of the run's `noise`, and give it the buffers that it had at `version`."""

@@ -34,6 +34,12 @@ def locked_since_unix_s(path: Path) -> float | None:
     return (path / "lock").stat().st_mtime if is_locked(path) else None
 
 
+def checkpoint_versions(run: Path) -> dict[Path, int]:
+    """Return the version of each of a run's checkpoint files. Files with other names are the user's."""
+    paths = run.glob("checkpoints/*")
+    return {path: int(path.stem) for path in paths if path.stem.isdecimal() and path.suffix in CHECKPOINT_SUFFIXES}
+
+
 class RunFolder:
     """Creates or opens a run's folder, and locks it against other coordinators and simulations until `close`."""
 
@@ -43,7 +49,7 @@ class RunFolder:
         # These names are a run's to overwrite, so a folder that is not yet a run must not have them.
         ours = (self._checkpoints, self.scratch, path / "bundle", path / MODEL_FILE)
         has_database = (path / DATABASE_FILE).exists()
-        if not has_database and self._checkpoint_versions():
+        if not has_database and checkpoint_versions(self.path):
             raise FedwattError(
                 f"{path}: it has checkpoints but no {DATABASE_FILE}; restore that, or choose another --out"
             )
@@ -68,7 +74,7 @@ class RunFolder:
         disk. That checkpoint is allowed.
         """
         max_allowed = 0 if latest is None else latest + 1
-        unknown = [path for path, version in self._checkpoint_versions().items() if version > max_allowed]
+        unknown = [path for path, version in checkpoint_versions(self.path).items() if version > max_allowed]
         if latest is None:
             unknown += [path for name in (MODEL_FILE, PREVIOUS_MODEL_FILE) if (path := self.path / name).exists()]
         if unknown:
@@ -134,13 +140,13 @@ class RunFolder:
         The versions `in_use` keep their weights, which devices may still download, and lose only their `.optimizer`
         file.
         """
-        for path, version in self._checkpoint_versions().items():
+        for path, version in checkpoint_versions(self.path).items():
             if version < latest and (version not in in_use or path.suffix == ".optimizer"):
-                path.unlink()
+                path.unlink(missing_ok=True)  # `fedwatt prune` may have been quicker
 
     def set_aside_checkpoints(self, after: int) -> None:
         """Move the checkpoints later than version `after` to `set-aside/`, as those versions will be made again."""
-        for path, version in self._checkpoint_versions().items():
+        for path, version in checkpoint_versions(self.path).items():
             if version > after:
                 self._set_aside(path, f"the run goes on from version {after}")
 
@@ -150,7 +156,7 @@ class RunFolder:
         Under differential privacy they must not be kept: their versions will be made again with other noise, and two
         noises on one sum could be averaged.
         """
-        later = [path for path, version in self._checkpoint_versions().items() if version > after]
+        later = [path for path, version in checkpoint_versions(self.path).items() if version > after]
         for path in *later, *self._checkpoints.glob(".*.draft"):
             path.unlink()
 
@@ -192,11 +198,6 @@ class RunFolder:
         self.check_model(bundle.manifest, weights, sha256)
         Results(self.path, self.scratch, self._set_aside, bundle, weights, sha256).write(is_brief=is_brief)
         (self.path / PREVIOUS_MODEL_FILE).unlink(missing_ok=True)
-
-    def _checkpoint_versions(self) -> dict[Path, int]:
-        """Return the version of each checkpoint file. Files with other names are the user's."""
-        paths = self._checkpoints.glob("*")
-        return {path: int(path.stem) for path in paths if path.stem.isdecimal() and path.suffix in CHECKPOINT_SUFFIXES}
 
     def _set_aside(self, path: Path, why: str) -> None:
         """Move a file to `set-aside/`, with the first number before its name that is free there, and warn the user."""

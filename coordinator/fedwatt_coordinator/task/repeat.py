@@ -14,14 +14,14 @@ _UNITS_S = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h"
 _UNITS_S |= {"d": DAY_S, "day": DAY_S, "w": 7 * DAY_S, "week": 7 * DAY_S}
 
 
-def _period_s(text: str) -> float | None:
+def period_s(text: str) -> float | None:
     """Return the seconds in a period such as "6h", "1.5 days" or "week", or None if it is no valid period."""
     match = re.fullmatch(r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)?\s*([a-z]+)\s*", text.lower())
     if not match:
         return None
     unit = match[2].removesuffix("s") if len(match[2]) > 2 else match[2]  # "days", but not "ms"
-    period_s = float(match[1] or 1) * _UNITS_S.get(unit, 0)
-    return period_s if 1 <= period_s <= MAX_PERIOD_S else None
+    length_s = float(match[1] or 1) * _UNITS_S.get(unit, 0)
+    return length_s if 1 <= length_s <= MAX_PERIOD_S else None
 
 
 def _time_of_day_s(text: str) -> int | None:
@@ -35,7 +35,7 @@ def _time_of_day_s(text: str) -> int | None:
 class Repeat:
     """[repeat]: a run is due `every` so long, perhaps `at` a time of day in UTC, until there have been `times` runs."""
 
-    every: Annotated[str, Rule('a period from a second to 10 years, such as "30m", "6h", "1d" or "2w"', _period_s)]
+    every: Annotated[str, Rule('a period from a second to 10 years, such as "30m", "6h", "1d" or "2w"', period_s)]
     at: Annotated[str, Rule('a time in UTC, such as "03:00"', lambda at: _time_of_day_s(at) is not None)] | None = None
     times: PositiveCount | None = None
 
@@ -45,7 +45,7 @@ class Repeat:
 
     @property
     def every_s(self) -> float:
-        return _period_s(self.every) or 0.0
+        return period_s(self.every) or 0.0
 
     def next_unix_s(self, first_unix_s: float, started_unix_s: float) -> float:
         """Return when the next run is due, given when the first and the latest run started.

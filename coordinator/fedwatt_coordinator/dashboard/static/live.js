@@ -54,7 +54,7 @@ async function fetchUpdate(query) {
  * Show the bar at the top. A new state replaces even selected text, as the old words would be untrue.
  * @param {HTMLElement} wanted
  */
-function showState(wanted) {
+export function showState(wanted) {
   const bar = find("#state");
   if (find("strong", bar).textContent !== find("strong", wanted).textContent) deselect(bar);
   patch(bar, wanted);
@@ -65,7 +65,7 @@ function showState(wanted) {
  * @param {string[]} words The title, the cause and the remedy.
  * @param {string} updated
  */
-function showTrouble([title, cause, remedy], updated) {
+export function showTrouble([title, cause, remedy], updated) {
   const spans = [make("span", { class: "cause" }, cause), " ", make("span", { class: "remedy" }, remedy)];
   const text = make("p", {}, make("strong", { role: "status" }, title), " ", ...spans);
   const bar = make("div", { class: "state problem" }, text, make("p", { class: "updated" }, updated));
