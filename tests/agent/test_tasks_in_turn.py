@@ -119,12 +119,11 @@ def test_each_task_keeps_its_latest_weights(tmp_path):
     assert [cache.has(blob_of(content)) for content in contents] == [False, True, True]
 
 
-def deliver(state, bundle, label, max_bytes=10**9, **names):
+def deliver(state, bundle, label, **names):
     """Give a state folder a final model that always predicts `label`."""
     weights = [np.zeros_like(array) for array in bundle.initial_weights()]
     weights[-1][label] = 9
     assign, manifest, cache = download(state, bundle, weights, f"tag{label}")
-    cache.max_bytes = max_bytes
     ModelStore(state).keep(replace(assign, **names), manifest, cache)
 
 
@@ -149,15 +148,18 @@ def test_a_device_keeps_a_model_for_each_task_and_predict_chooses(tmp_path, mlp_
     assert ModelStore(tmp_path).tags() == ("tag2", "tag3")
 
 
-def test_the_oldest_models_go_when_they_outgrow_their_share_of_the_disk(tmp_path, mlp_bundle, caplog):
-    deliver(tmp_path, mlp_bundle, 0, max_bytes=1, task="a")
-    [model] = ModelStore(tmp_path).whole_models()
-    two_bytes = sum(blob.size_bytes for blob in set(model.blobs)) + model.weights.size_bytes
-    for label, task in enumerate("bc", 1):
-        deliver(tmp_path, mlp_bundle, label, 2 * two_bytes, task=task)
-    assert ModelStore(tmp_path).tags() == ("tag1", "tag2")
-    assert not ModelStore(tmp_path).path(model.weights).exists()
-    assert "deleting the final model 'a'" in caplog.text
+def test_a_further_model_is_refused_if_the_disk_limit_would_cost_an_earlier_one(tmp_path, mlp_bundle):
+    deliver(tmp_path, mlp_bundle, 0, task="a")
+    (assign, manifest, _), store = download(tmp_path, mlp_bundle), ModelStore(tmp_path)
+    two_bytes = sum(blob.size_bytes for blob in set(store.read("a").blobs)) + assign.weights.size_bytes
+    store.require_room(replace(assign, task="a"), manifest, 1)
+    store.require_room(replace(assign, task="b"), manifest, two_bytes)
+    with pytest.raises(FedwattError, match=r"raise --max-disk-mb, or remove one, such as model/model\.a\.json"):
+        store.require_room(replace(assign, task="b"), manifest, two_bytes - 1)
+    weights = store.path(store.read("a").weights)
+    store.index_path("a").unlink()
+    deliver(tmp_path, mlp_bundle, 1, task="b")
+    assert not weights.exists()
 
 
 def test_a_state_of_format_3_keeps_its_model_and_its_residual(tmp_path, mlp_bundle):

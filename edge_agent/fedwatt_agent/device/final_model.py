@@ -9,7 +9,6 @@ replaced in one step. So after any crash the folder has whole models, and a read
 to the cache's, so they take no room twice, but outlive eviction.
 """
 
-import logging
 import os
 import re
 import shutil
@@ -19,6 +18,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
+from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_of, committing, holds, write_atomically
 from fedwatt_wire.final_model import prediction_files
@@ -28,10 +28,7 @@ from fedwatt_wire.messages import DEFAULT_DATASET, MAX_LISTED, Assign, Blob, Nam
 from fedwatt_wire.schema import Count, SchemaError, from_json, to_json
 from fedwatt_wire.tensor_bytes import pack
 
-log = logging.getLogger(__name__)
-
 MODEL_FOLDER, INDEX_FILES = "model", "model*.json"
-MAX_DISK_SHARE = 0.5  # of the cache's limit, for all models; beyond that the oldest go, but never the latest
 _OWN_FILE = re.compile(r"\.*[0-9a-f]{64}(\.\w+)?")  # a file that is named by its hash, or a draft of one
 
 
@@ -67,10 +64,13 @@ class FinalModel:
         return (self.manifest, self.weights, *self.others, *filter(None, [self.personal]))
 
 
+def _shared_files(assign: Assign, manifest: Manifest) -> tuple[Blob, ...]:
+    """Return the files of a delivery that are linked to the cache's: the manifest, and then the `others`."""
+    return (assign.manifest, *blobs_of(manifest, prediction_files(manifest)))
+
+
 class CachedFiles(Protocol):
     """What `ModelStore` needs of the agent's cache."""
-
-    max_bytes: int
 
     def path(self, blob: Blob) -> Path: ...
 
@@ -124,7 +124,22 @@ class ModelStore:
         return whole
 
     def tags(self) -> tuple[str, ...]:
+        """Return the tags of as many whole models as a check-in can list, the oldest first."""
         return tuple(model.tag for model in self.whole_models()[-MAX_LISTED:])
+
+    def require_room(self, assign: Assign, manifest: Manifest, max_bytes: int) -> None:
+        """Raise if a delivery would take the models past `max_bytes` together.
+
+        No model is deleted to make room, as an app may be using it, and a personal one exists nowhere else.
+        """
+        others = [model for model in self.models() if model.name != (assign.task or assign.dataset)]
+        blobs = {assign.weights, *_shared_files(assign, manifest), *(blob for model in others for blob in model.blobs)}
+        size_bytes = sum(blob.size_bytes for blob in blobs)
+        if others and size_bytes > max_bytes:
+            raise UnusableError(
+                f"its final models would take {size_bytes / 1e6:,.0f} MB together; raise --max-disk-mb, or remove one, "
+                f"such as {MODEL_FOLDER}/{self.index_path(others[0].name).name} in its state folder"
+            )
 
     def keep(
         self, assign: Assign, manifest: Manifest, cache: CachedFiles, personal: Sequence[Array] | None = None
@@ -134,7 +149,7 @@ class ModelStore:
         Return the model that it replaces, if any.
         """
         assert assign.final
-        shared, before = (assign.manifest, *blobs_of(manifest, prediction_files(manifest))), self.models()
+        shared, before = _shared_files(assign, manifest), self.models()
         model = FinalModel(assign.final, assign.run, assign.version, assign.manifest, assign.weights, shared[1:])
         model = replace(model, task=assign.task, dataset=assign.dataset, number=before[-1].number + 1 if before else 0)
         self.folder.mkdir(exist_ok=True)
@@ -148,22 +163,10 @@ class ModelStore:
                 write_atomically(self.path(blob), data, mode=0o600)
             self._pin(cache)
             write_atomically(self.index_path(model.name), to_json(model, indent=1).encode())
-            self._drop_oldest(MAX_DISK_SHARE * cache.max_bytes)
         finally:
             self._remove_unlisted()
             self._pin(cache)
         return next((old for old in before if old.name == model.name), None)
-
-    def _drop_oldest(self, max_bytes: float) -> None:
-        """Delete the indexes of the oldest models, until the rest are few and small enough or only one is left."""
-        models = self.models()
-        while len(models) > 1:
-            size_bytes = sum(blob.size_bytes for blob in {blob for model in models for blob in model.blobs})
-            if len(models) <= MAX_LISTED and size_bytes <= max_bytes:
-                return
-            name = models.pop(0).name
-            log.warning("deleting the final model %r, to keep to %d models and half of --max-disk-mb", name, MAX_LISTED)
-            self.index_path(name).unlink()
 
     def _link(self, blob: Blob, source: Path) -> None:
         """Share a cached file by a hard link or, as Android forbids those, a symbolic one. Failing both, copy it."""

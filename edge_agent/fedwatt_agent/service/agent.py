@@ -288,6 +288,7 @@ class Agent:
     def _screen(self, assign: Assign, manifest: Manifest) -> None:
         """Raise if this device is sure to fail or decline the session, so that it need not download the model."""
         if assign.final:  # a device keeps the model whatever its data
+            self._worker.models.require_room(assign, manifest, self._cache.max_bytes)
             return
         terms = assign.recipe, assign.compression, assign.transforms, assign.personal
         lacking = capabilities.missing(self._capabilities, manifest, *terms)
