@@ -112,7 +112,7 @@ class Worker:
         self._jobs.put(None)
         self._thread.join()
         for workspace in self._workspaces.values():
-            workspace.unload()
+            workspace.close()
 
     def _run(self, job: Job, workspace: Workspace) -> None:
         """Unload the other tasks that are not worth their memory, the least recently used first. Then run the job."""

@@ -129,10 +129,14 @@ class Workspace:
             self._data[1].close()
         self._data = None
 
-    def unload(self) -> None:
-        """Give the memory of the trainer, the data and their caches back to the system."""
+    def close(self) -> None:
+        """Release the data and its tokens."""
         self.close_data()
         self._close_tokens()
+
+    def unload(self) -> None:
+        """Give the memory of the trainer, the data and their caches back to the system."""
+        self.close()
         self._reading_s, self.used_s = 0.0, None
         self._row_caches.unload()
         self.trainers.unload()
