@@ -4,7 +4,7 @@ A fleet folder is what `fedwatt init` makes: a fleet's certificate authority and
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from fedwatt_coordinator.fleet.folder import FleetFolder
 
 DEFAULT_FOLDER = Path("fleet")
+MAX_LOCAL_AGGREGATORS = 64
 
 
 def open_folder(path: Path | None) -> "FleetFolder":
@@ -71,6 +72,20 @@ def coordinating(
             Gateway(folder, access.broker).running(),
         ):
             yield *route, lambda: _revoked(folder)
+
+
+def aggregating(
+    number: int, parent: Path, access: Access, folder: "FleetFolder | None"
+) -> AbstractContextManager[None]:
+    """Run `number` aggregators on this machine for the length of a `with` block, with their folders in `parent`."""
+    if not 0 <= number <= MAX_LOCAL_AGGREGATORS:
+        raise FedwattError(f"aggregators must be from 0 to {MAX_LOCAL_AGGREGATORS}, not {number}")
+    if not number:
+        return nullcontext()
+    require("coordinator")
+    from fedwatt_coordinator.aggregator.local import local_aggregators
+
+    return local_aggregators(number, parent, access, folder)
 
 
 def _revoked(folder: "FleetFolder") -> Collection[str]:

@@ -7,7 +7,7 @@ from os import PathLike
 from os.path import expanduser
 from pathlib import Path
 
-from fedwatt.connection import coordinating, open_folder, starts_broker, uses_folder
+from fedwatt.connection import aggregating, coordinating, open_folder, starts_broker, uses_folder
 from fedwatt.extras import require
 from fedwatt.progress import progress_line, showing_notices
 from fedwatt.run import Run
@@ -99,6 +99,8 @@ def serve(
     key: FilePath | None = None,
     keepalive_s: int = KEEPALIVE_S,
     allow_plain: bool = False,
+    aggregators: int = 0,
+    remote_aggregators: bool = False,
 ) -> Run:
     """Coordinate a task among real devices until a stop rule is met, and return the run. The same call again resumes.
 
@@ -119,6 +121,8 @@ def serve(
         key: The key of `cert`, if that is not in the same file.
         keepalive_s: The MQTT keep-alive interval.
         allow_plain: Whether to allow unencrypted mqtt:// to another machine.
+        aggregators: How many aggregators to start on this machine. With any, they move all the devices' files.
+        remote_aggregators: Whether to leave those files to aggregators even if none is started here.
 
     Raises:
         FedwattError: The task or its files are wrong, or the broker cannot be reached.
@@ -135,9 +139,14 @@ def serve(
             stack.enter_context(showing_notices(coordinator_log))
             stack.enter_context(showing_notices(server.log))
         is_broker_new = starts_broker(access, fleet_dir)
-        summary_path = open_folder(fleet_dir).path / SERVING_FILE if uses_folder(access, fleet_dir) else None
+        folder = open_folder(fleet_dir) if uses_folder(access, fleet_dir) else None
+        summary_path = folder.path / SERVING_FILE if folder else None
         route = stack.enter_context(coordinating(access, fleet_dir))
-        coordinator = Coordinator(task, out, *route, is_broker_new=is_broker_new, summary_path=summary_path)
+        stack.enter_context(aggregating(aggregators, out, access, folder))
+        has_aggregators = aggregators > 0 or remote_aggregators
+        coordinator = Coordinator(
+            task, out, *route, is_broker_new=is_broker_new, summary_path=summary_path, has_aggregators=has_aggregators
+        )
         coordinate(coordinator, out, dashboard)
     return Run(out)
 

@@ -69,7 +69,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Addend:
-    """An answer that an aggregator holds."""
+    """A partial sum that an aggregator holds."""
 
     holder: Address
     answer: Blob
@@ -77,10 +77,15 @@ class Addend:
 
 @dataclass(frozen=True)
 class Job:
-    """Answer the `request` from the updates that are held here or, given `addends`, by adding up those answers."""
+    """Sum those updates of the `request` that are held here, of which there must be `updates`.
+
+    The answer is a partial sum, unless the job `is_total`. It then also takes in the `addends` of the other holders.
+    """
 
     number: Count
     request: Blob
+    updates: Count
+    is_total: bool = False
     addends: tuple[Addend, ...] = ()
 
 
@@ -130,11 +135,15 @@ omit_if_default(Progress, *(each.name for each in fields(Progress)))
 
 @dataclass(frozen=True)
 class Result:
-    """The job with this `number` has an `answer` to download, or else has failed with a `fault`."""
+    """The job with this `number` has an `answer` to download, or else has failed with a `fault`.
+
+    `culprit` is set if another aggregator's partial sum was the cause.
+    """
 
     number: Count
     answer: Blob | None = None
     fault: Text = ""
+    culprit: Address | None = None
 
 
 @dataclass(frozen=True)

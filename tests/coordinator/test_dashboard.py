@@ -30,6 +30,7 @@ from fedwatt_coordinator.report.text import notes, print_report
 from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.served_run import ServedRun
+from fedwatt_coordinator.service.sessions import LocalSessions
 from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.heartbeat import Activity, last_heartbeat
 from fedwatt_coordinator.task.settings import Task
@@ -193,7 +194,10 @@ def test_status_says_if_a_finished_run_was_cut_short(run, capsys, phase, is_cut_
 
 def test_the_wait_for_a_first_device_does_not_count_as_time_in_which_none_was_selected(run):
     pool, port = Pool(), SimpleNamespace(status=LinkStatus("", True, 0, 0))
-    heart = HeartbeatWriter(run.db, SimpleNamespace(pool=pool), port, Roster(run.db), [], SimpleNamespace(reserve_g=0))
+    sessions = LocalSessions(run, lambda: True, time.monotonic)
+    heart = HeartbeatWriter(
+        run.db, SimpleNamespace(pool=pool), port, Roster(run.db), sessions, SimpleNamespace(reserve_g=0)
+    )
     heart.enter("idle")
     arrived_unix_s = time.time()
     pool.add("a")

@@ -12,7 +12,9 @@ from tests.support.puppet import Puppet
 from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
-TRAINING = "sessions WHERE session NOT LIKE '%-final-%' AND session NOT LIKE '%-keeper-%'"
+TRAINING = "sessions WHERE " + " AND ".join(
+    f"session NOT LIKE '%-{mark}-%'" for mark in ("final", "keeper", "aggregator")
+)
 
 
 def command(*arguments, programs=BIN, **options):

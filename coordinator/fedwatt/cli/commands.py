@@ -4,6 +4,7 @@ import click
 
 from fedwatt.cli import (
     account,
+    aggregator,
     enrollment,
     epos,
     fleet,
@@ -26,7 +27,8 @@ from fedwatt_common import console, logs
         *(training.export, training.serve, training.simulate, training.demo),
         *(service.service, service.submit, service.tasks, service.pause, service.resume, service.cancel),
         *(inventory.devices, upkeep.backup, upkeep.restore, upkeep.prune),
-        *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, keeper.keeper, setup_page.setup_page),
+        *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, setup_page.setup_page),
+        *(keeper.keeper, aggregator.aggregator),
         *(results.report, results.status, results.dashboard, account.account, tables.schema, tables.score),
         *(planning.sweep, planning.predict, planning.tune, epos.plan),
     ],

@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 import fedwatt
+from fedwatt.cli.aggregator import aggregator_options
 from fedwatt.cli.fleet import fleet_dir_option
 from fedwatt.cli.results import dashboard_option, show
 from fedwatt.cli.training import interruptible
-from fedwatt.connection import coordinating, open_folder, uses_folder
+from fedwatt.connection import aggregating, coordinating, open_folder, uses_folder
 from fedwatt.extras import require
 from fedwatt_agent.cli.access import Access, access_options
 from fedwatt_common import console, logs
@@ -56,6 +57,7 @@ def _read_total(_context: click.Context, _option: click.Parameter, text: str | N
     help="The most that all tasks together may spend on one device. It is kept until it is given again.",
 )
 @dashboard_option
+@aggregator_options
 @logs.format_option
 def service(
     folder: Path,
@@ -64,6 +66,8 @@ def service(
     max_tasks: int,
     max_epsilon: float | None,
     dashboard: str | None,
+    aggregators: int,
+    remote_aggregators: bool,
 ) -> None:
     """Run the tasks that are submitted to a folder, side by side, until stopped. The same command again resumes them.
 
@@ -90,8 +94,16 @@ def service(
         recorder = stack.enter_context(Recorder(opened).running())
         route = stack.enter_context(coordinating(access, fleet_dir))
         opened.note_fleet_dir(fleet)
+        stack.enter_context(aggregating(aggregators, opened.path, access, open_folder(fleet) if fleet else None))
         summary_path = fleet / SERVING_FILE if fleet else None
-        daemon = Daemon(opened, recorder, *route, max_tasks=max_tasks, summary_path=summary_path)
+        daemon = Daemon(
+            opened,
+            recorder,
+            *route,
+            max_tasks=max_tasks,
+            summary_path=summary_path,
+            has_aggregators=aggregators > 0 or remote_aggregators,
+        )
         if str(dashboard).lower() != "off":
             stack.enter_context(service_site.serving(opened, dashboard, daemon.health))
         with console.stopping_on_signals(daemon.stop):

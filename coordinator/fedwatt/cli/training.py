@@ -14,6 +14,7 @@ from typing import Any, get_args
 import click
 
 import fedwatt
+from fedwatt.cli.aggregator import aggregator_options
 from fedwatt.cli.fleet import fleet_dir_option
 from fedwatt.cli.results import dashboard_option, show_report
 from fedwatt.extras import require
@@ -116,13 +117,32 @@ def export(source: str, out: Path, schema: Path | None, as_json: bool, **options
 @fleet_dir_option
 @access_options
 @dashboard_option
+@aggregator_options
 @logs.format_option
 @json_option
-def serve(task: Path, out: Path, fleet_dir: Path | None, access: Access, dashboard: str | None, as_json: bool) -> None:
+def serve(
+    task: Path,
+    out: Path,
+    fleet_dir: Path | None,
+    access: Access,
+    dashboard: str | None,
+    aggregators: int,
+    remote_aggregators: bool,
+    as_json: bool,
+) -> None:
     """Coordinate a task until a stop rule is met. The same command again resumes."""
     use_one_heap()  # saves memory, as otherwise each thread keeps what it has freed
     with interruptible("interrupted; the same command resumes"):
-        fedwatt.serve(task, out, dashboard=dashboard or True, progress=False, fleet_dir=fleet_dir, **vars(access))
+        fedwatt.serve(
+            task,
+            out,
+            dashboard=dashboard or True,
+            progress=False,
+            fleet_dir=fleet_dir,
+            aggregators=aggregators,
+            remote_aggregators=remote_aggregators,
+            **vars(access),
+        )
     show_report(out, as_json)
 
 

@@ -62,7 +62,7 @@ def main() -> None:
     with suppress(EOFError, OSError):  # the service has died
         job: Job = control.recv()
         logs.to_stderr(job.log_format)
-        control.send(_outcome_of(job, PipePort(pipe)))
+        control.send(_outcome_of(job, PipePort(pipe, has_aggregators=job.has_aggregators)))
     sys.stdout.flush()
     os._exit(0)  # Python's own shutdown would wait for any thread that a user's part has left
 

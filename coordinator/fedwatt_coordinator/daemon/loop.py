@@ -59,11 +59,14 @@ class Daemon:
         *,
         max_tasks: int,
         summary_path: Path | None = None,
+        has_aggregators: bool = False,
     ) -> None:
-        self._folder, self._summary_path = folder, summary_path
+        self._folder, self._summary_path, self._has_aggregators = folder, summary_path, has_aggregators
         self._recorder = recorder
         self._late = LateRecords(folder.runs)
-        self._dispatcher = Dispatcher(broker, topics, revoked, _Observer(recorder, self._late))
+        self._dispatcher = Dispatcher(
+            broker, topics, revoked, _Observer(recorder, self._late), has_aggregators=has_aggregators
+        )
         self._link = self._dispatcher.link
         self._supervisor = Supervisor(folder, self._start_process, max_tasks)
         self._warn = RateLimitedLog(log).warn
@@ -136,5 +139,12 @@ class Daemon:
 
     def _start_process(self, entry: Entry) -> TaskProcess:
         may_reconnect = time.monotonic() - self._connected_s < MAX_RECONNECT_S
-        job = Job(self._folder.path, entry.name, logs.format_in_use(), may_reconnect, self._summary_path)
+        job = Job(
+            self._folder.path,
+            entry.name,
+            logs.format_in_use(),
+            may_reconnect,
+            self._summary_path,
+            self._has_aggregators,
+        )
         return TaskProcess(job, self._dispatcher, self._folder.latest_run(entry), self._folder.log_path(entry.name))

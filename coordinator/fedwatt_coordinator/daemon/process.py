@@ -26,13 +26,14 @@ _GUARD = 'read _; kill -s KILL -- "-$0"'
 
 @dataclass(frozen=True)
 class Job:
-    """What a task's process is told. The last two are as for `TaskCoordinator`."""
+    """What a task's process is told. The last three are as for `Coordinator`."""
 
     service_dir: Path
     name: str
     log_format: str
     is_broker_new: bool
     summary_path: Path | None
+    has_aggregators: bool = False
 
 
 @dataclass(frozen=True)

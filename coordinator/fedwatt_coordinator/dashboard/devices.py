@@ -10,7 +10,8 @@ from fedwatt_coordinator.dispatch.notices import OFFLINE, READY, REVOKED
 from fedwatt_coordinator.report.grids import place_name
 from fedwatt_wire.manifest import Array
 
-TRAINING, LOST, SIMULATED, KEEPER = "training", "lost in mid-session", "simulated", "keeper"
+TRAINING, LOST, SIMULATED = "training", "lost in mid-session", "simulated"
+ROLES = {"unmasked": "keeper", "aggregated": "aggregator"}  # shown as the state of whoever has such sessions
 LABEL_COLUMNS = ("state", "model", "place", "runtime")
 
 
@@ -59,7 +60,7 @@ def devices_of(ledger: Ledger, labels: Numbering, *, is_served: bool, ended_unix
     }
     columns |= _descriptions(ledger, labels, device)
 
-    ready, training, lost, *away = labels.of([READY, TRAINING, LOST, OFFLINE, REVOKED, SIMULATED, KEEPER])
+    ready, training, lost, *away = labels.of([READY, TRAINING, LOST, OFFLINE, REVOKED, SIMULATED, *ROLES.values()])
     state, is_away = columns["state"], np.isin(columns["state"], away)
     if is_served:
         is_in_session = total(ledger.flag("is_open")) > 0
@@ -87,12 +88,13 @@ def _descriptions(ledger: Ledger, labels: Numbering, device: Array) -> dict[str,
         return np.array(labels.of([*texts, if_none]))[indices]  # so the index -1 gives `if_none`
 
     kinds, presences = ledger.kinds, ledger.presences
-    keepers = device[np.array([kind.outcome == "unmasked" for kind in kinds], bool).take(ledger.sessions["kind"])]
-    stated_state = pick([each.state for each in presences], ledger.presence, SIMULATED)
+    state = pick([each.state for each in presences], ledger.presence, SIMULATED)
+    for outcome, label in zip(ROLES, labels.of(list(ROLES.values())), strict=True):
+        state[device[np.array([kind.outcome == outcome for kind in kinds], bool).take(ledger.sessions["kind"])]] = label
     stated_model = pick([each.model for each in presences], ledger.presence)
     stated_place = pick([place_name(each.country, None) for each in presences], ledger.presence)
     return {
-        "state": np.where(np.isin(np.arange(len(latest)), keepers), labels.of([KEEPER])[0], stated_state),
+        "state": state,
         "model": np.where(latest < 0, stated_model, pick([kind.model or "" for kind in kinds], latest)),
         "place": np.where(latest < 0, stated_place, pick([place_name(k.country, k.zone) for k in kinds], latest)),
         "runtime": pick([kind.runtime or "" for kind in kinds], trained),

@@ -12,6 +12,7 @@ A message from a device goes to the task that it concerns:
     Log                         the task of its run
     Want, Chunk, Offer          the task that has reserved the device
     a keeper's messages         every task that uses the keeper
+    an aggregator's messages    the task of their run, or every task if they say that it is alive or gone
     answers in an I-EPOS plan   every task with a green schedule
 
 `fedwatt serve` has one task, in the dispatcher's own thread. A service has a process for each. See `ports`.
@@ -23,6 +24,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from fedwatt_coordinator.dispatch import matching
+from fedwatt_coordinator.dispatch.aggregators import AggregatorRoutes
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.names import Names
 from fedwatt_coordinator.dispatch.notices import REVOKED, Interest, Left, Notice, Restarted, Turn
@@ -31,13 +33,14 @@ from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
 from fedwatt_coordinator.dispatch.sharing import Sharing
 from fedwatt_wire import capabilities, messages
+from fedwatt_wire.aggregators import Fetch
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.planning import Placed, Tally
 from fedwatt_wire.rate_limited_log import RateLimitedLog
-from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics
+from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics, aggregator_name, is_aggregator
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +64,7 @@ class Dispatcher:
     """Serves one fleet on one broker. All its methods are for one thread.
 
     `revoked` returns the devices that the broker has shut out. The broker passes on none of their messages, not even
-    that they have left.
+    that they have left. If it `has_aggregators`, its connection gets none of the devices' files or requests for files.
 
     Attributes:
         link: The connection, which the owner opens and closes.
@@ -75,9 +78,12 @@ class Dispatcher:
         topics: Topics,
         revoked: Callable[[], Collection[str]] = tuple,
         observer: Observer | None = None,
+        *,
+        has_aggregators: bool = False,
     ) -> None:
         instance = new_instance()
-        self.link = Link(broker, topics, f"{topics.fleet}._coordinator.{instance}")
+        self.link = Link(broker, topics, f"{topics.fleet}._coordinator.{instance}", has_aggregators=has_aggregators)
+        self._aggregators = AggregatorRoutes(self.link) if has_aggregators else None
         self.claim = FleetClaim(self.link, instance, topics.fleet)
         self._revoked, self._observer = revoked, observer
         self._tasks: dict[str, Interest] = {}  # by run, the highest priority first
@@ -102,6 +108,8 @@ class Dispatcher:
         self._objections[task.run] = {}
         by_priority = sorted([*self._tasks.values(), task], key=lambda each: -each.priority)
         self._tasks, self._tell[task.run] = {each.run: each for each in by_priority}, tell
+        for keeper in task.keepers if self._aggregators else ():
+            self.link.follow(keeper)
         for device in sorted(self._known_revoked):
             tell(Left(device, REVOKED))
         self._match_all()
@@ -110,6 +118,8 @@ class Dispatcher:
         """Stop serving a task, and free its devices."""
         self.cpu_share_s()
         del self._tasks[run], self._tell[run], self._objections[run]
+        if self._aggregators:
+            self._aggregators.forget(run)
         self._sharing.forget(run, time.monotonic())
         self._presence.hide_from(run)
         self._match_all()
@@ -150,6 +160,8 @@ class Dispatcher:
     def send(self, run: str, device: str, message: Message) -> None:
         """Send a task's message."""
         self.link.send(device, message)
+        if isinstance(message, Fetch) and self._aggregators:
+            self._aggregators.note(run, device, message)
         if isinstance(message, messages.Release):
             self._sharing.release(run, device, message.session, time.monotonic())
             self._report(device)
@@ -202,6 +214,12 @@ class Dispatcher:
         match received.message:
             case messages.Claim() as other if name == COORDINATORS:
                 self.claim.hear(other)
+            case message if self._aggregators and is_aggregator(name):
+                for run in self._aggregators.runs_for(name, message, self._tasks):
+                    self._tell[run](received)
+            case _ if is_aggregator(name):
+                fix = "add --remote-aggregators to this command"
+                self._warn("aggregator", f"the aggregator {aggregator_name(name)} gets no work; {fix}")
             case _ if not messages.NAME.holds(name):
                 pass  # the sender is not a valid device name
             case messages.Chunk() | messages.Want() if reservation := self._sharing.reservations.get(name):

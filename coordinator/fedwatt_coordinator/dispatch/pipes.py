@@ -77,8 +77,8 @@ _Answer = Notice | LinkStatus | _Reserved | _ChunksSent | _CpuShare
 class PipePort:
     """The `FleetPort` of a task in its own process. It stops when the service closes the pipe, or dies."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe, self._is_broken = pipe, False
+    def __init__(self, pipe: Connection, *, has_aggregators: bool = False) -> None:
+        self._pipe, self._is_broken, self.has_aggregators = pipe, False, has_aggregators
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self._requests: list[_Request] = []

@@ -35,6 +35,8 @@ class LinkStatus:
 class FleetPort(Protocol):
     """What a task's coordinator needs of the dispatcher. Only `status`, `stop` and `wake` are safe from any thread."""
 
+    has_aggregators: bool  # whether the task must leave its devices' files to aggregators
+
     @property
     def status(self) -> LinkStatus: ...
 
@@ -86,8 +88,11 @@ class FleetPort(Protocol):
 class DirectPort:
     """The port of a task that has the fleet to itself. It runs a dispatcher, and stops if that loses its claim."""
 
-    def __init__(self, broker: Broker, topics: Topics, revoked: Callable[[], Collection[str]]) -> None:
-        self.dispatcher = Dispatcher(broker, topics, revoked)
+    def __init__(
+        self, broker: Broker, topics: Topics, revoked: Callable[[], Collection[str]], *, has_aggregators: bool = False
+    ) -> None:
+        self.dispatcher = Dispatcher(broker, topics, revoked, has_aggregators=has_aggregators)
+        self.has_aggregators = has_aggregators
         link = self._link = self.dispatcher.link
         self.open, self.has_room, self.wake = link.open, link.has_room, link.wake
         self.stop, self.close = link.stop, link.close

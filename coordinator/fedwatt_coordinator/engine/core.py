@@ -151,8 +151,8 @@ class Engine:
                 return self._on_committed(event, now_s)
             case events.Planned(devices, is_new_day):
                 self._quota.plan(devices, self._task.stop.max_versions - self._version, is_new_day)
-            case events.Tick(co2e_g):
-                return self._on_tick(co2e_g, now_s)
+            case events.Tick(co2e_g, room):
+                return self._on_tick(co2e_g, room, now_s)
             case events.Interrupted(reason):
                 return self._finish(reason)
         return []
@@ -187,13 +187,13 @@ class Engine:
             return []
         return self._score_last_version(reason, now_s) if committed.awaits_scores else self._finish(reason)
 
-    def _on_tick(self, co2e_g: float, now_s: float) -> list[Action]:
+    def _on_tick(self, co2e_g: float, room: int | None, now_s: float) -> list[Action]:
         """Stop if the budget of time or CO2e is spent. Otherwise act on deadlines, and start sessions."""
         if not self._is_committing and (reason := budget_spent(self._task.stop, now_s, co2e_g)):
             return self._finish(self._stop_reason or reason)
         actions = self._expire(now_s)
         if not self._is_committing and not self.is_finished:
-            actions += self._schedule(now_s)
+            actions += self._schedule(room, now_s)
             actions += self._fill_round(now_s)
         return actions
 
@@ -207,7 +207,7 @@ class Engine:
             actions.append(self._end(self.leases.popitem(last=False)[1], "timed_out", now_s))
         return actions
 
-    def _schedule(self, now_s: float) -> list[Action]:
+    def _schedule(self, room: int | None, now_s: float) -> list[Action]:
         """Start the sessions that the policy has room for, and close a round that can get no more updates."""
         self._scheduled_version = self._version
         if self._round is None and now_s < self._gather_until_s and len(self.pool) < self._task.server.max_concurrent:
@@ -215,9 +215,9 @@ class Engine:
             return []
         round = self._round or Round(now_s + self._policy.max_duration_s)
         vacancies = int(self._policy.vacancies(round, len(self._busy) - len(self._busy_offline), now_s))
-        actions = self._start_sessions(round, vacancies, now_s)
+        actions = self._start_sessions(round, vacancies if room is None else min(vacancies, room), now_s)
         self._retry_s = self.pool.next_backoff_end_s
-        if not self._busy and not (vacancies > 0 and self._awaits_other_tasks(round)):
+        if not self._busy and not (vacancies > 0 and (room == 0 or self._awaits_other_tasks(round))):
             idle_deadline_s = self._policy.idle_deadline_s(round)
             if now_s >= idle_deadline_s or self._policy.is_exhausted(round, self.pool.backed_off):
                 actions += self._close(round, "discarded", now_s)

@@ -136,9 +136,11 @@ class Tick:
     """Time has passed, and the run has emitted `co2e_g` so far.
 
     The engine starts sessions only on a tick. So a driver sends one after other events, and at `Engine.wake_s`.
+    `room` is the most sessions that the driver could serve on top of those that are open, if there is a limit.
     """
 
     co2e_g: float
+    room: int | None = None
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,8 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
     """Return the condition of a coordinator that is connected, and is to train."""
     phase_s, server = time.time() - now.since_unix_s, task.server
     lost, restart = _lost_devices(now), "Restart its agent" if now.lost == 1 else "Restart their agents"
+    if now.aggregator_hold:
+        return Condition("problem", "Waiting for an aggregator", now.aggregator_hold)
     if now.hold and now.online:
         return Condition("waiting", "Waiting for privacy", now.hold)
     if now.phase == "aggregating" and phase_s > BRIEF_S:

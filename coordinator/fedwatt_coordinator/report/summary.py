@@ -184,6 +184,7 @@ def headline(folder: Path, db: sqlite3.Connection, curve: list[Point], tally: Ta
         "bytes": {phase: int(sums[f"{phase}_bytes"]) for phase in ("download", "upload")},
         **_costs(sums, run["server_j"], task.carbon),
         "delivery": cost_of(sums, "delivery") | {"devices": delivered_devices},
+        "aggregators": cost_of(sums, "aggregators"),
         "privacy": figures_of(plan) | {"keeper_cost": cost_of(sums, "keepers")} if (plan := stored_plan(db)) else None,
         "grids": grids,
         "schedule": [dict(day) | {"devices": json.loads(day["devices"])} for day in days],

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedwatt_coordinator.engine.events import FAILURES
-from fedwatt_coordinator.store.database import IS_DELIVERY, IS_KEEPER
+from fedwatt_coordinator.store.database import IS_AGGREGATOR, IS_DELIVERY, IS_KEEPER
 from fedwatt_coordinator.store.migration import column_or_null
 from fedwatt_power.pricing import BASES, J_PER_KWH
 
@@ -20,8 +20,9 @@ PARTS_J = {
     "download": "download_j + download_network_j",
 }
 # SQL that holds for a session that ended without contributing to a version. A 'scored' session sent no update, but
-# scored the final model, and a 'delivered' one downloaded it. An 'unmasked' one is a keeper's work.
-IS_WASTED = "outcome NOT IN ('accepted', 'scored', 'delivered', 'unmasked', 'running')"
+# scored the final model, and a 'delivered' one downloaded it. An 'unmasked' one is a keeper's work, and an
+# 'aggregated' one an aggregator's.
+IS_WASTED = "outcome NOT IN ('accepted', 'scored', 'delivered', 'unmasked', 'aggregated', 'running')"
 HAS_FAILED = f"outcome IN {FAILURES}"
 
 _COST = {"sessions": "1", "energy_j": "energy_j", "co2e_g": "co2e_g"}
@@ -38,9 +39,11 @@ _SUMS = {
     **{f"wasted_{name}": f"total({value}) FILTER (WHERE {IS_WASTED})" for name, value in _COST.items()},
     **{f"delivery_{name}": f"total({value}) FILTER (WHERE {IS_DELIVERY})" for name, value in _COST.items()},
     **{f"keepers_{name}": f"total({value}) FILTER (WHERE {IS_KEEPER})" for name, value in _COST.items()},
+    **{f"aggregators_{name}": f"total({value}) FILTER (WHERE {IS_AGGREGATOR})" for name, value in _COST.items()},
     # The sessions whose own usage record shows that their device has neither a sensor nor a power profile. A browser's
-    # are left out, as its owner can do nothing about that.
-    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed AND runtime NOT LIKE 'web%')",
+    # are left out, as its owner can do nothing about that, and so are an aggregator's.
+    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed AND runtime NOT LIKE 'web%' "
+    f"AND NOT {IS_AGGREGATOR})",
 }
 
 
@@ -52,5 +55,5 @@ def read_sums(db: sqlite3.Connection, where: str = "1", values: Mapping[str, Any
 
 
 def cost_of(sums: Mapping[str, float], group: str) -> dict[str, float]:
-    """Return the `sessions`, `energy_j` and `co2e_g` of the group "wasted", "delivery" or "keepers"."""
+    """Return the `sessions`, `energy_j` and `co2e_g` of the group "wasted", "delivery", "keepers" or "aggregators"."""
     return {name: sums[f"{group}_{name}"] for name in _COST} | {"sessions": int(sums[f"{group}_sessions"])}

@@ -149,6 +149,9 @@ def notes(summary: Summary) -> Iterator[str]:
     if (delivery := summary["delivery"])["sessions"]:
         cost = f"{figure(delivery['energy_j'])} J and {figure(delivery['co2e_g'])} g"
         yield f"Devices that got the final model: {delivery['devices']:,}, for {cost} of the totals."
+    if (aggregators := summary["aggregators"])["sessions"]:
+        cost = f"{figure(aggregators['energy_j'])} J and {figure(aggregators['co2e_g'])} g"
+        yield f"The aggregators' work is {cost} of the totals."
     if privacy := summary["privacy"]:
         yield from statement.details(privacy)
         if (keepers := privacy["keeper_cost"])["sessions"]:

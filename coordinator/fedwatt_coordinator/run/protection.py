@@ -125,6 +125,4 @@ class Protection:
 
     def add_keeper_session(self, lease: Lease, unix_s: float, device: Device, usage: Usage, refusal: str = "") -> None:
         """Enter a keeper's work on one request in the ledger, as a session that lasted until the lease's deadline."""
-        figures = self._run.prices.figures(vars(usage) | {"imputed": False}, device, unix_s)
-        ending = {"outcome": "failed" if refusal else "unmasked", "detail": refusal, "device_outcome": "completed"}
-        self._run.db.add_ended_session(lease, unix_s, device, usage, ended_s=lease.deadline_s, **ending, **figures)
+        self._run.db.add_server_session(lease, unix_s, device, usage, "failed" if refusal else "unmasked", refusal)

@@ -72,7 +72,8 @@ class Assignments:
         run.db.add_session(lease, time.time())
         run.warn_if_uncovered(session.device)
         self._intake.impute(session)
-        self._send(lease.device, assign)
+        if session.is_served:
+            self._send(lease.device, assign)
 
     def end(self, end: End) -> End:
         """Close a session that will not contribute, and free its upload's file. Return its outcome as recorded."""
@@ -87,7 +88,7 @@ class Assignments:
             end = replace(end, verdict="dropped", detail="it went offline in mid-session")
         self._run.db.settle(lease.session, end.verdict, end.detail)
         self.release(lease, end.verdict, end.detail)
-        self._run.folder.free_spool(lease.session)
+        self._sessions.free(lease.session)
         return end
 
     def release(self, lease: Lease, verdict: str, detail: str) -> None:

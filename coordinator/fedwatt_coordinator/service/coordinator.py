@@ -217,6 +217,10 @@ class TaskCoordinator:
         # `stopped_s` is when `stop` was called, and is infinite until then.
         while time.monotonic() < min(deadline_s, self._port.stopped_s + STOP_LOGS_S) and driver.awaits_logs():
             self._exchange(driver, POLL_S / 2)
+        driver.sessions.finish()
+        deadline_s = min(time.monotonic() + LAST_LOGS_S, self._port.stopped_s + STOP_LOGS_S + POLL_S)
+        while driver.sessions.awaits_costs and time.monotonic() < deadline_s:
+            self._exchange(driver, POLL_S / 2)
         driver.close()
 
     def _exchange(self, driver: Driver, timeout_s: float) -> None:
@@ -263,7 +267,7 @@ class TaskCoordinator:
 class Coordinator(TaskCoordinator):
     """Serves `task` as the only one of the fleet on a broker.
 
-    `revoked` is as for `Dispatcher`. Its default, `tuple`, returns no devices.
+    `revoked` and `has_aggregators` are as for `Dispatcher`. The default, `tuple`, returns no devices.
     """
 
     def __init__(
@@ -276,8 +280,9 @@ class Coordinator(TaskCoordinator):
         *,
         is_broker_new: bool = False,
         summary_path: Path | None = None,
+        has_aggregators: bool = False,
     ) -> None:
-        port = DirectPort(broker, topics, revoked)
+        port = DirectPort(broker, topics, revoked, has_aggregators=has_aggregators)
         self._claim = port.dispatcher.claim
         super().__init__(task, out, port, is_broker_new=is_broker_new, summary_path=summary_path)
 

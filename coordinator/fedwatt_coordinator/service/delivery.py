@@ -96,6 +96,7 @@ class Deliveries:
         self._personal_tag: str | None = None
         self._personalised: set[str] = set()  # the devices whose personal scores are recorded
         self._repeat_s = 0.0
+        self._served_s = 0.0  # when no device last waited for lack of an aggregator
         self.budget = DeliveryBudget(run)
         self._with_bundle = run.db.devices_with_bundle()
         self._work = PersonalWork(run) if self.budget.is_limited and run.task.personal else None
@@ -120,7 +121,7 @@ class Deliveries:
         The `restarting` devices are waited for, as they count as online only once they have taken their names back.
         """
         self._restarting = dict.fromkeys(restarting, now_s + MAX_SILENCE_S)
-        self._tag, self._day_ends_s = final_tag(self._run), now_s + DAY_S
+        self._tag, self._day_ends_s, self._served_s = final_tag(self._run), now_s + DAY_S, now_s
         # Those that have trained go first, and so have the first claim on the budget.
         self._waiting = dict.fromkeys(sorted(self._hellos, key=lambda device: device not in self._with_bundle))
         if self._run.task.schedule:  # the windows are planned anew
@@ -235,6 +236,8 @@ class Deliveries:
             return
         self._restarting = {device: until_s for device, until_s in self._restarting.items() if now_s < until_s}
         for session in list(self._sessions):
+            if not session.is_served:  # its device may know nothing of it yet
+                self._heard_s[session.lease.device] = now_s
             if now_s - self._heard_s[session.lease.device] > MAX_SILENCE_S:
                 self._close(session, "timed_out", "it fell silent while it was sent the final model")
                 self._roster.leave(session.lease.device)
@@ -246,8 +249,13 @@ class Deliveries:
             self._repeat_s = now_s + SNAPSHOT_EVERY_S
             for session in self._sessions:
                 self._intake.impute(session)
-                if hello := self._hellos.get(session.lease.device):
+                if session.is_served and (hello := self._hellos.get(session.lease.device)):
                     self._send(session.lease.device, replace(session.assign, instance=hello.instance))
+        if not (self._waiting and self._sessions.hold):
+            self._served_s = now_s
+        elif now_s - self._served_s > MAX_STALL_S:
+            log.warning("the final model cannot be sent. %s", self._sessions.hold)
+            self._waiting.clear()
         was_waiting = bool(self._awaited)
         for device, tag in self._next_devices():
             lease_s = max(MAX_STALL_S, self._run.task.server.session_timeout_s if tag == self._personal_tag else 0)
@@ -265,7 +273,7 @@ class Deliveries:
 
     def _next_devices(self) -> Iterator[tuple[str, str | None]]:
         """Take devices off the waiting list while there is room. Yield those that need a model, each with its tag."""
-        while self._waiting and len(self._heard_s) < MAX_AT_ONCE:
+        while self._waiting and len(self._heard_s) < MAX_AT_ONCE and self._sessions.room != 0:
             device = next(iter(self._waiting))
             del self._waiting[device]
             hello = self._hellos.get(device)
@@ -341,7 +349,8 @@ class Deliveries:
         self._tries[device, tag] += 1
         run.db.add_session(lease, time.time())
         self._intake.impute(session)
-        self._send(device, assign)
+        if session.is_served:
+            self._send(device, assign)
 
     def _close(self, session: Session, outcome: str, detail: str) -> None:
         """Record a delivery's outcome and tell its device. One that failed is tried again when the device checks in."""

@@ -32,15 +32,17 @@ from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.needs import needs_of
 from fedwatt_coordinator.service.private_serving import PrivateServing
 from fedwatt_coordinator.service.progress import Progress
+from fedwatt_coordinator.service.remote.sessions import RemoteSessions
 from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.service.sessions import Session, Sessions
+from fedwatt_coordinator.service.sessions import LocalSessions, Session, Sessions
 from fedwatt_coordinator.store.heartbeat import Phase
 from fedwatt_wire import capabilities, messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Received
 from fedwatt_wire.planning import Placed, Tally
 from fedwatt_wire.rate_limited_log import RateLimitedLog
+from fedwatt_wire.topics import is_aggregator
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,10 @@ class Driver:
         self._run, self._task, self._engine, self._port = run, run.task, engine, port
         self.clocks = Clocks(run, lambda: port.service_cpu_s)
         self.now_s = self.clocks.now_s
-        self._sessions, self._roster = sessions, roster = Sessions(), Roster(run.db)
+        sessions: Sessions = LocalSessions(run, port.has_room, self.now_s)
+        if port.has_aggregators:
+            sessions = RemoteSessions(run, port, instance, self.now_s)
+        self.sessions, self._roster = sessions, (roster := Roster(run.db))
         self._hellos: dict[str, messages.Hello] = {}  # each online device's latest check-in
         self._contested: set[str] = set()  # the devices whose names a new agent waits to take over
         self._intake = intake = Intake(run, sessions, self.now_s)
@@ -136,6 +141,7 @@ class Driver:
         if self.deliveries.has_worked:  # their CPU time counts, but the run's duration ends at its stop rule
             self.clocks.read_cpu()
             self._run.save_server_cost()
+        self.sessions.close()
         self._flush()
         self.beat_once("ended")
         self._progress.log_version(self._run, is_due=True)
@@ -197,7 +203,7 @@ class Driver:
         if self._private:
             self.dispatch(self._private.watch(self._is_stalled, self._roster.states.values()))
             self._heart.hold = self._private.hold
-        if self._port.status.is_online and not self._heart.hold:
+        if self._port.status.is_online and not self._heart.hold and not self.sessions.hold:
             self._progress.waiting(self._engine, len(self._roster.online), self.now_s())
         if self.now_s() >= self._next_save_s:
             self._save_estimates()
@@ -251,12 +257,14 @@ class Driver:
     def _is_stalled(self) -> bool:
         """Whether devices are ready, and yet no work is under way or about to be."""
         pool = self._engine.pool
-        is_waiting = self._slow_actions or any(chain(pool.backed_off, pool.awaited))
+        is_waiting = self._slow_actions or self.sessions.room == 0 or any(chain(pool.backed_off, pool.awaited))
         return len(pool) > 0 and self._phase == "idle" and not is_waiting
 
     def _tick(self) -> None:
         """Let the engine act. The CO2e that it is told includes what sending out the final model will take."""
-        self.dispatch(events.Tick(self._run.co2e_g + self.deliveries.budget.reserve_g))
+        for excuse in self.sessions.excuses():
+            self.dispatch(excuse)
+        self.dispatch(events.Tick(self._run.co2e_g + self.deliveries.budget.reserve_g, self.sessions.room))
 
     def _aggregate(self, batch: events.Aggregate) -> None:
         """Make a version, free its updates' files, and tell the engine. End the run if a stop cuts this short."""
@@ -270,7 +278,7 @@ class Driver:
         finally:
             self._is_aggregating = False
         for session in sessions:
-            run.folder.free_spool(session)
+            self.sessions.free(session)
         self._progress.version(run, run.db.unlogged(sessions))
         self.dispatch(committed)
         if self._private:
@@ -292,11 +300,9 @@ class Driver:
             self._run.budget.save()
         if not self._engine.is_finished:
             self.clocks.read_cpu()
-        now_s = self.now_s()
         self._progress.log_version(self._run)
-        wants, chunks = self._sessions.wants(now_s), self._sessions.chunks(self._port.has_room, now_s)
         for_keepers = self._private.keepers.messages(self._port.has_room) if self._private else ()
-        for device, message in chain(self._outbox, wants, chunks, for_keepers):
+        for device, message in chain(self._outbox, self.sessions.messages(), for_keepers):
             self._port.send(device, message)
         self._outbox.clear()
 
@@ -306,7 +312,7 @@ class Driver:
         As this runs every few seconds, it also picks up changes to carbon intensity files.
         """
         now_s = self.now_s()
-        for session in self._sessions:
+        for session in self.sessions:
             self._intake.impute(session)
         self._run.save_clocks()
         self._next_save_s = now_s + max(SAVE_EVERY_S, (self.now_s() - now_s) / MAX_SAVING_SHARE)
@@ -328,19 +334,18 @@ class Driver:
                 self.deliveries.on_turn(device)
 
     def _on_message(self, device: str, message: Message) -> None:
-        session = self._sessions.get(device)
+        session = self.sessions.get(device)
         self.deliveries.hear(device, self.now_s())
         if session:
             session.seen.is_in_doubt = False
         match message:
             case _ if self._private and device in self._private.keepers.names:
                 self._private.keepers.receive(device, message)
-            case messages.Chunk() as chunk if session:
-                self.dispatch(self._intake.chunk(session, chunk))
+            case _ if isinstance(message, messages.Chunk | messages.Want) or is_aggregator(device):
+                for arrival in self.sessions.receive(device, message):
+                    self.dispatch(self._intake.arrival(arrival))
             case messages.Hello() as hello:
                 self._on_hello(device, hello, session)
-            case messages.Want() as want if session:
-                self._sessions.serve(session, want)
             case messages.Offer() as offer if session and offer.session == session.lease.session:
                 if session.assign.final:
                     self.deliveries.on_offer(session, offer, self.now_s())
@@ -364,13 +369,13 @@ class Driver:
         if session and session.assign.final:
             return
         if session:
-            self._sessions.hurry(device)
+            self.sessions.hurry(device)
             session.seen.left_s = None
-            lease_s = session.lease.deadline_s - self.now_s()
+            is_missed = session.is_served and hello.session != session.lease.session
             if self._lacking(hello.capabilities):  # an agent that cannot do this task has taken over the name
                 self.dispatch(events.Failed(session.lease.session, "dropped", f"it {state}"))
-            elif hello.session != session.lease.session and lease_s > 0:  # the assignment may have been lost
-                self._outbox.append((device, replace(session.assign, lease_s=lease_s, instance=hello.instance)))
+            elif is_missed and (assign := session.assignment(self.now_s())):  # it may have been lost
+                self._outbox.append((device, replace(assign, instance=hello.instance)))
         elif hello.session:
             self._assignments.repeat_release(device, hello.session)
 
@@ -421,7 +426,7 @@ class Driver:
 
     def _on_left(self, left: Left) -> None:
         """Take a device offline. Its session stays open in case it comes back, unless it is revoked or never began."""
-        device, session = left.device, self._sessions.get(left.device)
+        device, session = left.device, self.sessions.get(left.device)
         if session and session.seen.left_s is None:
             session.seen.left_s = self.now_s()
         if left.is_contested:

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from fedwatt_coordinator.engine.timeouts import Phase
+from fedwatt_wire.aggregators import Progress
 from fedwatt_wire.messages import RADIO_TAIL_S, SNAPSHOT_EVERY_S, Device, Offer, Usage, radio_s
 
 MAX_CORES, MAX_WATTS = 1024, 10_000  # beyond any real device, so a log that implies more is false
@@ -14,7 +15,7 @@ MAX_CORES, MAX_WATTS = 1024, 10_000  # beyond any real device, so a log that imp
 
 @dataclass
 class ObservedUsage:
-    """What the coordinator itself saw of a session. Times are on the run's clock.
+    """What the coordinator or its aggregators saw of a session. Times are on the run's clock.
 
     Attributes:
         moved_s: When the session last made progress: its start, its latest chunk of a file, or its offer.
@@ -58,6 +59,21 @@ class ObservedUsage:
     def saw_upload(self, size_bytes: int, now_s: float) -> None:
         self.upload_s += self._gap_s(now_s)
         self.upload_bytes += size_bytes
+
+    def catch_up(self, before: Progress, latest: Progress, now_s: float) -> Progress:
+        """Add what an aggregator has seen since its report `before`. Return whichever report is the later."""
+        downloaded, uploaded = latest.download_bytes - before.download_bytes, latest.upload_bytes - before.upload_bytes
+        if min(downloaded, uploaded) < 0 or downloaded == uploaded == 0:
+            return before
+        self.download_s += max(latest.download_s - before.download_s, 0.0)
+        self.upload_s += max(latest.upload_s - before.upload_s, 0.0)
+        self.download_bytes += downloaded
+        self.upload_bytes += uploaded
+        self.has_weights = self.has_weights or latest.has_weights
+        self.moved_s = max(self.moved_s, now_s - latest.quiet_s)
+        if downloaded and latest.offered_after_s:  # the offer came before the news of the download's end
+            self.offered_after_s = min(self.offered_after_s, latest.offered_after_s)
+        return latest
 
     def transfers(self) -> Usage:
         """Return the times and bytes of the transfers so far."""

@@ -74,4 +74,5 @@ class HeartbeatWriter:
             last_failure=self._last_failure,
             reserve_g=self._budget.reserve_g,
             hold=self.hold,
+            aggregator_hold=self._sessions.hold,
         )

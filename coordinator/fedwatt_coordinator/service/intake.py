@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer, measure_norms
+from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.service.sessions import Session, Sessions
+from fedwatt_coordinator.service.sessions import Arrival, Session, Sessions
 from fedwatt_coordinator.service.usage_records import UsageRecords
-from fedwatt_wire.messages import Chunk, Log, Offer, Receipt, Usage
+from fedwatt_wire.messages import Log, Offer, Receipt, Usage
 
 EngineEvent = events.Delivered | events.Failed | None  # the event for the engine, if a message leads to one
 # A session's outcome, by the ending that its device's usage record states. Any other ending counts as "dropped".
@@ -51,23 +51,16 @@ class Intake:
             return events.Failed(offer.session, "rejected", str(error))
         if session.lease.only_scores:
             return events.Delivered(session.update)
-        self._sessions.begin_upload(session, offer, run.folder.claim_spool(offer.session))
+        self._sessions.begin_upload(session, offer.delta)
         return None
 
-    def chunk(self, session: Session, chunk: Chunk) -> EngineEvent:
-        """Store a chunk, and check the update once it is whole."""
-        upload, update = self._sessions.receive(session, chunk, self._now_s()), session.update
-        if upload is None or update is None:
-            return None
-        try:
-            if not upload.is_intact():
-                raise RejectedError("the delta does not match its hash")
-            if update.entry:  # it is masked, so there is nothing more to check
-                return events.Delivered(update)
-            norms = measure_norms(self._run.split.shared, self._run.read_spooled(update.session))
-        except RejectedError as error:
-            return events.Failed(update.session, "rejected", str(error))
-        return events.Delivered(replace(update, norms=norms))
+    def arrival(self, arrival: Arrival) -> EngineEvent:
+        """Take in an update whose bytes have come and have been checked."""
+        update = arrival.session.update
+        assert update
+        if arrival.rejection:
+            return events.Failed(update.session, "rejected", arrival.rejection)
+        return events.Delivered(replace(update, norms=arrival.norms) if arrival.norms else update)
 
     def log(self, device: str, record: Log) -> EngineEvent:
         """Replace a session's estimated cost with that from its usage record, unless its claims are impossible.

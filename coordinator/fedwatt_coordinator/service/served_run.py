@@ -118,6 +118,10 @@ class ServedRun(Run):
         if self._revisions:
             self._revisions.finish(is_interrupted=reason is None)
 
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.task.privacy and self.task.privacy.masking)
+
     @cached_property
     def manifest_download(self) -> tuple[Blob, Path]:
         """The hash, size and path of the manifest that devices download, in a form that every release can read."""
@@ -148,10 +152,8 @@ class ServedRun(Run):
 
         A masked upload is one array, of its words.
         """
-        is_masked = bool(self.terms and self.terms.masking)
-        return read_upload(
-            self.split.shared, self.task.compression.upload, self.folder.spool(session), is_masked=is_masked
-        )
+        encoding, path = self.task.compression.upload, self.folder.spool(session)
+        return read_upload(self.split.shared, encoding, path, is_masked=self.is_masked)
 
     def _open(self, source: Bundle) -> None:
         """Begin a new run, or resume the one in the folder after checking that the task still fits it.

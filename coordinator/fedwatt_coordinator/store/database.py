@@ -34,7 +34,10 @@ DELIVERY_MARK = "-final-"  # in the name of each session that gives a device the
 IS_DELIVERY = f"instr(session, '{DELIVERY_MARK}')"  # SQL that holds for those sessions, whatever their outcome
 KEEPER_MARK = "-keeper-"  # in the name of each session in which a mask keeper works on a request
 IS_KEEPER = f"instr(session, '{KEEPER_MARK}')"
-TRAINING_SESSIONS = f"sessions WHERE NOT {IS_DELIVERY} AND NOT {IS_KEEPER}"  # SQL for all the others
+AGGREGATOR_MARK, AGGREGATED = "-aggregator-", "aggregated"  # likewise for a spell of an aggregator's work; its outcome
+IS_AGGREGATOR = f"instr(session, '{AGGREGATOR_MARK}')"
+DEVICE_SESSIONS = f"sessions WHERE NOT {IS_KEEPER} AND NOT {IS_AGGREGATOR}"
+TRAINING_SESSIONS = f"{DEVICE_SESSIONS} AND NOT {IS_DELIVERY}"  # SQL for all the others
 DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError, json.JSONDecodeError)  # what a damaged database can raise
 
 
@@ -326,6 +329,14 @@ class Database:
         self.sessions_co2e_g += more["co2e_g"]
         self.logged_co2e_g += more["co2e_g"]
 
+    def add_server_session(
+        self, lease: Lease, unix_s: float, machine: Device, usage: Usage, outcome: str, detail: str = ""
+    ) -> None:
+        """Price and insert a keeper's or an aggregator's work, as a session that lasted until the lease's deadline."""
+        figures = self._prices.figures(vars(usage) | {"imputed": False}, machine, unix_s)
+        ending = {"outcome": outcome, "detail": detail, "device_outcome": "completed", "ended_s": lease.deadline_s}
+        self.add_ended_session(lease, unix_s, machine, usage, **ending, **figures)
+
     def end_session(self, session: str, ended_s: float) -> None:
         """Record when a session ended, on the run's clock. Its outcome may come later, through `settle`."""
         self._db.execute("UPDATE sessions SET ended_s = ? WHERE session = ?", (ended_s, session))
@@ -426,9 +437,7 @@ class Database:
 
     def devices(self) -> set[str]:
         """Return the names of the devices that have had a session."""
-        return {
-            row["device"] for row in self._db.execute(f"SELECT DISTINCT device FROM sessions WHERE NOT {IS_KEEPER}")
-        }
+        return {row["device"] for row in self._db.execute(f"SELECT DISTINCT device FROM {DEVICE_SESSIONS}")}
 
     def screen_totals_s(self) -> dict[str, float]:
         """Return for how long each device has kept its screen lit, by its own logs, if it has at all."""

@@ -27,6 +27,7 @@ class Activity:
         failures: How many sessions have failed since an update last came. `last_failure` describes the latest.
         reserve_g: The part of `stop.max_co2e_g` that is kept for sending out the final model.
         hold: A sentence on what the run waits for because of [privacy], such as a keeper, or "".
+        aggregator_hold: A sentence on why no aggregator can serve a session, or "".
     """
 
     phase: Phase
@@ -44,6 +45,7 @@ class Activity:
     last_failure: str = ""
     reserve_g: float = 0.0
     hold: str = ""
+    aggregator_hold: str = ""
 
 
 @dataclass(frozen=True)

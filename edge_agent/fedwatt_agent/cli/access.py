@@ -52,6 +52,18 @@ class Access:
     keepalive_s: int
     allow_plain: bool
 
+    def arguments(self) -> list[str]:
+        """Return these options for a child process, but for `broker`, which may hold a password."""
+        values = {
+            "fleet": self.fleet,
+            "ca": self.ca,
+            "cert": self.cert,
+            "key": self.key,
+            "keepalive-s": self.keepalive_s,
+        }
+        arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
+        return [*arguments, "--allow-plain"] if self.allow_plain else arguments
+
     def route(self, identity: Identity | None = None) -> tuple[Broker, Topics]:
         """Return the broker and the fleet's topics. An `identity` names its own fleet and has its own keys."""
         has_files = self.ca or self.cert or self.key

@@ -13,6 +13,7 @@ const STATE_LOOKS = new Map([
   ["ready", ""],
   ["simulated", ""],
   ["keeper", ""],
+  ["aggregator", ""],
   ["lost in mid-session", "pill problem"],
 ]);
 

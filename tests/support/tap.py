@@ -1,0 +1,40 @@
+"""A TCP proxy in front of a broker, which records what the broker sends to its clients."""
+
+import socket
+import threading
+from contextlib import suppress
+
+
+class Tap:
+    def __init__(self, broker_port):
+        self._broker_port, self._server = broker_port, socket.create_server(("127.0.0.1", 0))
+        self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
+        self.received, self.sent = bytearray(), bytearray()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        self._server.shutdown(socket.SHUT_RDWR)
+        self._server.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._server.accept()[:1], daemon=True).start()
+
+    def _serve(self, client):
+        with client, socket.create_connection(("127.0.0.1", self._broker_port)) as broker:
+            for end in client, broker:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            upward = threading.Thread(target=_copy, args=(client, broker, self.sent), daemon=True)
+            upward.start()
+            _copy(broker, client, self.received)
+            upward.join()
+
+
+def _copy(source, sink, record):
+    with suppress(OSError):
+        while data := source.recv(1 << 16):
+            record += data
+            sink.sendall(data)
+    with suppress(OSError):
+        sink.shutdown(socket.SHUT_WR)
