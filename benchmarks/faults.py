@@ -1,8 +1,10 @@
 """The seeded fault test, on many seeds.
 
-Usage: python benchmarks/faults.py [SEEDS [FIRST]]
+Usage: python benchmarks/faults.py [service] [SEEDS [FIRST]]
 
 Each run has three agents and 30 versions, and six processes are killed in it. tests/support/chaos.py has the audit.
+With `service`, three tasks of 30 versions share 12 agents, and each kind of process is killed twice or more. Every
+third seed has no aggregators, and the others two. tests/support/service_chaos.py has that audit.
 """
 
 import shutil
@@ -10,16 +12,16 @@ import sys
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from common import ROOT, export_once, work_folder
 
 sys.path.insert(0, str(ROOT))
 
 from fedwatt_wire.bundle import Bundle
-from tests.support.chaos import survive
-
-AT_ONCE = 3
+from tests.support import chaos, service_chaos
 
 
 def small_model() -> tuple:
@@ -28,7 +30,11 @@ def small_model() -> tuple:
     return build("mlp")
 
 
-def main(seeds: int = 60, first: int = 0) -> None:
+def survive_as_service(folder: Path, bundle: Bundle, seed: int) -> tuple[Counter, int]:
+    return service_chaos.survive(folder, bundle, seed, versions=30, rounds=2, aggregators=0 if seed % 3 == 2 else 2)
+
+
+def main(survive: Callable, at_once: int, seeds: int, first: int = 0) -> None:
     folder = work_folder("faults")
     export_once(folder / "bundle", small_model)
 
@@ -45,14 +51,16 @@ def main(seeds: int = 60, first: int = 0) -> None:
         shutil.rmtree(own)
         return kills + Counter(passed=1, records=records)
 
-    with ThreadPoolExecutor(AT_ONCE) as executor:
+    with ThreadPoolExecutor(at_once) as executor:
         totals = sum(executor.map(one, range(first, first + seeds)), Counter())
-    print(
-        f"{totals['passed']} of {seeds} passed, with {totals['coordinator']} kills of the coordinator, "
-        f"{totals['broker']} of the broker and {totals['agent']} of agents; {totals['records']} acknowledged records"
-    )
-    sys.exit(totals["failed"] > 0)
+    passed, failed, records = (totals.pop(key, 0) for key in ("passed", "failed", "records"))
+    kills = ", ".join(f"{victim} {count}" for victim, count in sorted(totals.items()))
+    print(f"{passed} of {seeds} passed, with {records} acknowledged records; kills: {kills}")
+    sys.exit(failed > 0)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1:2] == ["service"]:
+        main(survive_as_service, 1, *map(int, sys.argv[2:] or [2]))
+    else:
+        main(chaos.survive, 3, *map(int, sys.argv[1:] or [60]))

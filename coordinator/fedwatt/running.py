@@ -132,6 +132,8 @@ def serve(
     ca, cert, key, fleet_dir = (Path(path).expanduser() if path else None for path in (ca, cert, key, fleet_dir))
     access = Access(broker, fleet, ca, cert, key, keepalive_s, allow_plain)
     task, out = prepare_task(task, callbacks, simulated=False), Path(out).expanduser()
+    if task.repeat:
+        coordinator_log.warning("[repeat] has no effect here; only `fedwatt service` repeats a task")
     with ExitStack() as stack:
         if progress:
             show = stack.enter_context(progress_line(task.stop.max_versions))

@@ -20,7 +20,7 @@ from fedwatt_coordinator.task import load_task
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.tensor_bytes import pack
 from tests.support.brokers import Mosquitto, free_port
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, rows_of
 from tests.support.samples import blobs
 from tests.support.waiting import until
 
@@ -32,6 +32,49 @@ def events_of(process, name):
     return [line for line in map(json.loads, lines) if line.get("event") == name]
 
 
+def equal_rows(seed):
+    """Rows that are all alike, so that an update depends on the weights alone and can be made again."""
+    return [np.repeat(array, ROWS, 0) for array in blobs(1, seed)]
+
+
+def replay(task, bundle, run, data_of):
+    """The weights of each version, from the ledger alone: every accepted session once, with one optimiser."""
+    parts = Parts(Context(task, bundle.manifest))
+    model, training = GlobalModel(parts.context, bundle.initial_weights(), 0), Training(bundle, task)
+    history, query = [model.weights], "SELECT * FROM sessions WHERE outcome = 'accepted' AND version + staleness = ?"
+
+    def delta(session):
+        [update] = [each for each in updates if each.session == session]
+        start = history[model.version - update.staleness]
+        with closing(Dataset(data_of(update.device), bundle.manifest)) as data:
+            return [new - old for new, old in zip(training.trained(data, start, task.local, 0), start, strict=True)]
+
+    for version in range(task.stop.max_versions):
+        rows = rows_of(run, f"{query} ORDER BY device, ended_s", version)
+        updates = [Update(row["session"], row["device"], ROWS, None, staleness=row["staleness"]) for row in rows]
+        model.advance(Pipeline(parts, model, updates, delta).run().weights, range(task.stop.max_versions))
+        history.append(model.weights)
+    return history
+
+
+def kept_records(fleet, name):
+    """The sessions whose usage records an agent still keeps, as it has had no receipt."""
+    with closing(sqlite3.connect(fleet.folder / f"state-{name}/agent.db")) as db:
+        return {session for (session,) in db.execute("SELECT session FROM logs")}
+
+
+def acknowledged_records(fleet, name, lives, sessions):
+    """Check that each record for which an agent's `lives` had a receipt is in the ledger's rows. Count them."""
+    ended, kept = [line for life in lives for line in events_of(life, "session")], kept_records(fleet, name)
+    assert len({line["session"] for line in ended}) == len(ended), "a session was trained twice"
+    acknowledged = [line for line in ended if line["session"] not in kept]
+    for line in acknowledged:
+        row = sessions[line["session"]]
+        assert (row["device"], row["imputed"]) == (name, 0)
+        assert row["device_outcome"] in (line["outcome"], "died")
+    return len(acknowledged)
+
+
 class Chaos:
     """Even seeds are sync and odd ones async. Seeds 2 and 3 of every four use the fleet's own broker, over TLS."""
 
@@ -39,8 +82,7 @@ class Chaos:
         self.fleet, self.broker, self.rng, self.kills = fleet, broker, Random(seed), Counter()
         self.seen = set()
         for number, name in enumerate(NAMES):
-            # Its rows are all alike, so that an update depends on the weights alone and can be made again.
-            fleet.data(name, *(np.repeat(array, ROWS, 0) for array in blobs(1, number)))
+            fleet.data(name, *equal_rows(number))
         server = {"mode": ("sync", "async")[seed % 2], "concurrency": 3, "aggregation_goal": 2, "session_timeout_s": 5}
         optimizer = self.rng.choice([{"optimizer": "momentum", "momentum": 0.5}, {"optimizer": "adam", "lr": 1e-3}])
         fleet.task(local={"steps": 300, "lr": 1e-5}, server=server | optimizer, stop={"max_versions": VERSIONS})
@@ -79,47 +121,16 @@ class Chaos:
         final = self._versions()
         assert [number for number, _ in final] == list(range(VERSIONS + 1))
         assert self.seen == set(final), "a version that was once committed has changed"
-        assert [sha256 for _, sha256 in final] == list(self._replay(bundle))
+        history = replay(
+            load_task(fleet.folder / "task.toml"), bundle, fleet.run, lambda name: fleet.folder / f"{name}.npz"
+        )
+        assert [sha256 for _, sha256 in final] == [blob_of(pack(weights)).sha256 for weights in history]
 
         sessions = {row["session"]: row for row in fleet.rows("SELECT * FROM sessions")}
         assert "running" not in {row["outcome"] for row in sessions.values()}
-        acknowledged = 0
-        for name in NAMES:
-            # An agent keeps a record until it has the receipt.
-            with closing(sqlite3.connect(fleet.folder / f"state-{name}/agent.db")) as db:
-                kept = {session for (session,) in db.execute("SELECT session FROM logs")}
-            ended = [line for life in self.lives[name] for line in events_of(life, "session")]
-            assert len({line["session"] for line in ended}) == len(ended), "a session was trained twice"
-            for line in ended:
-                if line["session"] not in kept:
-                    row, acknowledged = sessions[line["session"]], acknowledged + 1
-                    assert (row["device"], row["imputed"]) == (name, 0)
-                    assert row["device_outcome"] in (line["outcome"], "died")
+        acknowledged = sum(acknowledged_records(fleet, name, self.lives[name], sessions) for name in NAMES)
         assert acknowledged >= VERSIONS
         return acknowledged
-
-    def _replay(self, bundle):
-        """The hash of each version, from the ledger alone: every accepted session once, with one optimiser."""
-        task = load_task(self.fleet.folder / "task.toml")
-        parts = Parts(Context(task, bundle.manifest))
-        model, training = GlobalModel(parts.context, bundle.initial_weights(), 0), Training(bundle, task)
-        history, query = (
-            [model.weights],
-            "SELECT * FROM sessions WHERE outcome = 'accepted' AND version + staleness = ?",
-        )
-
-        def delta(session):
-            [update] = [each for each in updates if each.session == session]
-            start = history[model.version - update.staleness]
-            with closing(Dataset(self.fleet.folder / f"{update.device}.npz", bundle.manifest)) as data:
-                return [new - old for new, old in zip(training.trained(data, start, task.local, 0), start, strict=True)]
-
-        for version in range(VERSIONS):
-            rows = self.fleet.rows(f"{query} ORDER BY device, ended_s", version)
-            updates = [Update(row["session"], row["device"], ROWS, None, staleness=row["staleness"]) for row in rows]
-            model.advance(Pipeline(parts, model, updates, delta).run().weights, range(VERSIONS))
-            history.append(model.weights)
-        return (blob_of(pack(weights)).sha256 for weights in history)
 
     def _versions(self):
         versions = [(row["version"], row["sha256"]) for row in self.fleet.rows("SELECT * FROM versions ORDER BY 1")]

@@ -9,9 +9,11 @@ import pytest
 import fedwatt
 from fedwatt_coordinator.store.model_file import MODEL_FILE
 from fedwatt_wire.files import is_locked
+from tests.support.brokers import Mosquitto
 from tests.support.fleet import assert_one_message, command
 from tests.support.samples import blobs
 from tests.support.service import Service
+from tests.support.service_chaos import survive
 from tests.support.waiting import is_gone, until
 
 PARTS = """
@@ -110,3 +112,9 @@ def test_a_hung_task_dies_with_the_service_and_can_be_cancelled(service, fleet):
     assert puppet.expect("assign")["task"] == "next"
     assert fedwatt.Run(service.folder / "runs/hung").report()["versions"] == 0
     assert service.task("hung")["state"] == "cancelled"
+
+
+@pytest.mark.skipif(not Mosquitto.program(), reason="mosquitto is not installed")
+def test_three_tasks_share_twelve_agents_and_lose_nothing_whatever_is_killed(tmp_path, mlp_bundle):
+    kills, _ = survive(tmp_path, mlp_bundle, seed=0, aggregators=0)
+    assert kills.keys() == {"service", "task", "broker", "agent"}

@@ -12,12 +12,14 @@ No path to the folder is stored in the queue, so the folder may be moved or rest
 
 import os
 import stat
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
 from fedwatt_coordinator.daemon.queue import Queue
 from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.task.loading import map_paths
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
@@ -28,6 +30,14 @@ OWN_FOLDER, QUEUE_FILE, FLEET_FILE = "service", "queue.db", "fleet-dir"
 
 def is_service_folder(path: Path) -> bool:
     return (path / OWN_FOLDER / QUEUE_FILE).is_file()
+
+
+def latest_version(run_path: Path) -> int | None:
+    """Return the number of a run's latest version, or None if the run has not begun or cannot be read."""
+    with suppress(FedwattError), reading(run_path) as db:
+        version: int | None = db.execute("SELECT max(version) FROM versions").fetchone()[0]
+        return version
+    return None
 
 
 def _check_private(path: Path) -> None:

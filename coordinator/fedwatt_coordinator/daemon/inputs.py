@@ -6,6 +6,7 @@ Each copy keeps its name, in a numbered folder. A run that is resumed compares o
 import ast
 import functools
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -25,23 +26,28 @@ START_FILE = "start.safetensors"
 SPARE_BYTES = 2**27  # to leave free on the disk, for the runs that are under way
 
 
-def _mentioned(source: Path, root: Path) -> Iterator[Path]:
-    """Yield the files under `root` that a Python file imports, or names in a string. A package comes whole."""
-    try:
-        nodes = list(ast.walk(ast.parse(source.read_bytes())))
-    except (SyntaxError, ValueError):
+def _imported(node: ast.AST, source: Path, root: Path) -> Iterator[Path]:
+    """Yield what an import statement of the file `source` may load from under `root`. A package comes whole."""
+    if isinstance(node, ast.Import):
+        names = [alias.name.split(".") for alias in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        package = source.relative_to(root).parts[: -node.level] if node.level else ()
+        names = [[*package, *(node.module or "").split("."), alias.name] for alias in node.names]
+    else:
         return
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-    strings = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    for top in {module.partition(".")[0] for module in modules}:
-        yield from root.glob(f"{top}.py")
-        is_package = (root / top / "__init__.py").is_file()  # any other folder may hold much that is not code
-        yield from (root / top).rglob("*" if is_package else "*.py")
-    for name in (*strings, *(f"{string}.py" for string in strings)):  # the second as for `importlib.import_module`
-        with suppress(OSError, ValueError):  # a string may be too long for a path
-            if not Path(name).is_absolute() and ".." not in Path(name).parts and (root / name).is_file():
-                yield root / name
+    for path in (root.joinpath(*name[: end + 1]) for name in names for end in range(len(name))):
+        if path != root:
+            yield path.with_suffix(".py")
+            yield from path.rglob("*") if (path / "__init__.py").is_file() else ()
+
+
+def _mentioned(source: Path, root: Path) -> Iterator[Path]:
+    """Yield the paths under `root` that a Python file may import, or names in a string. They need not exist."""
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(source.read_bytes())):
+            yield from _imported(node, source, root)
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and not re.search(r"^/|\.\.", node.value):
+                yield from (root / node.value, root / f"{node.value}.py")  # the second as for `import_module`
 
 
 def files_of_part(path: Path) -> set[Path]:
@@ -49,7 +55,8 @@ def files_of_part(path: Path) -> set[Path]:
     found, unread = {path}, [path]
     while unread:
         for file in _mentioned(unread.pop(), path.parent):
-            if file not in found and file.is_file() and file.suffix != ".pyc":
+            # Unlike pathlib's, this test does not raise for a string that is too long for a path.
+            if file not in found and os.path.isfile(file) and file.suffix != ".pyc":  # noqa: PTH113
                 found.add(file)
                 unread += [file] if file.suffix == ".py" else []
     return found

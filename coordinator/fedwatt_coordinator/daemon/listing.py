@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
 from fedwatt_coordinator.daemon.states import Entry, State
 from fedwatt_coordinator.report.condition import condition_of
 from fedwatt_coordinator.store.database import reading, stored_task
@@ -38,24 +38,24 @@ class Listed:
     next_unix_s: float | None
 
 
-def _progress(path: Path) -> tuple[int | None, str]:
-    """Return a run's latest version and, if it is being served, its condition in words."""
+def _condition(path: Path) -> str:
+    """Return in words what the process of a running task is doing."""
     locked_unix_s = locked_since_unix_s(path)
     with suppress(FedwattError), reading(path) as db:
-        version = db.execute("SELECT max(version) FROM versions").fetchone()[0]
         condition = condition_of(db, stored_task(db), locked_unix_s)
-        return version, "" if condition.is_over else f"{condition.title}. {condition.cause}"
-    return None, ""
+        if not condition.is_over:
+            return f"{condition.title}. {condition.cause}"
+    return "Its process is starting or ending."
 
 
 def listed(folder: ServiceFolder, entry: Entry) -> Listed:
     """Describe one task. One that was running when the service ended counts as queued."""
     task, path = folder.task_of(entry), folder.latest_run(entry)
-    (version, condition), state, detail = _progress(path), entry.state, entry.detail
+    state, detail = entry.state, entry.detail
     if state in ("queued", "running") and not folder.is_served:
         state, detail = "queued", "the service is not running"
     elif state == "running":
-        detail = condition or "Starting."
+        detail = _condition(path)
     elif state == "waiting":
         detail = time.strftime("its next run is due at %Y-%m-%d %H:%M:%S UTC", time.gmtime(entry.due_unix_s))
     return Listed(
@@ -64,7 +64,7 @@ def listed(folder: ServiceFolder, entry: Entry) -> Listed:
         detail=detail,
         priority=entry.priority,
         dataset=task.dataset,
-        version=version,
+        version=latest_version(path),
         max_versions=task.stop.max_versions,
         runs=entry.number,
         run=str(path),

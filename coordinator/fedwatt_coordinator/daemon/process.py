@@ -47,6 +47,12 @@ class Outcome:
         object.__setattr__(self, "reason", self.reason[:MAX_DETAIL_CHARS].encode(errors="replace").decode())
 
 
+def _environment() -> dict[str, str]:
+    """Return this process's environment, with a PYTHONPATH that means the same from another working folder."""
+    folders = [str(Path(folder).absolute()) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+
+
 class TaskProcess:
     """A task's process, in a process group of its own, and its pipe to the dispatcher.
 
@@ -70,6 +76,7 @@ class TaskProcess:
                 stderr=log,
                 pass_fds=descriptors,
                 cwd=job.service_dir,  # Python imports from there, so it must be a folder that only this user writes to
+                env=_environment(),
                 start_new_session=True,
             )
         self._guard = subprocess.Popen(

@@ -9,18 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedwatt_common.user_code import errors_explained_in
-from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
 from fedwatt_coordinator.daemon.inputs import copy_inputs
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.privacy.budget import check_task
 from fedwatt_coordinator.privacy.totals import read_max_epsilon
 from fedwatt_coordinator.service.served_run import ServedRun, fixed_changes
-from fedwatt_coordinator.store.database import DATABASE_FILE, checked_latest_version
 from fedwatt_coordinator.task.loading import part_choices, part_files, stored_form
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
-from fedwatt_wire.bundle import Bundle
-from fedwatt_wire.files import is_locked, lock_folder
+from fedwatt_wire.files import blob_at, is_locked, lock_folder
+from fedwatt_wire.manifest import MANIFEST_FILE
 from fedwatt_wire.topics import check_name
 
 ABANDONED_S = 3600.0  # a folder of inputs that nothing uses is deleted at this age
@@ -67,7 +66,7 @@ def _check_name(folder: ServiceFolder, name: str, old: Entry | None, *, replaces
         raise FedwattError(f"a cancelled task is called {name} already, and keeps its run; choose another --name")
     elif not replaces:
         raise FedwattError(f"a task called {name} exists already; choose another --name, or change it with --replace")
-    elif old.state == "running" or is_locked(folder.latest_run(old)):
+    elif old.state == "running":
         raise FedwattError(f"{name} is running; pause it before you replace it")
 
 
@@ -88,11 +87,11 @@ def _trial_run(task: Task, out: Path) -> Iterator[ServedRun]:
 def _check_resumable(folder: ServiceFolder, old: Entry, new: Entry) -> None:
     """Raise if the `new` entry's task could not go on with the run that the `old` one has begun."""
     out = folder.latest_run(old)
-    if old.due_unix_s is not None or not (out / DATABASE_FILE).exists() or not checked_latest_version(out):
+    if old.due_unix_s is not None or not latest_version(out):
         return
     old_task, new_task = folder.task_of(old), folder.task_of(new)
     changed = fixed_changes(old_task, new_task)
-    if Bundle.open(out / "bundle").manifest_blob != Bundle.open(Path(new_task.bundle)).manifest_blob:
+    if blob_at(out / "bundle" / MANIFEST_FILE) != blob_at(Path(new_task.bundle, MANIFEST_FILE)):
         changed.insert(0, "the bundle")
     if changed:
         raise FedwattError(

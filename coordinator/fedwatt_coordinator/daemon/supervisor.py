@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedwatt_common.logs import event
-from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
 from fedwatt_coordinator.daemon.process import MAX_HOLDING_S, TaskProcess
 from fedwatt_coordinator.daemon.states import ACTIVE, Entry, State
 from fedwatt_coordinator.store.database import reading
@@ -123,7 +123,7 @@ class Supervisor:
             self._change(name, "running", lambda entry: entry.finished(outcome.reason))
 
     def _count_crash(self, entry: Entry, cause: str, backoff_s: float) -> None:
-        before, version = self._crashes.pop(entry.name, _Crashes()), self._latest_version(entry)
+        before, version = self._crashes.pop(entry.name, _Crashes()), latest_version(self._folder.latest_run(entry))
         times = before.times + 1 if version == before.version else 1
         if times >= MAX_CRASHES:
             reason = f"its process ended {times} times with no new version, and last {cause}; see its log"
@@ -147,12 +147,6 @@ class Supervisor:
             detail = f": {entry.detail}" if entry.detail else ""
             log.log(level, "%s is %s%s", name, entry.state, detail, extra=event("task", task=name, state=entry.state))
         return bool(changed)
-
-    def _latest_version(self, entry: Entry) -> int | None:
-        with suppress(FedwattError), reading(self._folder.latest_run(entry)) as db:
-            version: int | None = db.execute("SELECT max(version) FROM versions").fetchone()[0]
-            return version
-        return None
 
     def _has_been_idle(self, entry: Entry) -> bool:
         """Return whether a task's present process has had no session for `MAX_IDLE_S`."""

@@ -22,7 +22,7 @@ from fedwatt_coordinator.dispatch.notices import Interest, Notice
 from fedwatt_coordinator.dispatch.ports import LinkStatus
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Received
-from fedwatt_wire.messages import Chunk, Hello
+from fedwatt_wire.messages import Chunk, Hello, Release
 
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
@@ -109,6 +109,8 @@ class PipePort:
         self._requests.append(_Send(device, message))
         if isinstance(message, Chunk):
             self._unsent_chunks += 1
+        elif isinstance(message, Release):  # another task may be waiting for the device
+            self._write()
 
     def has_room(self) -> bool:
         return self._unsent_chunks < MAX_UNSENT_CHUNKS

@@ -236,6 +236,7 @@ class Driver:
                     self.stop_reason = reason
                     self._stop_scheduler()
                     self.clocks.read_cpu()
+                    self._flush()  # which frees the devices, as writing the results may take long
                     self.beat_once("writing")
                     self._run.finish(reason)
                     self.beat_once("ended")
