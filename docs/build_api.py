@@ -20,8 +20,9 @@ INTRODUCTION = """\
 <!-- Written by docs/build_api.py. To change this page, edit the docstrings and run that script. -->
 
 Everything here is an attribute of `fedwatt`. Each name is imported on first use, so `import fedwatt` is quick and
-works with the base install. `export` needs the [extra](../how-to/install.md) `export`, and `simulate`, `serve`, `Service`, `Run`
-and `account` need `coordinator`. Without its extra, calling a name raises a `FedwattError` that says what to install.
+works with the base install. `export` needs the [extra](../how-to/install.md) `export`, and `simulate`, `serve`,
+`Service`, `Run` and `account` need `coordinator`. Without its extra, calling a name raises a `FedwattError` that says
+what to install.
 
 The [task file](task-file.md) lists the keys of `Task`, and [Write your own algorithm](../how-to/write-an-algorithm.md)
 has an example of each kind of part.

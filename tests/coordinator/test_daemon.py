@@ -59,7 +59,9 @@ def test_a_refused_task_leaves_nothing(tmp_path, folder, mlp_bundle):
     for name in "Taken", "taken", "old", "../up", "a/b", "..", "", "a@2", "x" * 65:
         with pytest.raises(FedwattError, match=r"exists already|cannot be used"):
             service.submit(task, name)
-    for keys in {"bundle": tmp_path}, {"eval_data": "gone.npz"}, {"callbacks": print}, {"callbacks": "gone.py:F"}:
+    (tmp_path / "exits.py").write_text("raise SystemExit")
+    parts = [{"callbacks": part} for part in (print, "gone.py:F", f"{tmp_path}/exits.py:F")]
+    for keys in {"bundle": tmp_path}, {"eval_data": "gone.npz"}, *parts:
         with pytest.raises(FedwattError):
             service.submit(replace(task, **keys), "new")
     assert [task["name"] for task in service.tasks()] == ["Taken"]
@@ -81,6 +83,18 @@ def test_a_task_needs_neither_its_files_nor_the_folders_path(tmp_path, folder, m
     task = moved.task_of(moved.queue.get("a"))
     assert all(map(np.array_equal, starting_weights(task, mlp_bundle), weights))
     ServedRun(task, moved.run_path("a")).close()
+
+
+def test_a_run_that_has_a_version_is_replaced_only_by_a_task_that_can_resume_it(folder, mlp_bundle):
+    service, task = fedwatt.Service(folder.path), fedwatt.Task(bundle=mlp_bundle.folder)
+    service.submit(task, "a")
+    with contextlib.closing(ServedRun(task, folder.run_path("a"))) as run:
+        run.db.add_version(replace(run.latest, version=1), ())
+        run.db.commit()
+    with pytest.raises(FedwattError, match="cannot go on with another dataset"):
+        service.submit(replace(task, dataset="other"), "a", replace=True)
+    assert service.submit(replace(task, priority=3), "a", replace=True)["priority"] == 3
+    assert [path.name for path in folder.inputs.iterdir()] == [folder.queue.get("a").inputs]
 
 
 def test_a_part_brings_the_files_that_it_mentions(tmp_path):

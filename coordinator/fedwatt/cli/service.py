@@ -122,14 +122,17 @@ def _print_tasks(listed: list[dict[str, Any]]) -> None:
 
     def row(task: dict[str, Any]) -> list[str]:
         version = "-" if task["version"] is None else f"{task['version']} of {task['max_versions']}"
-        figures = task["priority"], task["runs"], version
-        return [task["name"], task["state"], task["dataset"], task["detail"], *map(str, figures)]
+        return [task["name"], task["state"], task["dataset"], str(task["priority"]), str(task["runs"]), version]
 
     if not listed:
         click.echo("No task has been submitted; `fedwatt submit` adds one.")
         return
-    headings = ["Task", "State", "Dataset", "Detail"], ["Priority", "Run", "Version"]
+    headings = ["Task", "State", "Dataset"], ["Priority", "Run", "Version"]
     plain_console().print(table("Tasks", *headings, map(row, listed)))
+    click.echo()
+    for task in listed:
+        if task["detail"]:
+            click.echo(f"{task['name']}: {task['detail']}")
     click.echo(f"Each task's log is in {Path(listed[0]['log']).parent}")
 
 

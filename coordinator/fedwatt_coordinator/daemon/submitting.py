@@ -77,8 +77,11 @@ def _trial_run(task: Task, out: Path) -> Iterator[ServedRun]:
         raise FedwattError('a service cannot be given a part as an object; put it in a file, and name "FILE.py:NAME"')
     if task.carbon.feed:  # only the service needs the feed's token, and a way to reach it
         task = replace(task, schedule=None, carbon=replace(task.carbon, feed=None))
-    with errors_explained_in(part_files(task)):
-        run = ServedRun(task, out)
+    try:
+        with errors_explained_in(part_files(task)):
+            run = ServedRun(task, out)
+    except SystemExit:  # or the command might end as if it had queued the task
+        raise FedwattError("one of the task's parts exits as it is loaded; remove its call of sys.exit") from None
     with closing(run):
         yield run
     shutil.rmtree(out)

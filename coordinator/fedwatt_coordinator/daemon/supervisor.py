@@ -71,7 +71,9 @@ class Supervisor:
         entries = self._folder.queue.entries(ACTIVE)
         running = [entry for entry in entries if entry.state == "running"]
         for name in self.processes.keys() - {entry.name for entry in running}:
-            self.processes[name].stop()
+            if not self.processes[name].is_stopping:
+                log.info("%s: stopping its process", name)
+                self.processes[name].stop()
         for entry in entries:
             if entry.state == "waiting" and time.time() >= (entry.due_unix_s or 0.0):
                 self._change(entry.name, "waiting", Entry.repeated)
@@ -144,8 +146,8 @@ class Supervisor:
         entry = self._folder.queue.change(name, if_in_state)
         if changed:
             level = logging.WARNING if entry.state == "failed" else logging.INFO
-            detail = f": {entry.detail}" if entry.detail else ""
-            log.log(level, "%s is %s%s", name, entry.state, detail, extra=event("task", task=name, state=entry.state))
+            detail = f" ({entry.detail})" if entry.detail else ""
+            log.log(level, "%s: %s%s", name, entry.state, detail, extra=event("task", task=name, state=entry.state))
         return bool(changed)
 
     def _has_been_idle(self, entry: Entry) -> bool:

@@ -142,7 +142,7 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
     if now.phase == "idle" and phase_s > BRIEF_S:
         cause = (
             f"{counted(now.ready, 'device')} could train, but none has been selected for {whole_duration(phase_s)}. "
-            "They have had their turn, or are backed off."
+            "They have had their turn, are backed off, or are training for another task."
         )
         return Condition("waiting", "Waiting to start sessions", cause, "More devices would fill the gap.")
     cause = f"{counted(now.online, 'device')} online."
