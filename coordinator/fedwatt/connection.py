@@ -58,20 +58,18 @@ def coordinating(
         return
     folder = open_folder(fleet_dir)
     from fedwatt_coordinator.fleet.registrar import Registrar
-    from fedwatt_coordinator.fleet.serving import SERVING_FILE, remove_summary
     from fedwatt_coordinator.fleet.supervisor import Supervisor
     from fedwatt_coordinator.gateway.service import Gateway
 
     route = access.route(folder.coordinator())
     # Two coordinators would share one certificate, and evict each other from the broker.
-    with lock_folder(folder.path, "another coordinator is serving this fleet; stop it first"):
-        remove_summary(folder.path / SERVING_FILE)  # or the page would show the task of a coordinator that was killed
-        with (
-            Supervisor(folder).running() if starts_broker(access, fleet_dir) else nullcontext(),
-            Registrar(folder, access.broker).running(),
-            Gateway(folder, access.broker).running(),
-        ):
-            yield *route, lambda: _revoked(folder)
+    with (
+        lock_folder(folder.path, "another coordinator is serving this fleet; stop it first"),
+        Supervisor(folder).running() if starts_broker(access, fleet_dir) else nullcontext(),
+        Registrar(folder, access.broker).running(),
+        Gateway(folder, access.broker).running(),
+    ):
+        yield *route, lambda: _revoked(folder)
 
 
 def aggregating(

@@ -16,7 +16,7 @@ from fedwatt_common.console import stopping_on_signals
 from fedwatt_coordinator.algorithms import Version
 from fedwatt_coordinator.dashboard import server
 from fedwatt_coordinator.engine.stopping import HOPELESS
-from fedwatt_coordinator.fleet.serving import SERVING_FILE
+from fedwatt_coordinator.fleet.serving import SERVING_FOLDER
 from fedwatt_coordinator.service import Coordinator
 from fedwatt_coordinator.service.progress import log as coordinator_log
 from fedwatt_coordinator.simulation import Simulator
@@ -142,7 +142,7 @@ def serve(
             stack.enter_context(showing_notices(server.log))
         is_broker_new = starts_broker(access, fleet_dir)
         folder = open_folder(fleet_dir) if uses_folder(access, fleet_dir) else None
-        summary_path = folder.path / SERVING_FILE if folder else None
+        summary_path = folder.path / SERVING_FOLDER if folder else None
         route = stack.enter_context(coordinating(access, fleet_dir))
         stack.enter_context(aggregating(aggregators, out, access, folder))
         has_aggregators = aggregators > 0 or remote_aggregators

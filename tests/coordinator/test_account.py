@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 import fedwatt
 from fedwatt.cli.commands import main
 from fedwatt_coordinator.account.period import Period, span_of
+from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.report import summarise
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
@@ -376,3 +377,24 @@ def test_a_long_table_shows_the_costliest_and_sums_the_rest(tmp_path):
     assert training.index("d40") < training.index("d11")
     assert "d10" not in training
     assert " 55 " in next(line for line in training.splitlines() if "10 others" in line)
+
+
+def test_a_service_counts_each_of_its_runs_once_however_they_are_named(tmp_path):
+    folder = ServiceFolder(tmp_path / "dir", create=True)
+    for name, start in ("one", "2026-01-01T01:00"), ("one@2", "2026-01-01T02:00"):
+        with ledger(folder.runs / name, server_cpu_s=100) as run:
+            run.spell("a", "2026-01-01T00:00", "2026-01-01T05:00")
+            run.session("a", start)
+    with ledger(folder.inputs / "new/trial", server_cpu_s=100):
+        (folder.runs / "starting").mkdir()
+        (folder.runs / "starting/run.db").touch()
+    runs, hardware = [*folder.runs.iterdir()], tmp_path / "hardware.csv"
+    hardware.write_text("device,embodied_g,life_hours\na,1000,1000")
+    for paths in [folder.path], runs, [folder.path, *runs]:
+        account = fedwatt.account(paths, hardware=hardware, sci_unit="run", sci_dedicated=True)
+        assert [run["name"] for run in account["runs"]] == ["one", "one@2"]
+        assert account["energy_by_part_j"]["server"] == sum(
+            summarise(run)["energy_by_part_j"]["server"] for run in folder.runs.glob("one*")
+        )
+        assert account["standby"]["energy_j"] == pytest.approx(3 * HOUR_S * 10)
+        assert account["sci"]["embodied_g"] == pytest.approx(5)

@@ -1,14 +1,12 @@
 """Watts and countries for devices that state none, and the summary that the page shows."""
 
 import json
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
-from fedwatt.connection import coordinating
-from fedwatt_agent.cli.access import Access
-from fedwatt_coordinator.fleet.folder import FleetFolder
-from fedwatt_coordinator.fleet.serving import SERVING_FILE, describing, read_serving
+from fedwatt_coordinator.fleet.serving import SERVING_FOLDER, SUMMARY_FILE, describing, read_serving
 from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.summary import summary_of
@@ -19,7 +17,6 @@ from fedwatt_power.devices.machines import PC
 from fedwatt_wire.envelope import decode
 from fedwatt_wire.messages import Compression
 from fedwatt_wire.schema import SchemaError, to_json
-from tests.support.brokers import free_port
 
 
 def stated(**device):
@@ -68,17 +65,30 @@ def test_the_summary_says_what_is_sent_and_what_a_browser_lacks(tmp_path, mlp_bu
     assert masked.lacks == ("privacy.masking",)
 
 
-def test_the_summary_of_a_coordinator_that_was_killed_is_not_shown_under_the_next(tmp_path, mlp_bundle):
-    folder = FleetFolder(tmp_path / "fleet")
-    folder.init("default", ["localhost"], 8883, None)
+def test_a_browser_is_shown_its_live_tasks_in_the_order_in_which_it_would_be_called(tmp_path, mlp_bundle):
+    folder = tmp_path / SERVING_FOLDER
     with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
-        (folder.path / SERVING_FILE).write_text(to_json(summary_of(run)))
-    with coordinating(Access(f"mqtts://127.0.0.1:{free_port()}", None, None, None, None, 60, False), folder.path):
-        assert read_serving(folder.path) is None
+        summary = summary_of(run)
+    tasks = {
+        "masked": {"priority": 9, "lacks": ("privacy.masking",)},
+        "old": {},
+        "new": {},
+        "tagged": {"priority": 1, "tags": ("lab",)},
+        "photos": {"dataset": "photos"},
+    }
+    (folder / "killed").mkdir(parents=True)
+    (folder / "killed" / SUMMARY_FILE).write_text(to_json(summary))
+    assert read_serving(tmp_path, "default", ()) == []
+    with ExitStack() as stack:
+        for name, keys in tasks.items():
+            stack.enter_context(describing(folder, replace(summary, name=name, **keys)))
+        assert [each.name for each in read_serving(tmp_path, "default", ["lab"])] == ["tagged", "old", "new", "masked"]
+        assert [each.name for each in read_serving(tmp_path, "photos", ())] == ["photos"]
+    assert not any(folder.iterdir())
 
 
 def test_a_summary_that_cannot_be_written_does_not_stop_the_run(tmp_path, mlp_bundle, caplog):
     with closing(ServedRun(Task(str(mlp_bundle.folder)), tmp_path / "run")) as run:
-        (tmp_path / SERVING_FILE).mkdir()
-        with describing(tmp_path / SERVING_FILE, summary_of(run)):
+        (tmp_path / SERVING_FOLDER).touch()
+        with describing(tmp_path / SERVING_FOLDER, summary_of(run)):
             assert "cannot describe this task" in caplog.text

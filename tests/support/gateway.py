@@ -132,8 +132,8 @@ class WebFleet(Visitor):
         self.folder.init("default", ["127.0.0.1"], free_port(), wss_port, page)
         self._broker, self._gateway = ExitStack(), ExitStack()
 
-    def link(self, name, devices=None, expires_unix_s=None):
-        return self.folder.issue_links([name], devices, expires_unix_s)[name]
+    def link(self, name, devices=None, expires_unix_s=None, **data):
+        return self.folder.issue_links([name], devices, expires_unix_s, **data)[name]
 
     def revoke(self, *names):
         self.folder.revoke(names)

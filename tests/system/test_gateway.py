@@ -68,7 +68,14 @@ def test_nothing_else_is_there(web):
 def test_a_link_is_spent_only_by_joining_and_the_answer_can_be_had_again(web, caplog):
     caplog.set_level(logging.DEBUG)
     code = code_of(web.link("sampler"))
-    preview = {"operator": OPERATOR, "fleet": "default", "name": "sampler", "has_sample": True, "task": None}
+    preview = {
+        "operator": OPERATOR,
+        "fleet": "default",
+        "name": "sampler",
+        "has_sample": True,
+        "task": None,
+        "tasks": [],
+    }
     assert web.post("preview", code=code.upper()) == preview
     assert web.post("join", code=code, password="short")["reason"] == "malformed"
     assert web.post("sample", code=code)["reason"] == web.post("leave", code=code)["reason"] == "malformed"

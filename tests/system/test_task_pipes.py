@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -81,3 +82,13 @@ def test_chunks_are_paced_and_a_task_that_reads_nothing_holds_up_no_other(served
     until(lambda: (x.poll(0.05), x.has_room())[1], 20)
     assert next_of(device, Chunk).data == b"weights"
     assert not x_pipe.is_stuck
+
+
+def test_the_tasks_share_the_dispatchers_cpu_time_equally(request):
+    start_s = time.process_time()  # this process stands in for the service's
+    _, ports, _ = request.getfixturevalue("served")
+    busy_s = time.process_time() + 0.2
+    while time.process_time() < busy_s:
+        pass
+    until(lambda: all((port.poll(0.05), port.service_cpu_s >= 0.1)[1] for port in ports), 20)
+    assert sum(port.service_cpu_s for port in ports) < time.process_time() - start_s

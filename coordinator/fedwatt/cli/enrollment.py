@@ -10,6 +10,7 @@ from fedwatt.cli.links import parse_until, print_links
 from fedwatt.connection import open_folder
 from fedwatt_common.console import PATH, json_option, print_json
 from fedwatt_wire.identity import date_of
+from fedwatt_wire.messages import DEFAULT_DATASET
 
 if TYPE_CHECKING:
     from fedwatt_coordinator.fleet.folder import FleetFolder
@@ -27,6 +28,10 @@ names_argument = click.argument(
 @click.option(
     "--devices", type=int, help="With --link, an invitation for this many browsers: NAME-1, NAME-2 and so on."
 )
+@click.option(
+    "--dataset", metavar="NAME", help="With --link, the name of its browsers' data, by which tasks pick them."
+)
+@click.option("--tag", "tags", multiple=True, metavar="NAME", help="With --link, a tag of its browsers. Repeat it.")
 @click.option("--valid-hours", type=float, help="How long a code or a link can be used. [default: 24]")
 @click.option(
     "--until", metavar="TIME", help="Until when a link can be used, such as '2030-12-31 18:00' in local time."
@@ -43,6 +48,8 @@ def enroll(
     by_code: bool,
     by_link: bool,
     devices: int | None,
+    dataset: str | None,
+    tags: tuple[str, ...],
     valid_hours: float | None,
     until: str | None,
     out: Path | None,
@@ -64,6 +71,8 @@ def enroll(
         raise click.UsageError("--valid-hours is for codes and links; add --code or --link")
     if (devices is not None or until is not None) and not by_link:
         raise click.UsageError("--devices and --until are for links; add --link")
+    if (dataset is not None or tags) and not by_link:
+        raise click.UsageError("--dataset and --tag are for links; give an agent --data NAME=PATH and --tag itself")
     if valid_hours is not None and until is not None:
         raise click.UsageError("give either --valid-hours or --until")
     folder = open_folder(fleet_dir)
@@ -71,7 +80,11 @@ def enroll(
 
     hours = DEFAULT_CODE_HOURS if valid_hours is None else valid_hours
     if by_link:
-        print_links(folder, names, devices, expiry_after(hours) if until is None else parse_until(until), as_json)
+        expires_unix_s = expiry_after(hours) if until is None else parse_until(until)
+        links = folder.issue_links(
+            names, devices, expires_unix_s, DEFAULT_DATASET if dataset is None else dataset, tags
+        )
+        print_links(folder, links, devices, expires_unix_s, as_json)
         return
     if by_code:
         _print_codes(folder, names, websockets, hours, as_json, as_aggregators)

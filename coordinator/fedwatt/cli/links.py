@@ -45,10 +45,9 @@ def parse_until(typed: str) -> int:
 
 
 def print_links(
-    folder: "FleetFolder", names: tuple[str, ...], devices: int | None, expires_unix_s: int, as_json: bool
+    folder: "FleetFolder", links: dict[str, str], devices: int | None, expires_unix_s: int, as_json: bool
 ) -> None:
-    """Issue a link under each name and print it. With `devices`, each is an invitation for that many."""
-    links = folder.issue_links(names, devices, expires_unix_s)
+    """Put new links into effect, and print them. With `devices`, each is an invitation for that many."""
     # A link cannot be shown again, so it is printed even if the broker or the gateway has a fault.
     try:
         is_running = apply_to_broker(folder)

@@ -80,7 +80,7 @@ def service(
     from fedwatt_coordinator.daemon.loop import Daemon
     from fedwatt_coordinator.dashboard import service_site
     from fedwatt_coordinator.fleet.folder import REGISTER_FILE
-    from fedwatt_coordinator.fleet.serving import SERVING_FILE
+    from fedwatt_coordinator.fleet.serving import SERVING_FOLDER
     from fedwatt_coordinator.inventory.recorder import Recorder
     from fedwatt_coordinator.privacy.totals import Totals
 
@@ -95,7 +95,7 @@ def service(
         route = stack.enter_context(coordinating(access, fleet_dir))
         opened.note_fleet_dir(fleet)
         stack.enter_context(aggregating(aggregators, opened.path, access, open_folder(fleet) if fleet else None))
-        summary_path = fleet / SERVING_FILE if fleet else None
+        summary_path = fleet / SERVING_FOLDER if fleet else None
         daemon = Daemon(
             opened,
             recorder,

@@ -14,7 +14,7 @@ import fedwatt
 from fedwatt.demo.browsers import AfterBrowsers, Browsers
 from fedwatt.demo.children import Children
 from fedwatt.running import coordinate
-from fedwatt_coordinator.fleet.serving import SERVING_FILE
+from fedwatt_coordinator.fleet.serving import SERVING_FOLDER
 from fedwatt_coordinator.service import Coordinator
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
@@ -100,6 +100,6 @@ def run_demo(out: Path, devices: int, broker_url: str | None, allow_plain: bool,
         _export(folder)
         if failure := children.failure():
             raise failure
-        summary_path = page_folder.path / SERVING_FILE if page_folder else None
+        summary_path = page_folder.path / SERVING_FOLDER if page_folder else None
         coordinator = Coordinator(_task(folder, devices, browsers), out, broker, topics, summary_path=summary_path)
         coordinate(coordinator, out, on_start=lambda: browsers.invite(page_folder) if page_folder else None)

@@ -13,7 +13,8 @@ from itertools import groupby
 from pathlib import Path
 
 from fedwatt_coordinator.account.entries import printable
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading
+from fedwatt_coordinator.daemon.folder import is_service_folder
+from fedwatt_coordinator.store.database import DATABASE_FILE, NoRunError, reading
 from fedwatt_wire import FedwattError
 
 MAX_FOLDERS = 100_000  # that are searched for runs under one path
@@ -44,12 +45,25 @@ def _run_folders(path: Path) -> list[Path]:
             runs.append(Path(parent))
         is_end = DATABASE_FILE in files or os.path.realpath(parent) in seen  # a link may lead back up
         folders[:] = [] if is_end else sorted(folders)
+        if is_service_folder(Path(parent)):  # elsewhere it may hold the trial run of a submission
+            folders[:] = [name for name in folders if name == "runs"]
         seen.add(os.path.realpath(parent))
         if len(seen) > MAX_FOLDERS:
             raise FedwattError(
                 f"{path}: it has over {MAX_FOLDERS:,} folders; name the runs, or a folder nearer to them"
             )
     return runs or [path]
+
+
+def _is_unbegun(folder: Path) -> bool:
+    """Return whether a folder is for a service's task that is just starting, or that ended before its run began."""
+    if not (folder.is_dir() and is_service_folder(folder.resolve().parent.parent)):
+        return False
+    try:
+        with reading(folder):
+            return False
+    except NoRunError:
+        return True
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -68,6 +82,7 @@ def find_runs(paths: Sequence[Path], *, may_mix: bool) -> list[Found]:
     """
     named = set(map(os.path.realpath, paths))
     folders = list({os.path.realpath(folder): folder for path in paths for folder in _run_folders(path)}.values())
+    folders = [folder for folder in folders if not _is_unbegun(folder)]
     if not folders:
         raise FedwattError("an account needs a run; give the --out folder of `fedwatt serve` or `simulate`")
     runs = []

@@ -8,14 +8,22 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from fedwatt_agent.data.names import checked_tags
 from fedwatt_coordinator.fleet.authority import Authority
 from fedwatt_coordinator.fleet.links import MAX_INVITED_DEVICES, code_sha256, new_code
 from fedwatt_coordinator.fleet.page import Page
-from fedwatt_coordinator.fleet.register import FORMAT_WITH_CODES, IssuedCode, IssuedLink, Register
+from fedwatt_coordinator.fleet.register import (
+    FORMAT_WITH_CODES,
+    FORMAT_WITH_LINK_DATA,
+    IssuedCode,
+    IssuedLink,
+    Register,
+)
 from fedwatt_wire import FedwattError
 from fedwatt_wire.enrollment.code import GRACE_S, Code, compressed
 from fedwatt_wire.enrollment.messages import to_base64
 from fedwatt_wire.identity import SUFFIX
+from fedwatt_wire.messages import DEFAULT_DATASET
 from fedwatt_wire.topics import check_name
 
 DEFAULT_CODE_HOURS, MAX_CODE_HOURS = 24, 90 * 24
@@ -71,17 +79,28 @@ def with_codes(
 
 
 def with_links(
-    register: Register, typed: Sequence[str], devices: int | None, expires_unix_s: int
+    register: Register,
+    typed: Sequence[str],
+    devices: int | None,
+    expires_unix_s: int,
+    dataset: str = DEFAULT_DATASET,
+    tags: Sequence[str] = (),
 ) -> tuple[Register, dict[str, str]]:
     """Return the register with a link for each name, and the links by name. With `devices`, they are invitations.
 
-    A fleet that has no page gets one on localhost.
+    Its browsers have the `dataset` and the `tags`. A fleet that has no page gets one on localhost.
     """
     if devices is not None and not 1 <= devices <= MAX_INVITED_DEVICES:
         raise FedwattError(f"--devices must be from 1 to {MAX_INVITED_DEVICES:,}, not {devices}")
     codes, page = {name: new_code() for name in new_names(register, typed)}, register.page or Page()
     register = register.withdrawing(codes).with_page(page)
-    issued = (IssuedLink(code_sha256(code), name, expires_unix_s, devices) for name, code in codes.items())
+    dataset, tags = check_name("--dataset", dataset.strip()).lower(), checked_tags(tags)
+    if dataset != DEFAULT_DATASET or tags:
+        register = replace(register, format=max(register.format, FORMAT_WITH_LINK_DATA))
+    issued = (
+        IssuedLink(code_sha256(code), name, expires_unix_s, devices, dataset=dataset, tags=tags)
+        for name, code in codes.items()
+    )
     links = {name: f"{page.url}#{code}" for name, code in codes.items()}
     return replace(register, links=(*register.links, *issued)), links
 

@@ -22,6 +22,7 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.enrollment.code import Code
 from fedwatt_wire.files import is_locked, write_atomically
 from fedwatt_wire.identity import SUFFIX, Header, Identity
+from fedwatt_wire.messages import DEFAULT_DATASET
 from fedwatt_wire.schema import SchemaError, from_json, to_json
 from fedwatt_wire.topics import check_name
 
@@ -158,13 +159,20 @@ class FleetFolder:
         return codes
 
     def issue_links(
-        self, names: Sequence[str], devices: int | None = None, expires_unix_s: int | None = None
+        self,
+        names: Sequence[str],
+        devices: int | None = None,
+        expires_unix_s: int | None = None,
+        dataset: str = DEFAULT_DATASET,
+        tags: Sequence[str] = (),
     ) -> dict[str, str]:
         """Return a link for a browser under each name: a one-time link, or an invitation for this many `devices`."""
         if expires_unix_s is None:
             expires_unix_s = enrolling.expiry_after(DEFAULT_CODE_HOURS)
         with self.changing() as change:
-            change.register, links = enrolling.with_links(change.register, names, devices, expires_unix_s)
+            change.register, links = enrolling.with_links(
+                change.register, names, devices, expires_unix_s, dataset, tags
+            )
         return links
 
     def revoke(self, names: Sequence[str], includes_joined: bool = False) -> None:

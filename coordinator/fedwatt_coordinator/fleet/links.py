@@ -73,6 +73,10 @@ class Browsers:
     def is_enrolled(self, user: str) -> bool:
         return user in self._by_user and not self._by_user[user].is_revoked
 
+    def link_of(self, proven: Member | IssuedLink) -> IssuedLink:
+        """Return the link by which a browser has joined, or a link itself."""
+        return proven if isinstance(proven, IssuedLink) else self._links[str(proven.link)]
+
     def log_in(self, user: str, password: str) -> Member:
         """Return the browser with this user name and password, or raise `Refusal`."""
         member = self._by_user.get(user)

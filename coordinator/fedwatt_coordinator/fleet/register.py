@@ -10,14 +10,14 @@ from fedwatt_coordinator.fleet.page import HOST, Page, Port
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.enrollment.messages import RENEWAL_PREFIX, Base64
-from fedwatt_wire.messages import Name
+from fedwatt_wire.messages import DEFAULT_DATASET, Name
 from fedwatt_wire.schema import Count, PositiveCount, Rule, Sha256, matching, omit_if_default
 
 # The versions of the file's layout. Format 2 adds codes and renewed certificates, format 3 the page, links and
-# browsers, and format 4 aggregators. A fleet keeps its format until it needs a later one, so that until then older
-# releases can still manage it.
-FORMAT_WITH_CODES, FORMAT_WITH_LINKS, FORMAT_WITH_AGGREGATORS = 2, 3, 4
-FLEET_FORMAT = FORMAT_WITH_AGGREGATORS  # the latest
+# browsers, format 4 aggregators, and format 5 a link's dataset and tags. A fleet keeps its format until it needs a
+# later one, so that until then older releases can still manage it.
+FORMAT_WITH_CODES, FORMAT_WITH_LINKS, FORMAT_WITH_AGGREGATORS, FORMAT_WITH_LINK_DATA = 2, 3, 4, 5
+FLEET_FORMAT = FORMAT_WITH_LINK_DATA  # the latest
 
 
 def new_user(name: str) -> str:
@@ -51,10 +51,15 @@ class IssuedLink:
     expires_unix_s: Count
     devices: PositiveCount | None = None  # how many an invitation admits, or None for a one-time link
     is_revoked: bool = False
+    dataset: Name = DEFAULT_DATASET  # by which tasks pick its browsers, as by its `tags`
+    tags: tuple[Name, ...] = ()
 
     @property
     def places(self) -> int:
         return self.devices or 1
+
+
+omit_if_default(IssuedLink, "dataset", "tags")
 
 
 @dataclass(frozen=True)

@@ -125,13 +125,16 @@ class Api:
 
     async def _preview(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:
         register = self._directory.browsers().register
+        link = self._directory.browsers().link_of(proven)
+        tasks = read_serving(self._folder.path, link.dataset, link.tags)
         is_invitation = isinstance(proven, IssuedLink) and proven.devices is not None
         preview = {
             "operator": register.page.asker if register.page else "",
             "fleet": register.name,
             "name": None if is_invitation else proven.name,
             "has_sample": self._samples is not None and (is_invitation or self._samples(proven.name) is not None),
-            "task": read_serving(self._folder.path),
+            "task": tasks[0] if tasks else None,
+            "tasks": tasks,
         }
         return Response(to_json(preview), headers=HEADERS, media_type="application/json")
 
@@ -139,8 +142,9 @@ class Api:
         if given.code is None or not PASSWORD.fullmatch(given.password or ""):
             raise _malformed("it needs a code, and a random password of 22 to 256 ASCII characters without spaces")
         member = await self._directory.join(given.code, str(given.password))
-        fleet = self._directory.browsers().register.name
-        return JSONResponse({"name": member.name, "fleet": fleet, "user": member.user}, headers=HEADERS)
+        browsers = self._directory.browsers()
+        link, names = browsers.link_of(member), {"name": member.name, "fleet": browsers.register.name}
+        return JSONResponse(names | {"user": member.user, "dataset": link.dataset, "tags": link.tags}, headers=HEADERS)
 
     async def _leave(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:
         await self._directory.leave(_member(proven))

@@ -58,8 +58,8 @@ class TaskCoordinator:
     """Serves `task` to the devices behind a port, and keeps the run in the folder `out`.
 
     `name` is the task's name in a service, and `service_dir` that service's folder. `is_broker_new` says that the
-    broker has only just started, so that devices have yet to reconnect. While the run is served, the file
-    `summary_path` describes it for the gateway's page.
+    broker has only just started, so that devices have yet to reconnect. While the run is served, it is described
+    in the folder `summary_path`, for the gateway's page.
     """
 
     def __init__(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fedwatt_coordinator.fleet.serving import TaskSummary
-from fedwatt_coordinator.service.needs import needs_of
+from fedwatt_coordinator.service.needs import interest_of
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import capabilities
@@ -19,7 +19,7 @@ BROWSER_CAPABILITIES = tuple(name for name in capabilities.supported(["onnx"], (
 
 def summary_of(run: ServedRun) -> TaskSummary:
     """Return what the page must know of a run before any session."""
-    task, manifest = run.task, run.bundle.manifest
+    task, manifest, interest = run.task, run.bundle.manifest, interest_of(run)
     names = [*session_files("onnx", task.local), PREDICT_GRAPH]
     if manifest.prefix:  # a browser then fetches only the halves of each graph
         names = [name for name in with_halves(manifest, names) if suffix_file(name) not in manifest.files]
@@ -27,6 +27,10 @@ def summary_of(run: ServedRun) -> TaskSummary:
     download_bytes = encoded_bytes(manifest, task.compression.download)
     return TaskSummary(
         run=run.id,
+        name=run.name,
+        priority=interest.priority,
+        dataset=interest.dataset,
+        tags=interest.tags,
         class_names=manifest.class_names or None,
         takes_photos=manifest.images is not None,
         arrays=manifest.columns,
@@ -37,7 +41,7 @@ def summary_of(run: ServedRun) -> TaskSummary:
         upload_bytes=encoded_bytes(run.split.shared, task.compression.upload),
         sends=tuple(_what_is_sent(task, counts_classes="class_counts" in run.parts.device_statistics)),
         privacy=_protection(task),
-        lacks=tuple(capabilities.lacking(BROWSER_CAPABILITIES, needs_of(run))),
+        lacks=tuple(capabilities.lacking(BROWSER_CAPABILITIES, (*interest.needs, *interest.requires))),
     )
 
 

@@ -56,6 +56,10 @@ class DamagedRunError(FedwattError):
         super().__init__(f"{folder / DATABASE_FILE}: {problem}")
 
 
+class NoRunError(FedwattError):
+    """A folder holds no run, or one that has not begun."""
+
+
 class DiskError(FedwattError):
     """A run cannot be written, because the disk is full or failing."""
 
@@ -111,12 +115,12 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         cause = "it is a file" if folder.exists() else "no such folder"
         if folder.is_dir():
             cause = f"it has no {DATABASE_FILE}"
-        raise FedwattError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`")
+        raise NoRunError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`")
     db, run_format = connect(folder, "ro")
     with contextlib.closing(db), explaining_damage(folder):
         db.execute("BEGIN")
         if not run_format or db.execute("SELECT task FROM run").fetchone() is None:
-            raise FedwattError(
+            raise NoRunError(
                 f"{folder}: {DATABASE_FILE} is empty; start the run with `fedwatt serve` or `simulate`, or if it was "
                 f"copied, copy it again with {DATABASE_FILE}-wal"
             )
