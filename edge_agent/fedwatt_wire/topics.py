@@ -12,7 +12,7 @@ REGISTRAR = "registrar"  # to and from the registrar, by the common name in a cl
 # These take the place of a device's name in a topic, to address all devices, coordinators or aggregators. No device's
 # name can start with an underscore.
 EVERYONE, COORDINATORS, AGGREGATORS = "_all", "_coordinators", "_aggregators"
-_AGGREGATOR_PREFIX = "_aggregator."
+_AGGREGATOR_PREFIX = "_aggregator-"  # without a dot, which some brokers refuse in a topic, or take for a slash
 
 
 def aggregator_address(name: str) -> str:

@@ -86,7 +86,7 @@ def test_each_session_counts_once_through_late_records_repricing_copies_and_dele
 
     with ledger(folder.runs / "x", server_cpu_s=100) as run:
         run.session("a", "2026-01-02")
-        run.session("_aggregator.1", "2026-01-02")
+        run.session("_aggregator-1", "2026-01-02")
     with ledger(folder.runs / "x@2") as run:
         run.session("a", "2026-01-03", ending=None)
     with ledger(folder.runs / "simulated", simulation="hash") as run:

@@ -66,7 +66,7 @@ def test_old_and_new_agents_train_and_the_coordinator_touches_none_of_their_file
         for kind in "chunk", "want":
             assert f"/up/{name}/{kind}".encode() not in tap.received
             assert f"/down/{name}/{kind}".encode() not in tap.sent
-    assert sum(f"/down/_aggregator.{name}/chunk".encode() in tap.sent for name in "xy") == 1, "one relays to the other"
+    assert sum(f"/down/_aggregator-{name}/chunk".encode() in tap.sent for name in "xy") == 1, "one relays to the other"
     report = fleet.report()
     assert report["metrics"]["accuracy"] > 0.9
     assert fleet.outcomes() == {"accepted": 12}
@@ -74,7 +74,7 @@ def test_old_and_new_agents_train_and_the_coordinator_touches_none_of_their_file
     assert "Traceback" not in new.output
 
     rows = fleet.rows(AGGREGATED)
-    assert {(row["device"], row["country"]) for row in rows} == {("_aggregator.x", "PL"), ("_aggregator.y", "PL")}
+    assert {(row["device"], row["country"]) for row in rows} == {("_aggregator-x", "PL"), ("_aggregator-y", "PL")}
     used_s = sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in aggregators.values())
     assert 0 < sum(row["cpu_s"] for row in rows) < used_s
     assert all(row["compute_j"] == pytest.approx(40 * row["cpu_s"]) for row in rows)
@@ -169,10 +169,10 @@ def test_in_a_secured_fleet_aggregators_have_identities_and_few_rights(tmp_path,
             return Client(url, Identity.load(tmp_path / path).tls)
 
         own, far, device = client("fleet/coordinator.fedwatt"), client("far.fedwatt"), client("local-1.fedwatt")
-        far.say("down/local-1/assign", "down/_all/call", "up/a/hello", "peer/local-1/_aggregator.far/verdict")
-        far.say("up/_aggregator.other/status", "up/_aggregator.far/status", "down/local-1/chunk")
-        assert device.heard_before("down/local-1/chunk") == own.heard_before("up/_aggregator.far/status") == []
-        device.say("up/_aggregator.far/report", "down/_aggregator.far/orders", "up/local-1/offer", "up/local-1/chunk")
+        far.say("down/local-1/assign", "down/_all/call", "up/a/hello", "peer/local-1/_aggregator-far/verdict")
+        far.say("up/_aggregator-other/status", "up/_aggregator-far/status", "down/local-1/chunk")
+        assert device.heard_before("down/local-1/chunk") == own.heard_before("up/_aggregator-far/status") == []
+        device.say("up/_aggregator-far/report", "down/_aggregator-far/orders", "up/local-1/offer", "up/local-1/chunk")
         assert far.heard_before("up/local-1/chunk") == own.heard_before("up/local-1/offer") == []
         for each in own, far, device:
             each.paho.disconnect()
