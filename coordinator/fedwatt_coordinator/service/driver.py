@@ -10,15 +10,13 @@ import functools
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 
-from fedwatt_coordinator.dispatch.notices import OUTSIDE_WINDOW, READY, REVOKED, Left, Notice, Restarted, Turn
+from fedwatt_coordinator.dispatch.notices import REVOKED, Left, Notice, Restarted, Turn
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
-from fedwatt_coordinator.planning.calendar import Calendar, ServiceCalendar
 from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.run.delivery import has_final_model
@@ -28,7 +26,6 @@ from fedwatt_coordinator.service.delivery import Deliveries
 from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.intake import Intake
 from fedwatt_coordinator.service.keepers import WaitUntil
-from fedwatt_coordinator.service.lookup import priced
 from fedwatt_coordinator.service.needs import needs_of
 from fedwatt_coordinator.service.private_serving import PrivateServing
 from fedwatt_coordinator.service.progress import Progress
@@ -176,16 +173,6 @@ class Driver:
         for notice in notices:
             if isinstance(notice, Turn):  # if the device was of use, it is reserved by now
                 self._port.pass_on(notice.device)
-
-    def _start_scheduler(self) -> None:
-        """Follow the service's day. Outside a service, begin a new one."""
-        calendar = ServiceCalendar(self._run.service_dir) if self._run.service_dir else Calendar()
-        self._scheduler = Scheduler(self._run, self._roster.online, self.dispatch, calendar)
-
-    def _stop_scheduler(self) -> None:
-        if self._scheduler:
-            self._scheduler.close()
-        self._scheduler = None
 
     def _act(self) -> None:
         """Do whatever is due by now."""
@@ -379,51 +366,6 @@ class Driver:
                 self._outbox.append((device, replace(assign, instance=hello.instance)))
         elif hello.session:
             self._assignments.repeat_release(device, hello.session)
-
-    def _consider(self, device: str, hello: messages.Hello) -> str:
-        """Work out whether a device may train, record that, and return its state."""
-        is_in_window = self._scheduler is None
-        if self._scheduler and not self._lacking(hello.capabilities):
-            is_in_window = self._scheduler.admits(device, hello)
-        state = self._state_of(device, hello, is_in_window=is_in_window)
-        refusal = self._refusal(device) if not self._lacking(hello.capabilities) else ""
-        if refusal:
-            state = f"idle: {refusal}"
-        self._roster.check_in(device, priced(hello.device), state)
-        self._run.parts.context.devices[device] = self._roster.online[device]
-        if self._private and not (self._lacking(hello.capabilities) or refusal):
-            self._private.count(device)
-        self.dispatch(events.CheckedIn(device) if state == READY else events.Left(device))
-        self.deliveries.check_in(device, hello, is_in_window=is_in_window)
-        return state
-
-    def _reconsider(self, devices: Iterable[str]) -> None:
-        """Judge the latest check-ins of these devices again, as something other than the devices has changed."""
-        for device in list(devices):
-            if device in self._roster.online:
-                self._consider(device, self._hellos[device])
-
-    def _refusal(self, device: str) -> str:
-        """Return why the fleet's total epsilon keeps a device out of the run, or "". The dispatcher is told too."""
-        budget = self._run.budget
-        if budget is None or budget.max_epsilon is None or self._engine.is_finished:
-            return ""
-        refusal = budget.refusal(device)
-        if refusal:
-            self._warn("budget", f"{device} gets no work, as {refusal}")
-            refusal = messages.DECLINED + refusal
-        self._port.object_to(device, refusal)
-        return refusal
-
-    def _state_of(self, device: str, hello: messages.Hello, *, is_in_window: bool) -> str:
-        """Return `READY`, or why the device cannot train now."""
-        if lacking := self._lacking(hello.capabilities):
-            fix = "upgrade or equip its agent" if isinstance(hello.device, messages.Device) else "use the Python agent"
-            self._warn("capabilities", f"{device} gets no work, as it lacks {lacking}; {fix}")
-            return f"lacks {lacking}"
-        if hello.idle:
-            return f"idle: {hello.idle}"
-        return READY if is_in_window else OUTSIDE_WINDOW
 
     def _on_left(self, left: Left) -> None:
         """Take a device offline. Its session stays open in case it comes back, unless it is revoked or never began."""
