@@ -6,7 +6,6 @@ an `Offer`, which the coordinator fetches in the same way. `Release` ends the se
 its time and bytes, and gets a `Receipt`. docs/protocol.md has the details.
 """
 
-import functools
 import logging
 import math
 from collections import deque
@@ -17,16 +16,15 @@ from fedwatt_coordinator.dispatch.notices import REVOKED, Left, Notice, Restarte
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
-from fedwatt_coordinator.planning.scheduler import Scheduler
 from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.run.delivery import has_final_model
 from fedwatt_coordinator.service.assignments import Assignments
 from fedwatt_coordinator.service.clocks import Clocks
 from fedwatt_coordinator.service.delivery import Deliveries
+from fedwatt_coordinator.service.eligibility import Eligibility
 from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.intake import Intake
 from fedwatt_coordinator.service.keepers import WaitUntil
-from fedwatt_coordinator.service.needs import needs_of
 from fedwatt_coordinator.service.private_serving import PrivateServing
 from fedwatt_coordinator.service.progress import Progress
 from fedwatt_coordinator.service.remote.sessions import RemoteSessions
@@ -34,11 +32,10 @@ from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import LocalSessions, Session, Sessions
 from fedwatt_coordinator.store.heartbeat import Phase
-from fedwatt_wire import capabilities, messages
+from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Received
 from fedwatt_wire.planning import Placed, Tally
-from fedwatt_wire.rate_limited_log import RateLimitedLog
 from fedwatt_wire.topics import is_aggregator
 
 log = logging.getLogger(__name__)
@@ -62,23 +59,20 @@ class Driver:
         if port.has_aggregators:
             sessions = RemoteSessions(run, port, instance, self.now_s)
         self.sessions, self._roster = sessions, (roster := Roster(run.db))
-        self._hellos: dict[str, messages.Hello] = {}  # each online device's latest check-in
         self._contested: set[str] = set()  # the devices whose names a new agent waits to take over
         self._intake = intake = Intake(run, sessions, self.now_s)
-        self._progress, self._warn = Progress(run.task.server), RateLimitedLog(log).warn
-        self._scheduler: Scheduler | None = None
+        self._progress = Progress(run.task.server)
         self._outbox: list[tuple[str, Message]] = []
         self.deliveries = Deliveries(run, instance, sessions, intake, roster, self._queue, port.reserve)
         self._heart = HeartbeatWriter(run.db, engine, port, roster, sessions, self.deliveries.budget)
         self._is_aggregating = False
         self._slow_actions: deque[events.Aggregate | events.AddScores | events.Finish] = deque()
-        needs = needs_of(run)
-        self._lacking = functools.lru_cache(maxsize=256)(lambda stated: ", ".join(capabilities.lacking(stated, needs)))
         self._next_save_s = 0.0
         self._private: PrivateServing | None = None
         if run.protection:
             self._private = PrivateServing(run, run.protection, instance, self.now_s, wait_until)
         self._assignments = Assignments(run, sessions, intake, self.deliveries, self._private, self._queue)
+        self._eligibility = Eligibility(run, port, roster, self.deliveries, self._private, self.dispatch)
         self.stop_reason: str | None = None
 
     def start(self) -> None:
@@ -101,7 +95,7 @@ class Driver:
         """Log the first version and start any green schedule, once the fleet can be reached."""
         self._progress.version(self._run)
         if self._task.schedule and not self._engine.is_finished:
-            self._start_scheduler()
+            self._eligibility.start_schedule()
 
     def start_privately(self) -> None:
         """Under [privacy], do what must come before the first session. Messages are handled meanwhile."""
@@ -129,12 +123,11 @@ class Driver:
         """Start to send out the final model. Under a green schedule, devices make personal models in their windows."""
         self.deliveries.begin(self.now_s(), self._contested)
         if self._task.schedule and self._task.personal:
-            self._start_scheduler()
-            self._reconsider(self._hellos)
+            self._eligibility.start_schedule()
 
     def close(self) -> None:
         """Send the last messages and log the last version. Warn of a [devices.NAME] table that was never used."""
-        self._stop_scheduler()
+        self._eligibility.lift_limits()
         if self.deliveries.has_worked:  # their CPU time counts, but the run's duration ends at its stop rule
             self.clocks.read_cpu()
             self._run.save_server_cost()
@@ -176,9 +169,7 @@ class Driver:
 
     def _act(self) -> None:
         """Do whatever is due by now."""
-        if self._scheduler:
-            self._reconsider(self._scheduler.outdated())
-            self._outbox += self._scheduler.tick(may_start=not self._port.status.is_gathering)
+        self._outbox += self._eligibility.plan()
         if self._engine.is_finished:
             self.deliveries.tick(self.now_s())
             return
@@ -200,7 +191,8 @@ class Driver:
         for action in self._engine.handle(event, self.now_s()) if event else ():
             match action:
                 case events.Start(lease):
-                    self._assignments.start(lease, self._roster.online[lease.device], self._hellos[lease.device])
+                    hello = self._eligibility.hellos[lease.device]
+                    self._assignments.start(lease, self._roster.online[lease.device], hello)
                 case events.Release(lease):
                     self._heart.count(action)
                     self._assignments.release(lease, "received", "")
@@ -221,7 +213,7 @@ class Driver:
                     self._run.add_scores(updates)
                 case events.Finish(reason):
                     self.stop_reason = reason
-                    self._stop_scheduler()
+                    self._eligibility.lift_limits()
                     self.clocks.read_cpu()
                     self._flush()  # which frees the devices, as writing the results may take long
                     self.beat_once("writing")
@@ -305,8 +297,7 @@ class Driver:
         self._run.save_clocks()
         self._next_save_s = now_s + max(SAVE_EVERY_S, (self.now_s() - now_s) / MAX_SAVING_SHARE)
         self._run.prices.refresh()
-        if self._run.budget:
-            self._reconsider(self._run.budget.reconsidered())
+        self._eligibility.review_refusals()
 
     def _receive(self, notice: Notice) -> None:
         match notice:
@@ -346,21 +337,20 @@ class Driver:
                 self.deliveries.on_log(device, record)
                 self._outbox.append((device, self._intake.receipt(device, record)))
                 self._progress.awaited_logs.discard(record.session)
-            case Placed() | Tally() as planned if self._scheduler:  # devices are planning their training windows
-                self._outbox += self._scheduler.handle(device, planned)
+            case Placed() | Tally() as planned:  # devices are planning their training windows
+                self._outbox += self._eligibility.on_planned(device, planned)
 
     def _on_hello(self, device: str, hello: messages.Hello, session: Session | None) -> None:
         """Record a check-in, and repeat any message that it shows the device to have missed."""
-        self._hellos[device] = hello
         self._contested.discard(device)
-        state = self._consider(device, hello)
+        state = self._eligibility.check_in(device, hello)
         if session and session.assign.final:
             return
         if session:
             self.sessions.hurry(device)
             session.seen.left_s = None
             is_missed = session.is_served and hello.session != session.lease.session
-            if self._lacking(hello.capabilities):  # an agent that cannot do this task has taken over the name
+            if self._eligibility.lacking(hello.capabilities):  # an agent that cannot do this task took the name over
                 self.dispatch(events.Failed(session.lease.session, "dropped", f"it {state}"))
             elif is_missed and (assign := session.assignment(self.now_s())):  # it may have been lost
                 self._outbox.append((device, replace(assign, instance=hello.instance)))
@@ -374,7 +364,7 @@ class Driver:
             session.seen.left_s = self.now_s()
         if left.is_contested:
             self._contested.add(device)
-        self._hellos.pop(device, None)
+        self._eligibility.hellos.pop(device, None)
         self._roster.leave(device, left.state, left.silent_s)
         self.deliveries.leave(device)
         self.dispatch(events.Left(device))

@@ -1,8 +1,8 @@
 """Decides from each device's latest check-in whether it may train for a run now, and tells the engine.
 
-A device may train if it has the capabilities that the task needs, fits the fleet's privacy total, is not idle, and is in
-its window of any green schedule. A quiet device does not check in again, so its latest check-in is kept, and is judged
-again when the schedule or the budget changes.
+A device may train if it has the capabilities that the task needs, fits the fleet's privacy total, is not idle, and is
+in its window of any green schedule. A quiet device does not check in again, so its latest check-in is kept, and is
+judged again when the schedule or the budget changes.
 """
 
 import functools
@@ -85,7 +85,7 @@ class Eligibility:
         if self._scheduler is None:
             return []
         self._reconsider(self._scheduler.outdated())
-        return self._scheduler.tick()
+        return self._scheduler.tick(may_start=not self._port.status.is_gathering)
 
     def on_planned(self, device: str, answer: Placed | Tally) -> Sends:
         """Take an answer of a device that is planning its window, and return the messages to send."""
