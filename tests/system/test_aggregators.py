@@ -9,9 +9,9 @@ from contextlib import closing
 import numpy as np
 import psutil
 import pytest
-from safetensors.numpy import load_file
 
 from fedwatt_wire.identity import Identity
+from tests.support.aggregators import change_of, constant_delta
 from tests.support.brokers import Mosquitto, free_port
 from tests.support.fleet import Fleet, assert_one_message, command
 from tests.support.release import RELEASE_0_1_0, Release, has_commit
@@ -33,19 +33,6 @@ def start_aggregators(fleet, *names, options=()):
 def held_by(folder):
     """Return the files of the whole updates in an aggregator's folder."""
     return list(folder.glob("runs/*/*/updates/*_*"))
-
-
-def constant_delta(assign, value):
-    return np.full(assign["weights"]["size_bytes"] // 4, value, np.float32).tobytes()
-
-
-def change_of(fleet, bundle):
-    """Return by how much the run has moved every weight."""
-    final = load_file(fleet.run / "model.safetensors")
-    pairs = zip(bundle.manifest.weights, bundle.initial_weights(), strict=True)
-    changes = np.concatenate([(final[tensor.keys[0]] - initial).ravel() for tensor, initial in pairs])
-    assert np.ptp(changes) < 1e-5
-    return changes.mean()
 
 
 @pytest.mark.skipif(not has_commit(RELEASE_0_1_0), reason=f"this checkout lacks the commit {RELEASE_0_1_0}")

@@ -1,5 +1,6 @@
 """`fedwatt aggregator`, and the options by which a coordinator uses aggregators."""
 
+import math
 import os
 from pathlib import Path
 
@@ -40,6 +41,11 @@ aggregator_options = with_options(
     show_default=True,
     help="The most devices that it serves at once. Each takes two subscriptions, so give 23 on AWS IoT Core.",
 )
+@click.option(
+    "--max-kb-per-s",
+    type=click.IntRange(100, 10**8),
+    help="The most that it sends and receives together. Give 500 on AWS IoT Core. [default: no limit]",
+)
 @click.option("--watts", type=float, metavar="W", help="What this machine draws while it works. [default: imputed]")
 @click.option("--country", help="Name or ISO code, for carbon intensity. [default: the zone's, or the world average]")
 @click.option("--zone", metavar="NAME", help="The electricity grid, such as US-CAL-CISO. [default: the country's]")
@@ -51,6 +57,7 @@ def aggregator(
     name: str | None,
     state: Path | None,
     max_sessions: int,
+    max_kb_per_s: int | None,
     watts: float | None,
     country: str | None,
     zone: str | None,
@@ -63,12 +70,13 @@ def aggregator(
     broker, topics, name = access.device_route(identity, name)
     if name is None:
         raise click.UsageError("give the aggregator's --identity, or on a broker without identities a name in --id")
+    check_name("the aggregator's name", name)
     folder = state or default_state_root() / topics.fleet / f"_aggregator-{name}"
     machine = (
         None if is_local else describe_device(1, country=country, use_sensors=False, watts=watts, zone=zone).device
     )
     os.umask(0o077)  # its files are devices' updates
-    process = Aggregator(check_name("the aggregator's name", name), folder, machine, broker, topics, max_sessions)
+    process = Aggregator(name, folder, machine, broker, topics, max_sessions, 1000 * (max_kb_per_s or math.inf))
     if is_local:
         console.stop_with_parent(process.stop)
     with console.stopping_on_signals(process.stop):

@@ -1,6 +1,7 @@
 """An aggregator's loop: it follows each run's orders, reports back, and says that it is alive."""
 
 import logging
+import math
 import shutil
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pathlib import Path
 from fedwatt_coordinator.aggregator.carried_run import CarriedRun
 from fedwatt_coordinator.aggregator.jobs import Summing
 from fedwatt_coordinator.aggregator.sessions import ServedSessions
+from fedwatt_coordinator.aggregator.throttle import ThrottledLink
 from fedwatt_wire import FedwattError
 from fedwatt_wire.aggregators import REPEAT_EVERY_S, Fetch, Muster, Orders, Result, Status
 from fedwatt_wire.broker import Broker
@@ -18,7 +20,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.files import lock_folder
 from fedwatt_wire.inbox import Connected
-from fedwatt_wire.link import Link, Received
+from fedwatt_wire.link import Received
 from fedwatt_wire.messages import Bye, Chunk, Device, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import AGGREGATORS, COORDINATORS, Topics, aggregator_address, is_aggregator
@@ -30,6 +32,8 @@ POLL_S = 0.25  # the longest wait for a message while a run is served
 REPORT_EVERY_S = 0.05  # at most, for each run; news in between is gathered, as each message costs the coordinator time
 FORGET_AFTER_S = 120.0  # without orders, after which a run's files and updates are deleted
 REPLACE_AFTER_S = 5 * REPEAT_EVERY_S  # without orders, after which even an instance that seems older takes a run over
+ECHO_WITHIN_S = 10.0
+ECHO = Fetch("echo", Want("0" * 64, ()), 0)  # sent to itself, as a broker drops forbidden messages without a word
 RECOVER_S = 30.0  # for which the capacity stays lowered after a fault
 
 
@@ -40,14 +44,22 @@ class Aggregator:
     """
 
     def __init__(
-        self, name: str, folder: Path, machine: Device | None, broker: Broker, topics: Topics, max_sessions: int
+        self,
+        name: str,
+        folder: Path,
+        machine: Device | None,
+        broker: Broker,
+        topics: Topics,
+        max_sessions: int,
+        max_bytes_per_s: float = math.inf,
     ) -> None:
         self._name, self._address, self._machine, self._broker = name, aggregator_address(name), machine, broker
         self._folder, self._runs_folder, self._max_sessions = folder, folder / "runs", max_sessions
-        self._link = Link(broker, topics, f"{topics.fleet}.{self._address}", self._address)
+        self._link = ThrottledLink(broker, topics, self._address, max_bytes_per_s)
         self._sessions, self._worker = ServedSessions(self._link), ThreadPoolExecutor(1, "sums")
         self._runs: dict[str, CarriedRun] = {}
         self._capacity, self._fault, self._recovers_s = max_sessions, "", 0.0
+        self._echo_due_s = math.inf
         self._started_s, self._beat_s, self._cpu_s = time.monotonic(), 0.0, 0.0
 
     def stop(self) -> None:
@@ -109,6 +121,8 @@ class Aggregator:
         if isinstance(event, Connected):
             log.info("the aggregator %s is connected to %s", self._name, self._broker)
             self._send_status()
+            self._send(ECHO, self._address)
+            self._echo_due_s = time.monotonic() + ECHO_WITHIN_S
             return
         sender = COORDINATORS if event.device in (self._address, AGGREGATORS) else event.device
         is_device = sender != COORDINATORS and not is_aggregator(sender)
@@ -121,6 +135,8 @@ class Aggregator:
                 takers = [run for run in self._runs.values() if run.exchange.accept(chunk, time.monotonic())]
                 for run in takers[:1]:  # two runs may want one file, but its bytes travelled once
                     run.effort, run.download_bytes = run.effort + 1, run.download_bytes + len(chunk.data)
+            case Fetch() as fetch if fetch == ECHO:
+                self._echo_due_s = math.inf
             case Fetch() as fetch if not is_device and fetch.run in self._runs:
                 self._runs[fetch.run].serve(sender, fetch)
             case Orders() as orders if sender == COORDINATORS:
@@ -156,6 +172,8 @@ class Aggregator:
         """Move the jobs and transfers on. Files for the coordinator and other aggregators go before devices' chunks."""
         for run in self._runs.values():
             run.advance(self._start_job)
+            if self._link.is_throttled:
+                continue
             for peer, message in run.exchange.messages(self._link.has_room, time.monotonic()):
                 run.effort += 1
                 if peer == COORDINATORS and isinstance(message, Chunk):
@@ -187,6 +205,10 @@ class Aggregator:
         if now_s >= self._recovers_s:
             self._capacity, self._fault = self._max_sessions, ""
         self._send_status()
+        if now_s >= self._echo_due_s and self._link.is_online:
+            fix = f"its identity must come from `fedwatt enroll {self._name} --aggregator`, or the broker's rules allow it"
+            log.warning("the broker does not pass on this aggregator's messages; %s", fix)
+            self._echo_due_s = math.inf
         self._sessions.note_progress()
         self._divide_cpu_time()
         for run in [run for run in self._runs.values() if now_s - run.heard_s > FORGET_AFTER_S]:

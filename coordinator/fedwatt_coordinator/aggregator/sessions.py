@@ -8,11 +8,11 @@ from functools import partial
 
 from fedwatt_coordinator.aggregation.checks import RejectedError
 from fedwatt_coordinator.aggregator.carried_run import CarriedRun
+from fedwatt_coordinator.aggregator.throttle import ThrottledLink
 from fedwatt_coordinator.service.estimates import ObservedUsage
-from fedwatt_coordinator.service.transfers import Transfers, check_upload
+from fedwatt_coordinator.service.transfers import MAX_CHUNKS_IN_FLIGHT, Transfers, check_upload
 from fedwatt_wire.aggregators import Order, Progress
-from fedwatt_wire.link import Link
-from fedwatt_wire.messages import Chunk, Offer, Want
+from fedwatt_wire.messages import CHUNK_BYTES, Chunk, Offer, Want
 from fedwatt_wire.schema import as_text
 
 
@@ -38,8 +38,10 @@ class ServedSessions:
     A session is confirmed once the broker has granted its subscriptions, so that its device's first request is heard.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._transfers = link, Transfers()
+    def __init__(self, link: ThrottledLink) -> None:
+        # A throttled link asks for only about a second of uploads at once, so that orders do not wait behind them.
+        in_flight = int(min(link.max_bytes_per_s / CHUNK_BYTES + 1, MAX_CHUNKS_IN_FLIGHT))
+        self._link, self._transfers = link, Transfers(in_flight)
         self._open: dict[str, Served] = {}  # by device
         self._unconfirmed: dict[str, Served] = {}
 
@@ -71,7 +73,6 @@ class ServedSessions:
             served = self._open[order.device] = Served(run, order, ObservedUsage(time.monotonic()))
             self._transfers.open(order.device, served.seen, order.weights)
             self._link.follow(order.device)
-            run.fetch(order.weights)
         served.order, self._unconfirmed[order.device] = order, served
         return True
 
@@ -85,6 +86,8 @@ class ServedSessions:
                 is_granted = False
             elif follows and run.manifest:
                 del self._unconfirmed[device]
+                if order.delta is None:  # only now, or a slow link would bring the weights before the manifest
+                    run.fetch(order.weights)
                 if order.delta and served.seen.offer is None:
                     served.seen.saw_offer(Offer(order.session, order.delta), time.monotonic())
                     self._transfers.begin_upload(device, order.delta, run.spool.draft(order))
@@ -143,6 +146,8 @@ class ServedSessions:
 
     def send(self) -> None:
         """Send the devices what is due."""
+        if self._link.is_throttled:
+            return
         for device, message in self._transfers.messages(self._link.has_room, time.monotonic()):
             self._open[device].run.effort += 1
             self._link.send(device, message)

@@ -30,9 +30,13 @@ def check_upload(upload: Inbound, manifest: Manifest, encoding: Encoding, *, is_
 
 
 class Transfers:
-    """The downloads and uploads of some devices, each of which has one session."""
+    """The downloads and uploads of some devices, each of which has one session.
 
-    def __init__(self) -> None:
+    At most `max_in_flight` chunks are asked for at once.
+    """
+
+    def __init__(self, max_in_flight: int = MAX_CHUNKS_IN_FLIGHT) -> None:
+        self._max_in_flight = max_in_flight
         self._open: dict[str, tuple[ObservedUsage, Blob]] = {}
         self._uploads: dict[str, Inbound] = {}
         self._outbound = Outbound()
@@ -82,9 +86,9 @@ class Transfers:
             yield device, chunk
 
     def _wants(self, now_s: float) -> list[tuple[str, Want]]:
-        """The earliest uploads share `MAX_CHUNKS_IN_FLIGHT` equally, with at least one chunk each. Any others wait."""
-        limit = min(max(MAX_CHUNKS_IN_FLIGHT // max(len(self._uploads), 1), 1), MAX_WANTED_CHUNKS)
-        first = list(islice(self._uploads.items(), MAX_CHUNKS_IN_FLIGHT))
+        """The earliest uploads share the chunks in flight equally, with at least one chunk each. Any others wait."""
+        limit = min(max(self._max_in_flight // max(len(self._uploads), 1), 1), MAX_WANTED_CHUNKS)
+        first = list(islice(self._uploads.items(), self._max_in_flight))
         wants = [(device, want) for device, upload in first if (want := upload.want(now_s, limit))]
         for device, _ in wants:
             if self._uploads[device].is_stalled:  # move it to the back, so that vanished devices cannot block the rest

@@ -89,7 +89,7 @@ class Pool:
 
     @property
     def in_use(self) -> list[Peer]:
-        """The living aggregators that the run has asked for anything. The first is the relay."""
+        """The living aggregators that the run has asked for anything."""
         return [peer for peer in self.alive if peer.due_s is not None]
 
     def hear(self, address: str, status: Status, now_s: float) -> None:
@@ -118,8 +118,8 @@ class Pool:
         peer.avoided_until_s = now_s + AVOID_S
 
     def orders(self, now_s: float) -> Iterator[tuple[str, Orders]]:
-        """Yield the orders that are due, each with its aggregator's address. The relay must know the run first."""
-        peers = self.in_use
+        """Yield the orders that are due, each with its aggregator's address. The first is the relay."""
+        peers = sorted(self.in_use, key=lambda peer: bool(peer.status.fault) or now_s < peer.avoided_until_s)
         for peer in peers:
             if now_s >= (peer.due_s or 0.0):
                 peer.unsent, peer.is_changed, peer.due_s = dict.fromkeys(peer.asked), True, now_s + REPEAT_EVERY_S

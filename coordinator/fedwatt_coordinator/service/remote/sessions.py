@@ -166,7 +166,7 @@ class RemoteSessions(Sessions):
         self._costs.enter(now_s)
 
     def _on_gone(self, peer: Peer, how: str) -> None:
-        log.warning("the aggregator %s %s; its %d open sessions move to another", peer.name, how, peer.sessions)
+        log.warning("the aggregator %s %s, so any sessions that it had move to another", peer.name, how)
         peer.gone_s = self._now_s()
         for placement in [each for each in self._placements.values() if each.peer is peer]:
             self._displace(placement)
