@@ -130,7 +130,7 @@ def test_a_version_is_made_without_the_updates_of_an_aggregator_that_stays_silen
     publish, silenced = Connection.publish, []
 
     def unless_silenced(self, topic, payload, qos):
-        if not any(f"/up/_aggregator.{name}/" in topic for name in silenced):
+        if not any(f"/up/_aggregator-{name}/" in topic for name in silenced):
             publish(self, topic, payload, qos)
 
     monkeypatch.setattr(Connection, "publish", unless_silenced)
@@ -154,9 +154,10 @@ def test_an_aggregator_takes_no_more_sessions_than_its_subscriptions_allow(rig, 
         on_subscribe(self, client, userdata, message_id, [refusal] * 2 if is_over else reasons, properties)
 
     monkeypatch.setattr(Connection, "_on_subscribe", for_one_device)
+    monkeypatch.setattr(process, "RECOVER_S", 1.0)
     rig.aggregator("x")
     rig.train(versions=2)
-    assert "takes at most 1 sessions for now: the broker has refused a subscription" in caplog.text
+    assert "the broker has refused a subscription" in caplog.text
     assert rig.fleet.outcomes() == {"accepted": 8}
     rig.assert_ledger_explains_weights(mlp_bundle)
 

@@ -180,7 +180,8 @@ class Aggregator:
                     run.upload_bytes += len(message.data)
                 self._send(message, peer)
         if not self._sessions.confirm():
-            self._lower_capacity(len(self._sessions), "the broker has refused a subscription; lower --max-sessions")
+            granted = sum(bool(self._link.follows(served.order.device)) for served in self._sessions)
+            self._lower_capacity(granted, "the broker has refused a subscription; lower --max-sessions")
         self._sessions.send()
 
     def _start_job(self, summing: Summing) -> Future[tuple[Result, float]]:
@@ -206,7 +207,7 @@ class Aggregator:
             self._capacity, self._fault = self._max_sessions, ""
         self._send_status()
         if now_s >= self._echo_due_s and self._link.is_online:
-            fix = f"its identity must come from `fedwatt enroll {self._name} --aggregator`, or the broker's rules allow it"
+            fix = f"enrol it with `fedwatt enroll {self._name} --aggregator`, or mend the broker's access rules"
             log.warning("the broker does not pass on this aggregator's messages; %s", fix)
             self._echo_due_s = math.inf
         self._sessions.note_progress()
