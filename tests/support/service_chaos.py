@@ -165,7 +165,7 @@ class ServiceChaos:
             self.lives[name][-1].wait()
             self._start_agent(name)
         else:
-            module = "daemon.child" if victim == "task" else "aggregator"
+            module = "daemon.child" if victim == "task" else "aggregator --local"
             until(lambda: self.service.children(module) or self._have_all_finished())
             with suppress(IndexError, psutil.NoSuchProcess):  # every task may have ended
                 self.rng.choice(self.service.children(module)).kill()

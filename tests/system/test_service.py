@@ -116,5 +116,5 @@ def test_a_hung_task_dies_with_the_service_and_can_be_cancelled(service, fleet):
 
 @pytest.mark.skipif(not Mosquitto.program(), reason="mosquitto is not installed")
 def test_three_tasks_share_twelve_agents_and_lose_nothing_whatever_is_killed(tmp_path, mlp_bundle):
-    kills, _ = survive(tmp_path, mlp_bundle, seed=0, aggregators=0)
-    assert kills.keys() == {"service", "task", "broker", "agent"}
+    kills, _ = survive(tmp_path, mlp_bundle, seed=0)
+    assert kills.keys() == {"service", "task", "aggregator", "broker", "agent"}
