@@ -37,7 +37,7 @@ def _print_table(rows: Iterable[dict[str, Any]]) -> None:
 
     console = plain_console()
     console.width = 100_000
-    console.print(table("Devices", text.HEADINGS, text.COST_HEADINGS, map(text.cells, rows)))
+    console.print(table("", text.HEADINGS, text.COST_HEADINGS, map(text.cells, rows)))
 
 
 @click.command()
