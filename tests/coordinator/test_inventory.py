@@ -13,11 +13,13 @@ from click.testing import CliRunner
 
 from fedwatt.cli.inventory import devices as command
 from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.inventory.listing import listing
 from fedwatt_coordinator.inventory.query import Query
 from fedwatt_coordinator.inventory.recorder import Recorder
 from fedwatt_coordinator.report import summarise
+from fedwatt_coordinator.store.database import AGGREGATOR_MARK, KEEPER_MARK
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Hello, Usage
 from tests.support.ledgers import KILOWATT, KWH_J, ledger
@@ -86,7 +88,9 @@ def test_each_session_counts_once_through_late_records_repricing_copies_and_dele
 
     with ledger(folder.runs / "x", server_cpu_s=100) as run:
         run.session("a", "2026-01-02")
-        run.session("_aggregator-1", "2026-01-02")
+        for name, session in ("_aggregator-1", f"s{AGGREGATOR_MARK}1"), ("k1", f"s{KEEPER_MARK}1"):
+            run.db.add_session(Lease(session, name, 0, 0, 0, 1), 0)
+            run.db.record(session, KILOWATT, Usage(compute_s=5), "completed")
     with ledger(folder.runs / "x@2") as run:
         run.session("a", "2026-01-03", ending=None)
     with ledger(folder.runs / "simulated", simulation="hash") as run:

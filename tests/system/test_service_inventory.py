@@ -27,18 +27,25 @@ def test_a_live_service_is_shown_backed_up_and_pruned_and_goes_on_elsewhere_afte
     for seed, name in enumerate(("a", "b", "test")):
         fleet.data(name, *blobs(100, seed))
     service = Service(fleet)
-    process = service.start("--dashboard", "127.0.0.1:0")
+    process = service.start("--dashboard", "127.0.0.1:0", "--aggregators", 1)
     fleet.agent("a", "--device-model", MARKUP)
     fleet.start("fedwatt-agent", "run", "--id", "b", "--data", "notes=b.npz", "--state", "state-b", "--tag", "lab")
     port = browser.open_dashboard_of(process)
     service.submit("long", priority=3, local={"steps": 300}, server=SERVER, stop={"max_versions": 10**6})
     browser.shows("#tasks", r"long\s+running.*default\s+3\s+[1-9]\d* of 1,000,000")
     assert MARKUP in browser.shows("#devices tbody", r"b\s+lacks .*notes\s+lab", r"a\s+(training for long|ready)\s+now")
+    browser.shows("#aggregators", r"serving\s+the service's\s+[01] of")
+    assert browser.accessibility_faults() == []
     assert (browser.driver.title, browser.count("img"), browser.errors()) == ("fedwatt: dir", 0, [])
 
     families = text_string_to_metric_families(fetch(port, "/metrics")[1])
     samples = {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
-    assert samples["fedwatt_tasks", "running"] == samples["fedwatt_devices", "idle"] == 1
+    assert (
+        samples["fedwatt_tasks", "running"]
+        == samples["fedwatt_devices", "idle"]
+        == samples["fedwatt_aggregators",]
+        == 1
+    )
     assert samples["fedwatt_task_co2e_grams", "long"] > 0
     assert [fetch(port, path)[0] for path in ("/healthz", "/runs/long/healthz")] == [200, 200]
     assert {fetch(port, path)[0] for path in ("/runs/no/", "/runs/../", "/runs/%00/", "/runs/long/run.db")} == {404}
@@ -67,8 +74,8 @@ def test_a_live_service_is_shown_backed_up_and_pruned_and_goes_on_elsewhere_afte
     assert service.rows("long", "SELECT sha256 FROM versions WHERE version = ?", version) == [saved]
     service.process.terminate()
     service.process.ends()
-    [cost] = summarise(service.folder / "runs/long")["devices"]
-    listed = devices()["a"]
+    [cost] = [row for row in summarise(service.folder / "runs/long")["devices"] if row["device"] == "a"]
+    listed, _ = devices().values()
     assert (listed["sessions"], listed["co2e_g"]) == (cost["sessions"], pytest.approx(cost["co2e_g"]))
 
     browser.open_dashboard_of(fleet.start_offline("fedwatt", "dashboard", "moved", "--listen", "127.0.0.1:0"))

@@ -16,6 +16,7 @@ from fedwatt_coordinator.dispatch.dispatcher import Dispatcher, Observer
 from fedwatt_coordinator.inventory.recorder import Recorder
 from fedwatt_coordinator.service.health import Health
 from fedwatt_wire import FedwattError
+from fedwatt_wire.aggregators import Status
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.connection import MAX_RECONNECT_S, BrokerUnreachableError
 from fedwatt_wire.messages import Hello, Log
@@ -28,7 +29,7 @@ TICK_S = 0.25  # how often the queue is read
 
 
 class _Observer(Observer):
-    """Passes what the dispatcher says of devices to the inventory, and late usage records to their ledgers."""
+    """Passes what the dispatcher says of the fleet to the inventory, and late usage records to their ledgers."""
 
     def __init__(self, recorder: Recorder, late: LateRecords) -> None:
         self._recorder, self._late = recorder, late
@@ -38,6 +39,9 @@ class _Observer(Observer):
 
     def left(self, device: str, state: str, silent_s: float) -> None:
         self._recorder.left(device, state, silent_s)
+
+    def aggregator_reported(self, name: str, status: Status | None) -> None:
+        self._recorder.aggregator_reported(name, status)
 
     def logged(self, device: str, record: Log) -> None:
         self._late.add(device, record)

@@ -12,6 +12,7 @@ from fedwatt_coordinator.daemon.listing import Listed
 from fedwatt_coordinator.daemon.states import State
 from fedwatt_coordinator.dashboard.devices import LOST
 from fedwatt_coordinator.dashboard.view import View
+from fedwatt_coordinator.inventory.listing import Listing
 from fedwatt_coordinator.service.health import Health
 
 MEDIA_TYPE = "text/plain; version=0.0.4"
@@ -58,15 +59,15 @@ def _run_metrics(view: View) -> Iterator[Metric]:
     yield CounterMetricFamily("fedwatt_interventions", "Sessions that were bounded or distrusted.", interventions)
 
 
-def _service_metrics(
-    tasks: Sequence[Listed], costs: Mapping[str, Mapping[str, float]], devices: Mapping[str, int]
-) -> Iterator[Metric]:
+def _service_metrics(tasks: Sequence[Listed], inventory: Listing) -> Iterator[Metric]:
+    costs = inventory.task_costs()
     states = dict.fromkeys(get_args(State), 0) | Counter(task.state for task in tasks)
     yield _gauges("tasks", "Tasks that were submitted.", "state", states)
     yield _gauges("task_version", "The latest run's version.", "task", {task.name: task.version for task in tasks})
     for name, key in ("task_energy_joules", "energy_j"), ("task_co2e_grams", "co2e_g"):
         yield _gauges(name, "Of all the task's runs.", "task", {task: cost[key] for task, cost in costs.items()})
-    yield _gauges("devices", "Devices in the inventory.", "state", devices)
+    yield _gauges("devices", "Devices in the inventory.", "state", inventory.counts())
+    yield GaugeMetricFamily("fedwatt_aggregators", "Aggregators that are online.", len(inventory.aggregators()))
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,6 @@ def of_run(view: View, health: Health | None) -> bytes:
     return generate_latest(_Collector(_run_metrics(view), health))
 
 
-def of_service(
-    tasks: Sequence[Listed], costs: Mapping[str, Mapping[str, float]], devices: Mapping[str, int], health: Health | None
-) -> bytes:
-    """Return the body of a service's /metrics, from each task's `costs` and the number of `devices` in each state."""
-    return generate_latest(_Collector(_service_metrics(tasks, costs, devices), health))
+def of_service(tasks: Sequence[Listed], inventory: Listing, health: Health | None) -> bytes:
+    """Return the body of a service's /metrics. `health` is None unless the service runs in this process."""
+    return generate_latest(_Collector(_service_metrics(tasks, inventory), health))

@@ -80,6 +80,7 @@ class _ServiceSite:
                 running_count=sum(entry.state == "running" for entry in entries),
                 costs=inventory.task_costs(),
                 counts=inventory.counts(),
+                aggregators=inventory.aggregators(),
                 unreadable=inventory.problems,
                 query=query,
                 matching=inventory.count(query),
@@ -94,7 +95,7 @@ class _ServiceSite:
         tasks = [listed(self._folder, entry) for entry in self._folder.queue.entries()]
         health = self._health() if self._health else None
         with listing(self._folder) as inventory:
-            body = metrics.of_service(tasks, inventory.task_costs(), inventory.counts(), health)
+            body = metrics.of_service(tasks, inventory, health)
         return Response(body, headers=http.HEADERS, media_type=metrics.MEDIA_TYPE)
 
 

@@ -33,7 +33,7 @@ from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
 from fedwatt_coordinator.dispatch.sharing import Sharing
 from fedwatt_wire import capabilities, messages
-from fedwatt_wire.aggregators import Fetch
+from fedwatt_wire.aggregators import Fetch, Status
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.inbox import Connected
@@ -55,6 +55,9 @@ class Observer:
 
     def left(self, device: str, state: str, silent_s: float) -> None:
         """A device is offline or revoked, as `state` says. It was last heard `silent_s` ago."""
+
+    def aggregator_reported(self, name: str, status: Status | None) -> None:
+        """An aggregator has sent its `status`, or has left if that is None."""
 
     def logged(self, device: str, record: messages.Log) -> None:
         """A usage record has come for a run that is not being served. It gets no receipt from the dispatcher."""
@@ -215,6 +218,9 @@ class Dispatcher:
             case messages.Claim() as other if name == COORDINATORS:
                 self.claim.hear(other)
             case message if self._aggregators and is_aggregator(name):
+                if self._observer and isinstance(message, Status | messages.Bye):
+                    status = message if isinstance(message, Status) else None
+                    self._observer.aggregator_reported(aggregator_name(name), status)
                 for run in self._aggregators.runs_for(name, message, self._tasks):
                     self._tell[run](received)
             case _ if is_aggregator(name):

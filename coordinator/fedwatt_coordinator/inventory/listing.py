@@ -73,6 +73,11 @@ class Listing:
         rows = self.db.execute("SELECT task, total(energy_j), total(co2e_g) FROM runs GROUP BY 1")
         return {task: {"energy_j": energy_j, "co2e_g": co2e_g} for task, energy_j, co2e_g in rows}
 
+    def aggregators(self) -> list[Row]:
+        """Return the aggregators that are online."""
+        query = "SELECT * FROM aggregators WHERE :start >= 0 AND heard_unix_s > :now - :max_silent_s ORDER BY name"
+        return [dict(row) for row in self.db.execute(query, self.moment | {"max_silent_s": MAX_SILENT_S})]
+
     def counts(self) -> dict[str, int]:
         """Return how many devices are in each kind of state."""
         rows = self.db.execute(f"SELECT kind, count(*) FROM ({_DEVICES}) GROUP BY 1", self.moment)

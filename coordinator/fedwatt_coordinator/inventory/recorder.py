@@ -15,6 +15,7 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.inventory import sources
 from fedwatt_coordinator.inventory.database import json_rows, opened
 from fedwatt_wire import FedwattError
+from fedwatt_wire.aggregators import Status
 from fedwatt_wire.messages import Hello
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 WRITE_EVERY_S = 1.0  # while anything has changed
 ALIVE_EVERY_S = 5.0  # the most by which a last contact is too early after a kill
 SOURCES_EVERY_S, SOURCES_CPU_SHARE = 5.0, 0.005  # runs and the register are copied this often, within this share
-BATCH_ROWS = 20_000
+BATCH_ROWS, MAX_AGGREGATORS = 20_000, 1000
 
 # A row without a description is of a device that has left. If it was not online, as when an absent device is revoked,
 # that is no contact.
@@ -49,12 +50,14 @@ def _description(*values: object) -> str:
 class Recorder:
     """Keeps the inventory of the service in `folder`.
 
-    `changed` and `left` are for the dispatcher's observer. They only note the news, so they are quick and cannot fail.
+    `changed`, `left` and `aggregator_reported` are for the dispatcher's observer.
+    They only note the news, so they are quick and cannot fail.
     """
 
     def __init__(self, folder: ServiceFolder) -> None:
         self._folder, self._start = folder, secrets.randbits(48)
         self._unwritten: dict[str, _Row] = {}
+        self._aggregators: dict[str, tuple[object, ...]] = {}  # the rows of their table
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._alive_due_s = self._sources_due_s = 0.0
         self._connected_unix_s, self._has_warned = time.time(), False
@@ -77,6 +80,22 @@ class Recorder:
             description = self._unwritten[device][1] if device in self._unwritten else None
             self._unwritten[device] = device, description, state, time.time() - silent_s, None
 
+    def aggregator_reported(self, name: str, status: Status | None) -> None:
+        """Note an aggregator's latest `status`, or that it has left if that is None."""
+        with self._lock:
+            if status is None:
+                self._aggregators.pop(name, None)
+            elif name in self._aggregators or len(self._aggregators) < MAX_AGGREGATORS:
+                machine, sessions = status.machine and status.machine.model, sum(status.sessions.values())
+                self._aggregators[name] = (
+                    name,
+                    machine,
+                    min(sessions, 2**53),
+                    status.capacity,
+                    status.fault,
+                    time.time(),
+                )
+
     @contextmanager
     def running(self) -> Iterator["Recorder"]:
         """Write in the background for the length of a `with` block, and a last time as it ends."""
@@ -97,6 +116,7 @@ class Recorder:
             with opened(self._folder.path) as db:
                 db.execute("PRAGMA synchronous = NORMAL")  # a power cut may lose the last seconds
                 self._write_devices(db)
+                self._write_aggregators(db)
                 self._copy_sources_if_due(db)
         except (FedwattError, OSError) as error:
             if not self._has_warned:
@@ -124,6 +144,13 @@ class Recorder:
                 self._unwritten = taken | self._unwritten
             raise
         self._alive_due_s = time.monotonic() + ALIVE_EVERY_S - WRITE_EVERY_S
+
+    def _write_aggregators(self, db: sqlite3.Connection) -> None:
+        with self._lock:
+            rows = json.dumps(list(self._aggregators.values()))
+        with db:
+            db.execute("DELETE FROM aggregators")
+            db.execute(f"INSERT INTO aggregators SELECT {json_rows(6)}", {"rows": rows})
 
     def _copy_sources_if_due(self, db: sqlite3.Connection) -> None:
         if time.monotonic() >= self._sources_due_s:

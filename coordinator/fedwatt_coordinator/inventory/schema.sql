@@ -34,6 +34,15 @@ CREATE TABLE IF NOT EXISTS costs (       -- of a device's sessions in one of tho
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS costs_by_run ON costs (run);
 
+CREATE TABLE IF NOT EXISTS aggregators ( -- that the latest start of the service has heard from, and that have not left
+    name TEXT PRIMARY KEY,
+    machine TEXT,                        -- its model; NULL for one that the service runs itself
+    sessions INTEGER NOT NULL,           -- that are open, of at most `capacity`
+    capacity INTEGER NOT NULL,
+    fault TEXT NOT NULL,
+    heard_unix_s REAL NOT NULL
+) WITHOUT ROWID;
+
 CREATE TABLE IF NOT EXISTS keepers (     -- that any run has named; they are enrolled like devices
     name TEXT PRIMARY KEY
 ) WITHOUT ROWID;

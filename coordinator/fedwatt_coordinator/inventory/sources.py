@@ -8,14 +8,14 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.inventory.database import json_rows
 from fedwatt_coordinator.report.summary import server_g_per_cpu_s
-from fedwatt_coordinator.store.database import DATABASE_FILE, IS_KEEPER, reading, stamp_of, stored_task
+from fedwatt_coordinator.store.database import DATABASE_FILE, IS_AGGREGATOR, IS_KEEPER, reading, stamp_of, stored_task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import is_locked
 
-# A ledger's totals, and as JSON those of each device. The name of an aggregator starts with "_", and a device's cannot.
+# A ledger's totals, and as JSON those of each device.
 _COSTS = f"""
     SELECT total(n), total(j), total(g), json_group_array(json_array(device, n, j, g)) FILTER (WHERE is_device) FROM (
-        SELECT device, NOT {IS_KEEPER} AND device NOT GLOB '_*' AS is_device,
+        SELECT device, NOT {IS_KEEPER} AND NOT {IS_AGGREGATOR} AS is_device,
             count(*) AS n, total(energy_j) AS j, total(co2e_g) AS g
         FROM sessions GROUP BY 1, 2)
 """
