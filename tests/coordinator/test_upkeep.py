@@ -2,6 +2,7 @@
 
 import json
 import random
+import resource
 import shutil
 import sqlite3
 import stat
@@ -109,6 +110,18 @@ def test_a_backup_is_private_and_replaces_only_a_backup(folder, add_task, tmp_pa
     assert files_of(new / "runs") == files_of(folder.runs) - {"x/lock"}
     assert not (new / "mine.txt").exists()
     assert stat.S_IMODE(new.stat().st_mode) == 0o700
+
+
+def test_a_backup_that_does_not_fit_leaves_the_earlier_one(folder, tmp_path):
+    back_up(folder, out := tmp_path / "backup")
+    before, limits = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(OSError, match=str(out)):
+            back_up(folder, out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (out.read_bytes(), sorted(tmp_path.iterdir())) == (before, [out, folder.path])
 
 
 def test_a_revoked_device_stays_so_or_the_operator_is_told(folder, tmp_path):

@@ -55,6 +55,8 @@ def copy_changed(db: sqlite3.Connection, folder: ServiceFolder) -> list[str]:
                 db.execute("REPLACE INTO sources VALUES (?, ?)", (name, str(stamp)))
         except (FedwattError, OSError) as error:
             problems.append(str(error))
+        except sqlite3.OperationalError as error:  # such as a full disk, on which the rest can still be listed
+            problems.append(f"{name}: the inventory cannot take it ({error})")
     return problems
 
 

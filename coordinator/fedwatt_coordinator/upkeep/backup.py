@@ -5,6 +5,7 @@ the queue before the runs, which are then at least as far as it says, and the pr
 covers all that they have spent.
 """
 
+import errno
 import logging
 import sqlite3
 import tempfile
@@ -162,7 +163,12 @@ class _Backup:
         self._copy.unlink(missing_ok=True)
         with closing(sqlite3.connect(self._copy)) as copy:
             copy.execute("PRAGMA synchronous = OFF")
-            db.backup(copy)
+            try:
+                db.backup(copy)
+            except sqlite3.OperationalError as error:
+                if DiskError.explains(error):  # that is the backup's disk, and must not be blamed on the run's
+                    raise OSError(errno.ENOSPC, str(error)) from None
+                raise
 
     def _add_copy(self, path: Path) -> None:
         with self._copy.open("rb") as file:
