@@ -14,7 +14,7 @@ from fedwatt.run import Run
 from fedwatt_agent.cli.access import Access
 from fedwatt_common.console import stopping_on_signals
 from fedwatt_coordinator.algorithms import Version
-from fedwatt_coordinator.dashboard import server
+from fedwatt_coordinator.dashboard import http, server
 from fedwatt_coordinator.engine.stopping import HOPELESS
 from fedwatt_coordinator.fleet.serving import SERVING_FOLDER
 from fedwatt_coordinator.service import Coordinator
@@ -139,7 +139,7 @@ def serve(
             show = stack.enter_context(progress_line(task.stop.max_versions))
             task = replace(task, callbacks=(*task.callbacks, show))
             stack.enter_context(showing_notices(coordinator_log))
-            stack.enter_context(showing_notices(server.log))
+            stack.enter_context(showing_notices(http.log))
         is_broker_new = starts_broker(access, fleet_dir)
         folder = open_folder(fleet_dir) if uses_folder(access, fleet_dir) else None
         summary_path = folder.path / SERVING_FOLDER if folder else None
