@@ -60,6 +60,8 @@ def comparable(transcript):
     for direction in "up", "down":
         found[direction] = []
         for message in transcript[direction]:
+            if kind_of(message) == "hello" and message["body"].get("idle") == "stopped":
+                continue  # only a browser sends this before its bye
             if kind_of(message) in ("want", "chunk") and not message["body"]["sha256"].startswith("<"):
                 found["bundle"].add(json.dumps(message, sort_keys=True))
             else:

@@ -120,6 +120,11 @@ class Phone(Browser):
     def rounds(self):
         return int(self.text("#rounds") or 0)
 
+    def stall_in_a_session(self):
+        """Keep the next session's job from the worker, so that it has its model and then lasts until it is ended."""
+        self.run("Worker.prototype.postMessage = ({kind}) => device.isStalled ||= kind === 'session'")
+        until(lambda: self.run("return device.isStalled"))
+
     def holds_screen(self):
         return self.run("return device.locks.size > 0")
 
@@ -178,7 +183,9 @@ class PageFleet(Fleet):
         try:
             until(matches, 30)
         except AssertionError:
-            raise AssertionError(f"{phone.text('#progress')}\n{self.rows('SELECT * FROM sessions')}") from None
+            rows = self.rows("SELECT outcome, device_outcome, imputed, energy_j, co2e_g, detail FROM sessions")
+            shown = [phone.text(f"#{part}") for part in ("state", "rounds", "energy", "co2e")]
+            raise AssertionError("\n".join(map(str, [shown, *rows]))) from None
 
 
 def _amount(text, unit):

@@ -87,6 +87,7 @@ def test_the_first_visit_downloads_under_5_mb_and_the_next_none_of_it(tmp_path, 
         phone = fleet.phone("a")  # the same profile, in a new process
         phone.visit(fleet.relay.url)
         until(lambda: phone.rounds() > rounds + 1)
+        phone.stall_in_a_session()  # chunks that a pause leaves on their way would be in no log
         phone.tap("Pause")
         fleet.assert_ledger_matches(phone, "a")
         model_bytes = sum(row["download_bytes"] for row in fleet.sessions("a")[sessions - 1 :])

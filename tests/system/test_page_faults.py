@@ -62,6 +62,7 @@ def test_training_goes_on_after_a_reload_a_hidden_page_and_a_lost_network(fleet)
     rounds = phone.rounds()
     phone.driver.refresh()
     phone.sees("a.npz has 100 examples")
+    until(lambda: phone.text("#rounds"))  # the totals are read after the data
     assert phone.rounds() >= rounds
     goes_on(phone)
 
@@ -102,6 +103,23 @@ def test_training_goes_on_after_a_reload_a_hidden_page_and_a_lost_network(fleet)
     phone.sees("Paused")
     phone.check_screen("paused")
     assert len(fleet.sessions("a")) == sessions
+
+
+def test_a_page_that_was_paused_without_a_network_settles_its_totals_when_it_is_next_opened(fleet):
+    fleet.serve()
+    phone = fleet.phone("a")
+    start_training(fleet, phone, fleet.link("a"))
+    goes_on(phone)
+    phone.stall_in_a_session()
+    fleet.relay.cut()
+    phone.sees("No connection")
+    phone.tap("Pause")
+    phone.stored_records()  # waits for the writes that have begun
+    phone.open("about:blank")
+    fleet.relay.mend()
+    phone.open(fleet.relay.url)
+    phone.sees("Paused")
+    fleet.assert_ledger_matches(phone, "a")
 
 
 def test_full_storage_the_battery_and_the_network_each_hold_training_until_they_are_lifted(fleet):
@@ -239,7 +257,7 @@ def test_a_browser_has_one_membership_until_it_is_revoked_or_leaves(fleet):
     phone.tap("Start training")
     goes_on(phone)
 
-    begins_to_learn(phone)
+    phone.stall_in_a_session()  # or the session might end before the gateway hears of the revocation
     fleet.web.revoke("b")
     phone.sees("cannot take part", "revoked")
     phone.check_screen("revoked")

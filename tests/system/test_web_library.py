@@ -32,6 +32,19 @@ globalThis.set = (key, value) => {
   target.dispatchEvent(new Event(event));
 };"""
 
+# The page misses every message of the kinds in `value`, as if it had been closed just before.
+MISSING = """
+const {SessionLogic} = await import("/web/src/protocol/session.js"), {handle} = SessionLogic.prototype;
+SessionLogic.prototype.handle = function (event, now_s) {
+  return value.includes(event.kind) ? [] : handle.call(this, event, now_s);
+};"""
+# Start the agent, and stop it as soon as its status has the fields in `value`.
+STOPPING_AT = """
+const isThere = () => Object.entries(value).every(([field, wanted]) => agent.status[field] === wanted);
+await agent.start();
+await new Promise((resolve) => agent.addEventListener("change", () => isThere() && resolve()));
+await agent.stop();"""
+
 
 @dataclass
 class World:
@@ -211,6 +224,80 @@ def test_each_interruption_ends_its_session_and_reaches_the_ledger(own_world, tm
 
     tab.reaches(state="finished")
     assert [row["device_outcome"] for row in world.logged(3)] == ["died", "dropped", "completed"]
+    world.assert_totals_are_the_ledgers(tab)
+
+
+@pytest.mark.parametrize("then", ["stop", "reload and stop", "reload and settle", "lease ends", "coordinator restarts"])
+def test_a_session_that_no_page_began_costs_nothing_and_is_not_left_open(world, then):
+    tab, fleet = world.tab, world.fleet
+    coordinator = world.serve(1, server={"concurrency": 1, "session_timeout_s": 1 if then == "lease ends" else 600})
+    tab.run(MISSING, ["assign"])
+    tab.start()
+    until(lambda: fleet.sessions("phone"))
+    if then != "stop":
+        tab.stored_keys()  # waits for the writes that have begun
+        tab.reload()
+        if then == "lease ends":
+            until(lambda: "timed_out" in fleet.outcomes())
+        elif then == "coordinator restarts":
+            coordinator.kill()
+            coordinator.wait()
+            world.serve(1)
+        tab.create()
+        tab.run(MISSING, ["assign"])
+        if then == "reload and settle":
+            tab.run("await agent.settle()")
+        else:
+            tab.run(STOPPING_AT, {"state": "waiting", "reason": "Waiting for this device's turn."})
+    tab.stop()
+    query = "SELECT DISTINCT imputed, outcome = 'running' AS is_open, energy_j, co2e_g FROM sessions"
+    until(lambda: fleet.rows(query) == [{"imputed": 0, "is_open": 0, "energy_j": 0, "co2e_g": 0}], 20)
+
+
+def test_settling_delivers_the_last_pages_log_and_takes_no_work(world):
+    tab = world.tab
+    world.serve(1)
+    tab.run(MISSING, ["receipt"])
+    tab.start(isHeld=True)
+    tab.reaches(phase="compute")
+    tab.reload()
+    tab.create()
+    tab.run("await agent.settle()")
+    world.logged(1)
+    [row] = world.fleet.sessions("phone")
+    tab.reaches(state="stopped", energy_j=pytest.approx(row["energy_j"]))
+    assert row["energy_j"] > 0
+    attempts = world.network.attempts
+    tab.run("await agent.settle()")
+    assert world.network.attempts == attempts
+
+
+@pytest.mark.parametrize("lost", ["release", "write"])
+def test_a_round_counts_when_the_page_is_reloaded_just_as_it_ends(world, lost):
+    tab, fleet = world.tab, world.fleet
+    coordinator = world.serve(2)
+    # The second session is held back, so that it is open when the next page goes on with the first one's upload.
+    script = """
+        const {SessionLogic} = await import("/web/src/protocol/session.js"), {handle} = SessionLogic.prototype;
+        SessionLogic.prototype.handle = function (event, now_s) {
+          const isMissed = event.kind === value || (event.kind === "assign" && event.body.version > 0);
+          return isMissed ? [] : handle.call(this, event, now_s);
+        };
+        const {Store} = await import("/web/src/device/store.js"), {put, delete: remove} = Store.prototype;
+        const unlessLost = (write) => function (key, stored, ...rest) {
+          tab.isLost ||= key === "journal" && stored.totals.sessions > 0;
+          return tab.isLost ? new Promise(() => {}) : write.call(this, key, stored, ...rest);
+        };
+        Object.assign(Store.prototype, {put: unlessLost(put), delete: unlessLost(remove)});"""
+    tab.run(script, lost)
+    tab.start()
+    until(lambda: len(fleet.sessions("phone")) == 2 and (lost == "release" or tab.status["sessions"]))
+    assert fleet.sessions("phone")[0]["imputed"], "the ledger must not have a round that the journal lacks"
+    assert "delta" in tab.stored_keys()
+    tab.reload()
+    tab.start()
+    coordinator.ends()
+    assert [row["device_outcome"] for row in fleet.sessions("phone")] == ["completed"] * 2
     world.assert_totals_are_the_ledgers(tab)
 
 

@@ -27,7 +27,7 @@ from fedwatt_coordinator.dispatch import matching
 from fedwatt_coordinator.dispatch.aggregators import AggregatorRoutes
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.names import Names
-from fedwatt_coordinator.dispatch.notices import REVOKED, Interest, Left, Notice, Restarted, Turn
+from fedwatt_coordinator.dispatch.notices import REVOKED, STOPPED, Interest, Left, Notice, Restarted, Turn
 from fedwatt_coordinator.dispatch.presence import Presence, Present
 from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
@@ -232,6 +232,8 @@ class Dispatcher:
                 self._tell[reservation.run](received)
             case messages.Offer() as offer:
                 self._on_offer(name, offer)
+            case messages.Hello() as hello if hello.idle == STOPPED:
+                self._on_sign_off(name, hello)
             case messages.Hello() as hello:
                 self._on_hello(name, capabilities.with_implied(hello))
             case messages.Bye():
@@ -252,6 +254,14 @@ class Dispatcher:
             self._tell[run](Received(name, offer))
         elif device:  # otherwise its check-in will soon say which run it is in
             self.link.send(name, messages.Release(offer.session, "unknown", "its task is not running"))
+
+    def _on_sign_off(self, name: str, hello: messages.Hello) -> None:
+        """Take in a browser's last check-in, which claims no name. If it lacks the run for its logs, tell it that."""
+        if hello.run in self._tell:
+            self._tell[hello.run](Received(name, hello))
+        elif tasks := matching.tasks_of(hello, list(self._tasks.values())):
+            self.link.send(name, messages.Call(tasks[0].run))
+        self._leave(Left(name))
 
     def _on_hello(self, name: str, hello: messages.Hello) -> None:
         """Record a check-in, unless its agent does not hold the name. An agent that has lost the name is told so."""

@@ -9,6 +9,7 @@ from fedwatt_wire.messages import DEFAULT_DATASET, Hello
 # States of a device, as the dashboard shows them. A revoked device has lost its certificate, and a window is the part
 # of the day in which a green schedule lets a device train.
 READY, OFFLINE, REVOKED, OUTSIDE_WINDOW = "ready", "offline", "revoked", "outside its window"
+STOPPED = "stopped"  # the `idle` of a browser's last `Hello`, after which it takes no assignment
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import replace
 from itertools import chain
 
-from fedwatt_coordinator.dispatch.notices import REVOKED, Left, Notice, Restarted, Turn
+from fedwatt_coordinator.dispatch.notices import REVOKED, STOPPED, Left, Notice, Restarted, Turn
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
@@ -324,7 +324,10 @@ class Driver:
                 for arrival in self.sessions.receive(device, message):
                     self.dispatch(self._intake.arrival(arrival))
             case messages.Hello() as hello:
-                self._on_hello(device, hello, session)
+                for record in self._intake.unbegun(device, hello):
+                    self._on_log(device, record)
+                if hello.idle != STOPPED:
+                    self._on_hello(device, hello, self.sessions.get(device))
             case messages.Offer() as offer if session and offer.session == session.lease.session:
                 if session.assign.final:
                     self.deliveries.on_offer(session, offer, self.now_s())
@@ -333,16 +336,22 @@ class Driver:
             case messages.Offer() as offer:
                 self._assignments.repeat_release(device, offer.session)
             case messages.Log() as record:
-                self.dispatch(self._intake.log(device, record))
-                self.deliveries.on_log(device, record)
-                self._outbox.append((device, self._intake.receipt(device, record)))
-                self._progress.awaited_logs.discard(record.session)
+                self._on_log(device, record)
             case Placed() | Tally() as planned:  # devices are planning their training windows
                 self._outbox += self._eligibility.on_planned(device, planned)
+
+    def _on_log(self, device: str, record: messages.Log) -> None:
+        """Enter a usage record in the ledger, end its session if that is still open, and answer it."""
+        self.dispatch(self._intake.log(device, record))
+        self.deliveries.on_log(device, record)
+        self._outbox.append((device, self._intake.receipt(device, record)))
+        self._progress.awaited_logs.discard(record.session)
 
     def _on_hello(self, device: str, hello: messages.Hello, session: Session | None) -> None:
         """Record a check-in, and repeat any message that it shows the device to have missed."""
         self._contested.discard(device)
+        if hello.session and not self.sessions.get(device, hello.session):
+            self._assignments.repeat_release(device, hello.session)  # before a newer assignment, which would cancel it
         state = self._eligibility.check_in(device, hello)
         if session and session.assign.final:
             return
@@ -354,8 +363,6 @@ class Driver:
                 self.dispatch(events.Failed(session.lease.session, "dropped", f"it {state}"))
             elif is_missed and (assign := session.assignment(self.now_s())):  # it may have been lost
                 self._outbox.append((device, replace(assign, instance=hello.instance)))
-        elif hello.session:
-            self._assignments.repeat_release(device, hello.session)
 
     def _on_left(self, left: Left) -> None:
         """Take a device offline. Its session stays open in case it comes back, unless it is revoked or never began."""

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fedwatt_coordinator.aggregation.checks import RejectedError, check_offer, check_private_offer
+from fedwatt_coordinator.dispatch.notices import STOPPED
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import Arrival, Session, Sessions
 from fedwatt_coordinator.service.usage_records import UsageRecords
-from fedwatt_wire.messages import Log, Offer, Receipt, Usage
+from fedwatt_wire.messages import Hello, Log, Offer, Receipt, UnpricedDevice, Usage
 
 EngineEvent = events.Delivered | events.Failed | None  # the event for the engine, if a message leads to one
 # A session's outcome, by the ending that its device's usage record states. Any other ending counts as "dropped".
@@ -27,11 +28,34 @@ class Intake:
         self._run, self._sessions, self._now_s = run, sessions, now_s
         self._last_completed: dict[str, Usage] = {}  # from the record of each device's last completed session
         self._records = UsageRecords(run.db, run.task, run.bundle.manifest, run.intervene)
+        self._owed = run.db.owed_logs()  # kept here, so that a check-in need not search the ledger
 
     def impute(self, session: Session) -> None:
         """Estimate the session's cost from what the coordinator has seen, until its usage record comes."""
         usage = session.seen.impute(session.device, self._last_completed.get(session.lease.device), self._now_s())
         self._run.record(session.lease.session, session.device, usage)
+        self._owed.setdefault(session.lease.device, set()).add(session.lease.session)
+
+    def unbegun(self, device: str, hello: Hello) -> list[Log]:
+        """Return an empty usage record for each session that a browser's check-in shows it never to have begun.
+
+        An assignment is lost if its page is closed or paused just then. A browser stores a session before it asks for
+        any file, and sends its records before it checks in, so none will come for that one. A session that is still
+        open is left for the browser to take up, unless that has stopped.
+        """
+        if not isinstance(hello.device, UnpricedDevice) or hello.run != self._run.id:
+            return []
+        records, owed = [], self._owed.get(device, set())
+        for name in sorted(owed - {hello.session}):
+            if session := self._sessions.get(device, name):
+                if hello.idle != STOPPED:
+                    continue
+                self.impute(session)
+            owed.discard(name)
+            row = self._run.db.session(name, device)
+            if row and row["imputed"] and not row["download_bytes"] and not row["upload_bytes"]:
+                records.append(Log(self._run.id, name, hello.device, Usage(), "dropped", "it never began the session"))
+        return records
 
     def offer(self, session: Session, offer: Offer) -> EngineEvent:
         """Check an offer's claims, and start to fetch its update. A repeated offer is ignored."""
@@ -74,6 +98,7 @@ class Intake:
             self.impute(session)
         if self._records.enter(device, record, self._now_s()) and record.outcome == "completed":
             self._last_completed[device] = record.usage
+        self._owed.get(device, set()).discard(record.session)
         return events.Failed(record.session, _VERDICTS.get(record.outcome, "dropped"), record.detail)
 
     def receipt(self, device: str, record: Log) -> Receipt:

@@ -469,6 +469,13 @@ class Database:
         """Return the names of the devices that have not yet sent the log of some session."""
         return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions WHERE imputed")}
 
+    def owed_logs(self) -> dict[str, set[str]]:
+        """Return the sessions whose logs have not come, by device."""
+        owed: dict[str, set[str]] = {}
+        for row in self._db.execute("SELECT device, session FROM sessions WHERE imputed"):
+            owed.setdefault(row["device"], set()).add(row["session"])
+        return owed
+
     def _add_up(self) -> None:
         """Compute the two running totals, `sessions_co2e_g` and `logged_co2e_g`, from the table of sessions."""
         query = "SELECT total(co2e_g), total(CASE WHEN NOT imputed THEN co2e_g END) FROM sessions"

@@ -3,7 +3,8 @@
  *
  * Theory of operation. Whatever changes, `#update` applies one rule. The agent runs while this browser has joined, has
  * agreed to the task that the server offers, is not paused and has enough data. It then sends "change", and each view
- * draws itself from this object. The library itself sees to a hidden page, the battery and the network.
+ * draws itself from this object. The library itself sees to a hidden page, the battery and the network. A paused page
+ * still delivers what the last one left, as the totals would lack its cost.
  *
  * Everything that asks the server or changes the membership goes through one queue, so a slow answer never overtakes
  * a later one.
@@ -32,7 +33,8 @@ export class Controller extends EventTarget {
   /** @type {Promise<unknown>} */
   #queue = Promise.resolve();
   #agentUser = "";
-  #isRunning = false;
+  /** What the agent was last told to do. @type {"start" | "settle" | "stop"} */
+  #order = "stop";
   #isClosed = false;
   #isFetchingSample = false;
   #askedMs = 0;
@@ -197,7 +199,7 @@ export class Controller extends EventTarget {
     const identity = this.membership.hasJoined ? this.membership.identity : null;
     if ((identity?.user ?? "") === this.#agentUser) return;
     const last = this.agent;
-    [this.agent, this.#agentUser, this.#isRunning] = [null, identity?.user ?? "", false];
+    [this.agent, this.#agentUser, this.#order] = [null, identity?.user ?? "", "stop"];
     await last?.stop();
     if (!identity) return;
     const agent = new Agent({
@@ -238,11 +240,13 @@ export class Controller extends EventTarget {
   #update() {
     const { agent } = this;
     // A batch of photos that is being added does not start the agent halfway, nor stop one that is running.
-    const hasData = this.data.source !== null && (this.#isRunning || !this.data.activity);
-    const shouldRun = this.hasAgreed && !this.choices.isPaused && hasData && !this.#isClosed;
-    if (agent && shouldRun !== this.#isRunning) {
-      this.#isRunning = shouldRun;
-      queueMicrotask(() => (shouldRun ? agent.start() : agent.stop()));
+    const hasData = this.data.source !== null && (this.#order === "start" || !this.data.activity);
+    const takesPart = this.hasAgreed && !this.#isClosed;
+    const shouldRun = takesPart && !this.choices.isPaused && hasData;
+    const order = shouldRun ? "start" : takesPart && this.choices.isPaused ? "settle" : "stop";
+    if (agent && order !== this.#order) {
+      this.#order = order;
+      queueMicrotask(() => agent[order]());
     }
     this.wakeLock.want(shouldRun && this.#servesLiveRun());
     if (agent && agent.holdsScreen !== this.wakeLock.isHeld) agent.holdsScreen = this.wakeLock.isHeld;

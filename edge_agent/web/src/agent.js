@@ -13,7 +13,7 @@ import { messageOf } from "./device/errors.js";
 import { exclusively, State } from "./device/state.js";
 import { modelStatus, NO_ACTIVITY, standing } from "./device/status.js";
 import { Engine } from "./engine.js";
-import { EMPTY_JOURNAL } from "./protocol/session.js";
+import { EMPTY_JOURNAL, isSettled } from "./protocol/session.js";
 import { checkConditions, settingsOf } from "./settings.js";
 
 const OTHER_TAB_S = 1; // the page before a reload gives the identity up within this time
@@ -30,7 +30,7 @@ export class Agent extends EventTarget {
   #predictions = 0;
   /** The reads of the serving state that are under way. @type {Set<Promise<unknown>>} */
   #reads = new Set();
-  /** The latest start. @type {{stopper: AbortController, ended: Promise<void>} | null} */
+  /** The latest start. @type {{stopper: AbortController, onlySettles: boolean, ended: Promise<void>} | null} */
   #start = null;
   /** @type {{driver: Driver, state: State} | null} */
   #serving = null;
@@ -74,10 +74,8 @@ export class Agent extends EventTarget {
 
   /** Start to take part. It does not wait for the connection: `status` tells how that goes. */
   async start() {
-    if (this.#start && !this.#start.stopper.signal.aborted) return;
-    const stopper = new AbortController();
-    const before = this.#start?.ended ?? Promise.resolve();
-    this.#start = { stopper, ended: before.then(() => this.#run(stopper)) };
+    if (this.#start && !this.#start.stopper.signal.aborted && !this.#start.onlySettles) return;
+    this.#begin(false);
     this.#update(standing("connecting"));
   }
 
@@ -85,6 +83,11 @@ export class Agent extends EventTarget {
   async stop() {
     this.#start?.stopper.abort();
     await this.#start?.ended;
+  }
+
+  /** Stop, and deliver whatever an earlier page or start has left for the coordinator. It connects only for that. */
+  async settle() {
+    await this.#begin(true);
   }
 
   /** Stop, and delete the models, logs and totals of this identity. It needs no network. */
@@ -118,15 +121,28 @@ export class Agent extends EventTarget {
     }
   }
 
-  /** Serve once no other tab does, until stopped or refused. @param {AbortController} stopper */
-  async #run(stopper) {
+  /** Stop the latest start, and make another once that has ended. @param {boolean} onlySettles */
+  #begin(onlySettles) {
+    this.#start?.stopper.abort();
+    const stopper = new AbortController();
+    const before = this.#start?.ended ?? Promise.resolve();
+    this.#start = { stopper, onlySettles, ended: before.then(() => this.#run(stopper, onlySettles)) };
+    return this.#start.ended;
+  }
+
+  /**
+   * Serve once no other tab does, until stopped or refused.
+   *
+   * @param {AbortController} stopper @param {boolean} onlySettles
+   */
+  async #run(stopper, onlySettles) {
     let end = standing("stopped");
     if (!stopper.signal.aborted) this.#update(standing("connecting"));
     const waiting = setTimeout(() => this.#update(standing("other_tab")), OTHER_TAB_S * 1000);
     try {
       await exclusively(this.#settings.identity, stopper, async () => {
         clearTimeout(waiting);
-        end = await this.#serve(stopper);
+        end = await this.#serve(stopper, onlySettles);
       });
     } catch (error) {
       end = { ...end, reason: `The agent cannot run in this browser: ${messageOf(error)}` };
@@ -138,11 +154,17 @@ export class Agent extends EventTarget {
     this.#update({ ...end, phase: null, progress: null });
   }
 
-  /** Serve, and return how that ended. @param {AbortController} stopper @returns {Promise<Standing>} */
-  async #serve(stopper) {
+  /**
+   * Serve, and return how that ended.
+   *
+   * @param {AbortController} stopper @param {boolean} onlySettles @returns {Promise<Standing>}
+   */
+  async #serve(stopper, onlySettles) {
     const state = await this.#openState(stopper.signal);
     if (!state) return standing("stopped");
     try {
+      this.#update(state.journal.totals); // the tab that had the identity may have added to them
+      if (onlySettles && isSettled(state.journal)) return standing("stopped");
       const host = {
         state,
         settings: this.#settings,
@@ -152,7 +174,9 @@ export class Agent extends EventTarget {
       };
       const driver = await Driver.create(host, stopper);
       this.#serving = { driver, state };
-      await driver.serve();
+      const serving = driver.serve();
+      if (onlySettles) stopper.abort();
+      await serving;
       return standing(driver.refusal ?? "stopped");
     } finally {
       this.#serving = null;

@@ -2,7 +2,7 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
 import { parseAssign } from "../src/protocol/messages.js";
-import { EMPTY_JOURNAL, SessionLogic } from "../src/protocol/session.js";
+import { EMPTY_JOURNAL, isSettled, SessionLogic } from "../src/protocol/session.js";
 
 const REF = { sha256: "ab".repeat(32), size_bytes: 2e6 };
 const NONE = { training: "", upload: "", delivery: "" };
@@ -124,6 +124,30 @@ test("a reload during the upload goes on with it, and keeps the usage", () => {
     page.sent("log").map(({ outcome, usage }) => [outcome, usage.compute_s, usage.steps]),
     [["completed", 7, 3]],
   );
+});
+
+test("a stop ends with the logs, a last hello and a bye, and no assign is taken after it", () => {
+  const page = new Page().play(call(), assign("a"), { kind: "stopping" }, assign("b"), obstacles(HIDDEN));
+  const [log, hello, bye] = page.actions.slice(-3).map((action) => action.message);
+  assert.deepEqual([log.body.session, hello.body.idle, hello.body.session, bye.kind], ["a", "stopped", null, "bye"]);
+  assert.equal(page.done("download").length, 1);
+});
+
+test("a stop that comes before the connection still settles the last page's logs", () => {
+  const page = new Page(true).play(assign("a")).reload().play({ kind: "stopping" });
+  page.actions = [];
+  assert.ok(page.logic.awaitsAnswer);
+  page.play({ kind: "online" }, call(), receipt("a"));
+  const kinds = page.actions.map((action) => action.message?.kind);
+  assert.deepEqual(kinds, ["hello", "bye", "log", "hello", "bye"]);
+  assert.deepEqual([page.logic.awaitsAnswer, page.journal.totals.energy_j], [false, 2]);
+});
+
+test("a page that was closed without a session still leaves a sign-off to be made", () => {
+  const page = new Page().play(call()).reload().play({ kind: "stopping" });
+  assert.deepEqual([page.logic.awaitsAnswer, isSettled(page.journal)], [true, false]);
+  page.play({ kind: "online" }, call());
+  assert.deepEqual([page.logic.awaitsAnswer, isSettled(page.journal)], [false, true]);
 });
 
 test("a delivery goes on while idle, checks in every 3 s, and lasts while it makes progress", () => {

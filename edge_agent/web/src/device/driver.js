@@ -7,7 +7,7 @@
  * @import { Engine } from "../engine.js"
  * @import { Settings } from "../settings.js"
  * @import { Action, Event } from "../protocol/session.js"
- * @import { Assign, Bytes, Device, DownMessage, Log } from "../protocol/types.js"
+ * @import { Assign, Bytes, Device, DownMessage, Log, UpMessage } from "../protocol/types.js"
  * @import { Blocker } from "./conditions.js"
  * @import { State } from "./state.js"
  * @import { Standing, Status } from "./status.js"
@@ -31,7 +31,7 @@ import { detailOf, messageOf } from "./errors.js";
 import { modelStatus, standing, unsuitable } from "./status.js";
 import { Work } from "./work.js";
 
-const RECEIPTS_S = 2;
+const RECEIPTS_S = 5;
 const MAX_TIMER_S = 3600; // a timer of over 24 days would fire at once
 const FLUSH_EVERY_S = 10; // how often to try again to save what full storage would not take
 
@@ -60,6 +60,10 @@ export class Driver {
   #misses = 0;
   /** How often the owner has been asked to approve a run. */
   #questions = 0;
+  /** The latest write of the journal. @type {Promise<unknown>} */
+  #saving = Promise.resolve();
+  /** Settles when the link has been given all of the session logic's messages so far. */
+  #outbox = Promise.resolve();
   #hasEnded = false;
 
   /**
@@ -112,9 +116,10 @@ export class Driver {
     } finally {
       clearInterval(flusher);
       this.#dispatch({ kind: "stopping" });
-      this.#hasEnded = true;
       await this.#awaitReceipts();
+      this.#hasEnded = true;
       clearTimeout(this.#timer);
+      await this.#outbox;
       await this.#link.close();
       await store.flush();
     }
@@ -123,7 +128,7 @@ export class Driver {
   /** Give the last logs a moment to be answered, or the totals would lack their cost until the next start. */
   async #awaitReceipts() {
     const deadline_s = now_s() + RECEIPTS_S;
-    while (this.#logic.awaitsReceipt && this.#link.isOnline && !this.refusal && now_s() < deadline_s) {
+    while (this.#logic.awaitsAnswer && !this.#link.hasFailed && !this.refusal && now_s() < deadline_s) {
       await new Promise((resolve) => setTimeout(resolve, 20));
     }
   }
@@ -239,7 +244,8 @@ export class Driver {
     this.#link.holdBack_s = this.#logic.checkIns.delay_s;
     clearTimeout(this.#timer);
     const wait_s = Math.min(this.#logic.wake_s - now_s(), MAX_TIMER_S);
-    this.#timer = setTimeout(() => this.#dispatch({ kind: "tick" }), Math.ceil(wait_s * 1000));
+    if (!this.#stopper.signal.aborted)
+      this.#timer = setTimeout(() => this.#dispatch({ kind: "tick" }), Math.ceil(wait_s * 1000));
     this.#host.onChange();
   }
 
@@ -247,10 +253,10 @@ export class Driver {
   #perform(action) {
     switch (action.kind) {
       case "send":
-        if (!this.refusal) this.#link.send(action.message); // a refused client must not speak under that name
+        this.#send(action.message);
         break;
       case "save":
-        this.#host.state.save(action.journal);
+        this.#saving = this.#host.state.save(action.journal);
         break;
       case "ask":
         this.#ask(action.run);
@@ -264,6 +270,20 @@ export class Driver {
       case "halt":
         this.#halt(action.log);
     }
+  }
+
+  /**
+   * Send messages in order. A completed session's log waits for the journal, or a page that is closed just then would
+   * leave a round in the ledger that the totals lack. Other logs do not, as they may be sent while the page unloads.
+   *
+   * @param {UpMessage} message
+   */
+  #send(message) {
+    const saving = message.kind === "log" && message.body.outcome === "completed" ? this.#saving : null;
+    const send = () => {
+      if (!this.refusal) this.#link.send(message); // a refused client must not speak under that name
+    };
+    this.#outbox = Promise.all([this.#outbox, saving]).then(send).catch(reportError);
   }
 
   /**

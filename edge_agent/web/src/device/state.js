@@ -44,10 +44,10 @@ export class State {
     await navigator.locks.request(sharedLockOf(identity), { steal: true }, () => Store.erase(nameOf(identity)));
   }
 
-  /** @param {Journal} journal */
+  /** Store the journal, and return whether it is on disk. @param {Journal} journal */
   save(journal) {
     this.journal = journal;
-    this.store.put("journal", journal);
+    return this.store.put("journal", journal);
   }
 }
 

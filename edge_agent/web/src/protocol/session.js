@@ -15,7 +15,7 @@
  * another run takes over. A *delivery* is a session that fetches a finished run's model. Its lease starts afresh
  * whenever it makes progress.
  *
- * Any message may be lost, repeated or late, and the page may be closed at any time. Three rules deal with that:
+ * Any message may be lost, repeated or late, and the page may be closed at any time. Four rules deal with that:
  *
  * 1. An offer is repeated until its release, a log until its receipt, and a hello until it is noted.
  * 2. Repeats are harmless. An assign for the current session, or for one that has ended, is ignored.
@@ -23,6 +23,8 @@
  *    log out and adds to the totals in the same write, so it counts once. The open session is there as a log with the
  *    outcome "died". The next page delivers that log, unless the delta was finished: then it goes on with the upload,
  *    once the owner has approved the run again.
+ * 4. A hello goes after the logs, so the coordinator can tell which sessions never reached the journal. Once stopped,
+ *    the device takes no assign, and says so in a last hello. That closes any session which was on its way.
  *
  * @import { Assign, Call, Census, Device, Log, Noted, Offer, Outcome, Probe } from "./types.js"
  * @import { Receipt, Release, UpMessage, Usage } from "./types.js"
@@ -38,6 +40,7 @@ const SAVE_SCREEN_EVERY_S = 20;
 const LOGS_AT_ONCE = 50; // in one check-in, which keeps it within the coordinator's rate limit
 const MAX_LOGS = 200; // beyond this the oldest go; they are of runs that ended before they could be delivered
 const MAX_ENDED = 1000;
+const STOPPED = "stopped"; // the `idle` of a last hello, which the protocol fixes
 /** The `idle` of a device whose owner has not agreed to the current run. */
 const UNAPPROVED = { asked: "waiting for its owner's approval", declined: "declined: its owner does not approve" };
 
@@ -48,6 +51,7 @@ const UNAPPROVED = { asked: "waiting for its owner's approval", declined: "decli
  * @property {Log[]} logs Those without a receipt, the oldest first.
  * @property {Totals} totals
  * @property {number} screen_s The time for which the screen was held on, and that is in no log yet.
+ * @property {boolean} is_checked_in Whether a coordinator may have assigned a session since the last sign-off.
  * @property {{assign: Assign, offer: Offer, lease_left_s: number} | null} upload The open session, if it has a delta.
  *
  * @typedef {object} Obstacles Why the device cannot do each kind of work now, or "" if it can.
@@ -87,8 +91,14 @@ export const EMPTY_JOURNAL = {
   logs: [],
   totals: { sessions: 0, energy_j: 0, co2e_g: 0, is_imputed: false },
   screen_s: 0,
+  is_checked_in: false,
   upload: null,
 };
+
+/** Return whether the page that left a journal had nothing more to tell the coordinator. @param {Journal} journal */
+export function isSettled({ logs, is_checked_in }) {
+  return logs.length === 0 && !is_checked_in;
+}
 
 export class SessionLogic {
   /** The run that the coordinator last named. @type {string | null} */
@@ -109,6 +119,8 @@ export class SessionLogic {
   #screen_s;
   #saved_s;
   #holdsScreen = false;
+  #isCheckedIn;
+  #isStopped = false;
   #now_s;
 
   /**
@@ -127,6 +139,7 @@ export class SessionLogic {
     this.checkIns = new CheckIns(settings.random);
     this.#logs = new Map(journal.logs.map((log) => [log.session, log]));
     this.#screen_s = journal.screen_s;
+    this.#isCheckedIn = journal.is_checked_in;
     this.instance = settings.instance;
     this.totals = journal.totals;
     const snapshot = journal.upload && this.#logs.get(journal.upload.assign.session);
@@ -154,8 +167,14 @@ export class SessionLogic {
     return this.#holdsScreen ? this.#saved_s + SAVE_SCREEN_EVERY_S : Infinity;
   }
 
+  /** Whether a stop should wait: for a receipt, or for the run's name, without which nothing can be settled. */
+  get awaitsAnswer() {
+    if (this.run === null) return this.#logs.size > 0 || this.#isCheckedIn;
+    return this.#awaitsReceipt;
+  }
+
   /** Whether a log of the current run has had no receipt yet. */
-  get awaitsReceipt() {
+  get #awaitsReceipt() {
     return [...this.#logs.values()].some((log) => log.run === this.run);
   }
 
@@ -168,7 +187,7 @@ export class SessionLogic {
   handle(event, now_s) {
     if (this.#holdsScreen) this.#screen_s += now_s - this.#now_s;
     this.#now_s = now_s;
-    return this.#handle(event);
+    return this.#isStopped ? this.#handleWhenStopped(event) : this.#handle(event);
   }
 
   /** @param {Event} event @returns {Action[]} */
@@ -181,9 +200,10 @@ export class SessionLogic {
       case "call":
         if (event.body.has_census) return [];
         this.checkIns.onCall();
-        return [...this.#join(event.body.run), ...this.#checkIn()];
+        this.#isCheckedIn = true;
+        return [...this.#join(event.body.run), this.#save(), ...this.#checkIn()];
       case "noted":
-        if (event.body.instance === this.instance) this.checkIns.onNoted(event.body, this.#now_s, this.awaitsReceipt);
+        if (event.body.instance === this.instance) this.checkIns.onNoted(event.body, this.#now_s, this.#awaitsReceipt);
         return [];
       case "census":
         this.checkIns.onCensus(event.body, this.#now_s);
@@ -214,10 +234,23 @@ export class SessionLogic {
         this.instance = event.instance;
         return this.#checkIn();
       case "stopping":
-        return [...this.#end("dropped", "the agent was stopped"), this.#save(), send({ kind: "bye", body: {} })];
+        this.#isStopped = true;
+        return [...this.#end("dropped", "the agent was stopped"), ...this.#signOff()];
       default:
         return this.#session ? this.#handleInSession(event, this.#session) : [];
     }
+  }
+
+  /** Only settle the logs. The stop may have come before the connection, or the run's name. @param {Event} event */
+  #handleWhenStopped(event) {
+    if (event.kind === "receipt") return this.#settle(event.body);
+    if (event.kind === "call") this.run = event.body.run;
+    return event.kind === "call" || event.kind === "online" ? this.#signOff() : [];
+  }
+
+  #signOff() {
+    if (this.run !== null) this.#isCheckedIn = false;
+    return [this.#save(), ...this.#checkIn(), send({ kind: "bye", body: {} })];
   }
 
   /** Any event that matches nothing here is a repeat, or out of date. @param {Event} event @param {Session} session */
@@ -307,6 +340,7 @@ export class SessionLogic {
 
   /** The obstacles that are in force. A run that the owner has not approved gets nothing. @returns {Obstacles} */
   get #availability() {
+    if (this.#isStopped) return { training: STOPPED, upload: STOPPED, delivery: STOPPED };
     if (this.approval === "approved") return this.#obstacles;
     const objection = UNAPPROVED[this.approval];
     return { training: objection, upload: objection, delivery: objection };
@@ -382,7 +416,13 @@ export class SessionLogic {
   #save() {
     this.#saved_s = this.#now_s;
     /** @type {Journal} */
-    const journal = { logs: [...this.#logs.values()], totals: this.totals, screen_s: this.#screen_s, upload: null };
+    const journal = {
+      logs: [...this.#logs.values()],
+      totals: this.totals,
+      screen_s: this.#screen_s,
+      is_checked_in: this.#isCheckedIn,
+      upload: null,
+    };
     if (this.#session) {
       const { assign, offer, deadline_s } = this.#session;
       journal.logs.push(this.#log(this.#session, "died", "the page was closed"));
