@@ -20,8 +20,10 @@ from fedwatt_coordinator.inventory.query import Query
 from fedwatt_coordinator.inventory.recorder import Recorder
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.store.database import AGGREGATOR_MARK, KEEPER_MARK
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Hello, Usage
+from fedwatt_wire.schema import to_json
 from tests.support.ledgers import KILOWATT, KWH_J, ledger
 
 HELLO = Hello(KILOWATT, datasets=("photos", "notes"), tags=("lab",), version="1.2")
@@ -126,7 +128,10 @@ def test_each_session_counts_once_through_late_records_repricing_copies_and_dele
 def test_enrolled_devices_are_listed_with_their_certificates_before_they_connect(folder, tmp_path):
     fleet = FleetFolder(tmp_path / "fleet")
     fleet.init("lab", ["localhost"], 8883, None)
-    fleet.enroll(["by-file", "renewed", "stolen", "relay"], tmp_path)
+    fleet.enroll(["by-file", "renewed", "stolen", "relay", "k1"], tmp_path)
+    privacy = {"masking": True, "keepers": [f"k1:{'1' * 64}", f"k2:{'2' * 64}"]}
+    with ledger(folder.runs / "masked") as run:
+        run.db.update_run(task=to_json(Task("bundle", privacy=privacy)))
     with fleet.changing() as change:
         changes = {"renewed": {"expires_unix_s": 5}, "relay": {"is_aggregator": True}}
         members = (replace(member, **changes.get(member.name, {})) for member in change.register.members)
