@@ -32,7 +32,7 @@ from fedwatt_wire.envelope import KINDS, decode, encode
 from fedwatt_wire.topics import DOWN, EVERYONE, UP, Topics
 from tests.golden.data import BUNDLES
 from tests.support.brokers import Mosquitto
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, Process
 from tests.support.release import Release
 from tests.support.samples import DEVICE
 from tests.support.service import Service
@@ -98,6 +98,7 @@ class Crowd:
 
     def __init__(self, size: int, port: int) -> None:
         self.size, self.port, self.selector, self._wakes = size, port, selectors.DefaultSelector(), []
+        self.server: Process | None = None
         self.forget()
         devices = [Device(f"d{number}", self) for number in range(size)]
         for number, device in enumerate(devices):
@@ -124,7 +125,7 @@ class Crowd:
         """Run the devices until `is_done`, and return the seconds that took."""
         start_s = time.monotonic()
         while not is_done():
-            assert time.monotonic() < start_s + 3600, "gave up waiting"
+            assert self.server is None or self.server.poll() is None, self.server.output
             for key, _ in self.selector.select(0.02):
                 key.data.step()
             while self._wakes[0][0] <= time.monotonic():
@@ -138,10 +139,10 @@ class Crowd:
         self.run(lambda: time.monotonic() >= end_s)
 
 
-def idle_cost(crowd: Crowd, pid: int, idle_s: float) -> str:
-    """Return the share of a core that a process and its children take, and the check-ins meanwhile."""
+def idle_cost(crowd: Crowd, idle_s: float) -> str:
+    """Return the share of a core that the server and its children take, and the check-ins meanwhile."""
     crowd.run_for(4)
-    processes = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    processes = [server := psutil.Process(crowd.server.pid), *server.children(recursive=True)]
 
     def cpu_s() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in processes)
@@ -186,24 +187,23 @@ def main() -> None:
             crowd, service = Crowd(options.devices, broker.port), Service(fleet)
             fleet.task()
             crowd.run(lambda: crowd.all_had("hello"))
-            served = peer.serve(fleet)
+            crowd.server = fleet.start(peer.programs / "python", "-m", "fedwatt", "serve", "task.toml", "--out", "old")
             measure("Peer: check-ins after its start", return_of(crowd, "call", "hello", "call"))
-            measure("Peer: idle", idle_cost(crowd, served.pid, options.idle_s))
+            measure("Peer: idle", idle_cost(crowd, options.idle_s))
             measure("Peer: connections after the broker is killed", restart_broker("hello"))
-            served.terminate()
-            crowd.run(lambda: served.poll() is not None)
+            crowd.server.kill()
 
-            served = fleet.serve()
+            crowd.server = fleet.serve()
             measure("`serve`: check-ins after the first start", return_of(crowd, "census", "hello", "noted"))
-            measure("`serve`: idle", idle_cost(crowd, served.pid, options.idle_s))
-            served.kill()
+            measure("`serve`: idle", idle_cost(crowd, options.idle_s))
+            crowd.server.kill()
 
-            served = service.start()
+            crowd.server = service.start()
             crowd.run(service.folder.exists)
             service.submit("waiting")
             measure("`service`: check-ins after a restart", return_of(crowd, "census", "hello", "noted"))
             assert len(service.rows("waiting", "SELECT * FROM devices")) > 0.9 * crowd.size
-            measure("`service` and one task: idle", idle_cost(crowd, served.pid, options.idle_s))
+            measure("`service` and one task: idle", idle_cost(crowd, options.idle_s))
             measure("Mosquitto's memory", f"{psutil.Process(broker.process.pid).memory_info().rss / 1e6:.0f} MB")
             measure("`service`: connections after the broker is killed", restart_broker("noted"))
     finally:

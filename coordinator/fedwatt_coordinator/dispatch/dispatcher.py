@@ -26,6 +26,7 @@ from dataclasses import replace
 from fedwatt_coordinator.dispatch import matching
 from fedwatt_coordinator.dispatch.aggregators import AggregatorRoutes
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
+from fedwatt_coordinator.dispatch.interning import shared
 from fedwatt_coordinator.dispatch.names import Names
 from fedwatt_coordinator.dispatch.notices import REVOKED, STOPPED, Interest, Left, Notice, Restarted, Turn
 from fedwatt_coordinator.dispatch.presence import Presence, Present
@@ -301,7 +302,7 @@ class Dispatcher:
             self.link.send(name, messages.Call(tasks[0].run))
             self._probes.expect(name, hello, time.monotonic())  # in case the call is lost
             tasks = []
-        was_shown_to, device.shown_to = device.shown_to, tuple(task.run for task in tasks)
+        was_shown_to, device.shown_to = device.shown_to, shared(tuple(task.run for task in tasks))
         for run in was_shown_to:
             if run not in device.shown_to:
                 self._tell[run](Left(name))

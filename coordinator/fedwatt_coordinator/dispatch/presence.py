@@ -15,6 +15,7 @@ Each quiet device holds a *slot*, the lowest number that was free. The device in
 seconds before it answers a census or reconnects. So five devices are back at once, and a million at a steady rate.
 """
 
+import functools
 import heapq
 import math
 import secrets
@@ -115,9 +116,9 @@ class Presence:
 
     def hide_from(self, run: str) -> None:
         """Forget that devices were shown to a run, which may be served again by another process."""
+        without_run = functools.cache(lambda runs: tuple(other for other in runs if other != run))
         for device in self._devices.values():
-            if run in device.shown_to:
-                device.shown_to = tuple(other for other in device.shown_to if other != run)
+            device.shown_to = without_run(device.shown_to)
 
     def overdue(self, now_s: float) -> list[tuple[str, Present]]:
         """Return the devices whose check-in is late. Any that stays present and silent is returned again later."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from random import Random
 
-FIRST_BATCH, LATER_BATCH = 2000, 200  # a task's first round is drawn from the first batch
+FIRST_BATCH, LATER_BATCH = 1000, 200  # a task's first round is drawn from the first batch
 MAX_SHARE_OF_TIME = 0.25  # which also keeps the tasks that are told of the devices from falling behind
 
 

@@ -44,7 +44,7 @@ class Standby:
     spread: Spread = (1.0, 1.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a coordinator holds one for each device
 class Device:
     """What a device tells the coordinator about its hardware and location, so that its sessions can be priced.
 

@@ -41,7 +41,7 @@ class Decline:
     reason: Text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)  # a coordinator holds one for each device
 class Hello:
     """A device checks in. It names the last run that it heard of, and the session that it is in, if any.
 
