@@ -7,8 +7,8 @@ from functools import partial
 from random import Random
 from typing import Any, Literal, get_args
 
-from fedwatt_agent.check_ins import CheckIns
 from fedwatt_agent.session.actions import Action, Download, Forget, Halt, Record, Send, Train
+from fedwatt_agent.session.check_ins import CheckIns
 from fedwatt_agent.session.events import (
     Availability,
     Downloaded,

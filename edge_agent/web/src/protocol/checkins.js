@@ -1,5 +1,5 @@
 /**
- * Decides when a browser checks in, without I/O. `fedwatt_agent/check_ins.py` has the same rules.
+ * Decides when a browser checks in, without I/O. `fedwatt_agent/session/check_ins.py` has the same rules.
  *
  * A check-in is repeated every `HELLO_EVERY_S` until the coordinator answers it with `noted`, which an older
  * coordinator never does. The device is then *quiet*: the broker's keepalive and will show that it is there, and it
