@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import fedwatt
 from fedwatt_coordinator.daemon import supervisor
 from fedwatt_coordinator.daemon.folder import ServiceFolder
-from fedwatt_coordinator.daemon.inputs import files_of_part
+from fedwatt_coordinator.daemon.inputs import copy_inputs, files_of_part
 from fedwatt_coordinator.daemon.process import Outcome
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.run.starting import starting_weights
@@ -95,6 +95,19 @@ def test_a_run_that_has_a_version_is_replaced_only_by_a_task_that_can_resume_it(
         service.submit(replace(task, dataset="other"), "a", replace=True)
     assert service.submit(replace(task, priority=3), "a", replace=True)["priority"] == 3
     assert [path.name for path in folder.inputs.iterdir()] == [folder.queue.get("a").inputs]
+
+
+def test_photos_keep_their_classes_and_a_series_its_place(tmp_path, folder, mlp_bundle):
+    for name in "photos/cat/a.jpg", "photos/dog/a.jpg", "grid.csv":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "photos/bird").mkdir()
+    keys = {"eval_data": tmp_path / "photos", "carbon": {"intensity": f"FR={tmp_path}/grid.csv"}}
+    task = copy_inputs(fedwatt.Task(bundle=mlp_bundle.folder, **keys), mlp_bundle, [], folder.inputs)
+    photos, (place, _, series) = folder.inputs / task.eval_data, task.carbon.intensity[0].partition("=")
+    assert sorted(path.name for path in photos.iterdir()) == ["bird", "cat", "dog"]
+    assert (photos / "dog/a.jpg").read_text() == "photos/dog/a.jpg"
+    assert (place, (folder.inputs / series).read_text()) == ("FR", "grid.csv")
 
 
 def test_a_part_brings_the_files_that_it_mentions(tmp_path):

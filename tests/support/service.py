@@ -5,6 +5,7 @@ import sqlite3
 import psutil
 
 import fedwatt
+from fedwatt_coordinator.daemon.folder import ServiceFolder
 from tests.support.fleet import rows_of, write_task
 from tests.support.waiting import until
 
@@ -28,8 +29,8 @@ class Service:
 
     def reaches(self, name, state, timeout_s=120):
         """Wait until a task is in `state`, and return its listing. Any other end fails the test at once."""
-        ends = {state, "failed"}
-        until(lambda: self.task(name)["state"] in ends or self.process.poll() is not None, timeout_s)
+        queue, ends = ServiceFolder(self.folder).queue, {state, "failed"}  # a listing would read every run
+        until(lambda: queue.get(name).state in ends or self.process.poll() is not None, timeout_s)
         task = self.task(name)
         assert task["state"] == state, task
         return task

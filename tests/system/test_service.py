@@ -64,8 +64,13 @@ def test_tasks_run_side_by_side_and_repeat_and_one_that_fails_harms_no_other(ser
     assert first[0] != first[1] == second[0] != second[1]
     assert fleet.operate("report", "dir/runs/plain")["versions"] == 3
 
+    fleet.data("late", *blobs(64, 1))
+    fleet.agent("late").says("waits for work")
+    service.api.resume("plain")
     service.submit("bad", replace=True, **short(1))
     service.reaches("bad", "finished")
+    assert service.reaches("plain", "finished")["version"] == 3
+    assert service.rows("plain", "SELECT outcome FROM sessions WHERE device = 'late'") == [{"outcome": "delivered"}]
     listed = fleet.operate("tasks", "--dir", "dir")
     assert {task["name"]: task["state"] for task in listed} == dict.fromkeys(["plain", "bad", "again"], "finished")
     service.process.terminate()

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fedwatt_coordinator.simulation.inputs import files_of
+from fedwatt_coordinator.simulation.inputs import entries_of
 from fedwatt_coordinator.store.model_file import state_dict_of
 from fedwatt_coordinator.store.tensor_file import write_tensors
 from fedwatt_coordinator.task.loading import map_paths, part_files
@@ -23,6 +23,7 @@ from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import MANIFEST_FILE, Array
 
 START_FILE = "start.safetensors"
+MAX_SYNCED_SINGLY = 200  # for more files, such as photos, it is quicker to flush the whole disk
 SPARE_BYTES = 2**27  # to leave free on the disk, for the runs that are under way
 
 
@@ -62,11 +63,6 @@ def files_of_part(path: Path) -> set[Path]:
     return found
 
 
-def _contents(path: Path) -> list[Path]:
-    """Return the files of a dataset or a series. Empty subfolders count too, as those of photos number the classes."""
-    return [*filter(Path.is_dir, [*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")]), *files_of(path)]
-
-
 def _copy(sources: dict[Path, Path], folder: Path) -> None:
     """Copy each source to the place under `folder` that is its key, or refuse at once if they would not fit."""
     size_bytes = sum(source.stat().st_size for source in sources.values())
@@ -85,7 +81,11 @@ def _copy(sources: dict[Path, Path], folder: Path) -> None:
 
 def _sync(folder: Path) -> None:
     """Flush a new folder and all in it to disk."""
-    for path in *folder.rglob("*"), folder, folder.parent:
+    paths = [*folder.rglob("*"), folder, folder.parent]
+    if len(paths) > MAX_SYNCED_SINGLY:
+        os.sync()
+        return
+    for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -110,7 +110,7 @@ def copy_inputs(task: Task, bundle: Bundle, weights: Sequence[Array], folder: Pa
         elif name == task.bundle:
             files = [path / file for file in (MANIFEST_FILE, *bundle.manifest.files)]
         else:
-            files = _contents(path)
+            files = entries_of(path)
         place = Path(str(numbers.setdefault(path.parent, len(numbers) + 1)))
         sources.update({place / file.relative_to(path.parent): file for file in files})
         return str(place / path.name)

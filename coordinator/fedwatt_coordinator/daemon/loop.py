@@ -50,7 +50,7 @@ class _Observer(Observer):
 class Daemon:
     """Serves the tasks of a folder, whose lock the caller holds, to the fleet on a broker.
 
-    `revoked` is as for `Dispatcher`, and `summary_path` as for `TaskCoordinator`.
+    `revoked` is as for `Dispatcher`, and `summary_path` and `has_aggregators` as for `Coordinator`.
     """
 
     def __init__(
@@ -109,7 +109,7 @@ class Daemon:
             raise claim.lost
 
     def _connect(self) -> None:
-        """Connect, unless stopped first. Once the folder has a run, wait for an unreachable broker.
+        """Connect, unless stopped first. Once a task has been submitted, wait for an unreachable broker.
 
         Before that, raise at once, as the broker's address may be mistyped.
         """
@@ -118,7 +118,7 @@ class Daemon:
                 self._link.open()
                 return
             except BrokerUnreachableError as error:
-                if not any(self._folder.runs.iterdir()):
+                if not self._folder.queue.entries():
                     raise
                 self._warn("broker", f"{error}; waiting for it")
 

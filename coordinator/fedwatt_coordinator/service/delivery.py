@@ -140,7 +140,8 @@ class Deliveries:
         has_it = self._delivered | set(filter(self._has_it, self._hellos))
         lacking = len(self._roster.online.keys() - has_it)
         note = f"; {lacking} online did not get it" if lacking else ""
-        log.info("devices with the final model: %d%s. Serve the run again to send it to others", len(has_it), note)
+        again = "Resume the task" if self._run.name else "Serve the run again"
+        log.info("devices with the final model: %d%s. %s to send it to others", len(has_it), note, again)
         unfinished = [device for device in has_it - self._personalised if self.budget.admit(device) == "all"]
         if self._personal_tag and unfinished:
             fix = "serve again when they may train"

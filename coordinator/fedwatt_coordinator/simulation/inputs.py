@@ -31,6 +31,14 @@ def files_of(path: Path) -> list[Path]:
     return nested if has_photos else sorted(filter(Path.is_file, path.glob("[!.]*")))
 
 
+def entries_of(path: Path) -> list[Path]:
+    """Return what a copy of an input needs: `files_of`, after the subfolders two levels down.
+
+    Those count even if they are empty, as the subfolders of photos decide the numbers of the classes.
+    """
+    return [*filter(Path.is_dir, [*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")]), *files_of(path)]
+
+
 @functools.lru_cache(maxsize=2**17)  # enough for folders of photos, which every pilot of the tuner would hash again
 def _sha256(path: Path, *_stamp: int) -> str:
     """Hash a file once. The `_stamp` only makes the cache miss when the file has changed."""

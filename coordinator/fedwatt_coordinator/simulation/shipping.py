@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from fedwatt_coordinator.simulation.inputs import files_of
+from fedwatt_coordinator.simulation.inputs import entries_of
 from fedwatt_wire import FedwattError
 
 CONNECT_S = 10  # the longest wait for the Dask scheduler
@@ -56,13 +56,9 @@ def archive(files: Iterable[Path], root: Path, out: IO[bytes]) -> None:
 
 
 def archive_input(name: str, out: IO[bytes]) -> None:
-    """Write a zip archive of a file or folder that a task names.
-
-    It has the subfolders two levels down even if they are empty, as those of photos decide the numbers of the classes.
-    """
+    """Write a zip archive of a file or folder that a task names."""
     path = Path(name).resolve() if Path(name).name == ".." else Path(name).absolute()
-    subfolders = filter(Path.is_dir, [*path.glob("[!.]*"), *path.glob("[!.]*/[!.]*")])
-    archive([*subfolders, *files_of(path)], path.parent, out)
+    archive(entries_of(path), path.parent, out)
 
 
 def unpack_input(name: str, source: IO[bytes], folder: Path) -> str:
