@@ -75,7 +75,10 @@ def coordinating(
 def aggregating(
     number: int, parent: Path, access: Access, folder: "FleetFolder | None"
 ) -> AbstractContextManager[None]:
-    """Run `number` aggregators on this machine for the length of a `with` block, with their folders in `parent`."""
+    """Run `number` aggregators on this machine for the length of a `with` block, with their folders in `parent`.
+
+    Enter it only once the fleet is claimed, or they would take the place of another coordinator's aggregators.
+    """
     if not 0 <= number <= MAX_LOCAL_AGGREGATORS:
         raise FedwattError(f"aggregators must be from 0 to {MAX_LOCAL_AGGREGATORS}, not {number}")
     if not number:

@@ -144,10 +144,15 @@ def serve(
         folder = open_folder(fleet_dir) if uses_folder(access, fleet_dir) else None
         summary_path = folder.path / SERVING_FOLDER if folder else None
         route = stack.enter_context(coordinating(access, fleet_dir))
-        stack.enter_context(aggregating(aggregators, out, access, folder))
-        has_aggregators = aggregators > 0 or remote_aggregators
+        local = aggregating(aggregators, out, access, folder)
         coordinator = Coordinator(
-            task, out, *route, is_broker_new=is_broker_new, summary_path=summary_path, has_aggregators=has_aggregators
+            task,
+            out,
+            *route,
+            is_broker_new=is_broker_new,
+            summary_path=summary_path,
+            has_aggregators=aggregators > 0 or remote_aggregators,
+            on_claim=lambda: stack.enter_context(local),
         )
         coordinate(coordinator, out, dashboard)
     return Run(out)

@@ -186,6 +186,15 @@ def test_in_a_secured_fleet_aggregators_have_identities_and_few_rights(tmp_path,
         assert "Traceback" not in fleet.output
 
 
+def test_a_second_coordinator_is_turned_away_before_it_starts_any_aggregator(fleet):
+    fleet.task()
+    fleet.serve("--aggregators", 1).says("the aggregator local-1 is connected")
+    second = fleet.start("fedwatt", "service", "--dir", "farm", "--aggregators", 1)
+    second.ends(status=1)
+    assert "another coordinator" in second.output
+    assert "local-1" not in second.output
+
+
 def test_an_aggregator_deletes_nothing_in_a_folder_that_is_not_its_own(tmp_path):
     (tmp_path / "runs").mkdir()
     assert_one_message(command("fedwatt", "aggregator", "--id", "x", "--state", tmp_path), "not an aggregator's")

@@ -94,7 +94,7 @@ def service(
         recorder = stack.enter_context(Recorder(opened).running())
         route = stack.enter_context(coordinating(access, fleet_dir))
         opened.note_fleet_dir(fleet)
-        stack.enter_context(aggregating(aggregators, opened.path, access, open_folder(fleet) if fleet else None))
+        local = aggregating(aggregators, opened.path, access, open_folder(fleet) if fleet else None)
         summary_path = fleet / SERVING_FOLDER if fleet else None
         daemon = Daemon(
             opened,
@@ -107,7 +107,7 @@ def service(
         if str(dashboard).lower() != "off":
             stack.enter_context(service_site.serving(opened, dashboard, daemon.health))
         with console.stopping_on_signals(daemon.stop):
-            daemon.serve()
+            daemon.serve(on_claim=lambda: stack.enter_context(local))
 
 
 def _print_task(task: dict[str, Any]) -> None:

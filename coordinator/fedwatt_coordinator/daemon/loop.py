@@ -84,14 +84,15 @@ class Daemon:
         """Report on the connection and the loop. Safe from any thread."""
         return Health(self._link.is_online, time.monotonic() - self._polled_s, self._link.dropped)
 
-    def serve(self) -> None:
-        """Serve until `stop`. Raise `FedwattError` if another coordinator has the fleet."""
+    def serve(self, on_claim: Callable[[], object] = lambda: None) -> None:
+        """Serve until `stop`. Raise `FedwattError` if another coordinator has the fleet, or else call `on_claim`."""
         claim = self._dispatcher.claim
         with closing(self._late), closing(self._link):
             self._connect()
             if self._link.is_stopped:
                 return
             claim.make()
+            on_claim()
             self._dispatcher.call_devices()
             log.info("serving the tasks of %s on %s", self._folder.path, self._link.address)
             self._connected_s = next_tick_s = time.monotonic()

@@ -86,13 +86,22 @@ class FleetPort(Protocol):
 
 
 class DirectPort:
-    """The port of a task that has the fleet to itself. It runs a dispatcher, and stops if that loses its claim."""
+    """The port of a task that has the fleet to itself. It runs a dispatcher, and stops if that loses its claim.
+
+    `on_claim` is called once no other coordinator has turned out to serve the fleet.
+    """
 
     def __init__(
-        self, broker: Broker, topics: Topics, revoked: Callable[[], Collection[str]], *, has_aggregators: bool = False
+        self,
+        broker: Broker,
+        topics: Topics,
+        revoked: Callable[[], Collection[str]],
+        *,
+        has_aggregators: bool = False,
+        on_claim: Callable[[], object] = lambda: None,
     ) -> None:
         self.dispatcher = Dispatcher(broker, topics, revoked, has_aggregators=has_aggregators)
-        self.has_aggregators = has_aggregators
+        self.has_aggregators, self._on_claim = has_aggregators, on_claim
         link = self._link = self.dispatcher.link
         self.open, self.has_room, self.wake = link.open, link.has_room, link.wake
         self.stop, self.close = link.stop, link.close
@@ -110,6 +119,7 @@ class DirectPort:
     def attach(self, task: Interest) -> None:
         if not self._link.is_stopped:
             self.dispatcher.claim.make()
+            self._on_claim()
         self._run = task.run
         self.dispatcher.attach(task, self._notices.append)
         self.dispatcher.call_devices()

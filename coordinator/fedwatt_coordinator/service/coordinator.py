@@ -267,7 +267,7 @@ class TaskCoordinator:
 class Coordinator(TaskCoordinator):
     """Serves `task` as the only one of the fleet on a broker.
 
-    `revoked` and `has_aggregators` are as for `Dispatcher`. The default, `tuple`, returns no devices.
+    `revoked` and `has_aggregators` are as for `Dispatcher`, and `on_claim` as for `DirectPort`.
     """
 
     def __init__(
@@ -281,8 +281,9 @@ class Coordinator(TaskCoordinator):
         is_broker_new: bool = False,
         summary_path: Path | None = None,
         has_aggregators: bool = False,
+        on_claim: Callable[[], object] = lambda: None,
     ) -> None:
-        port = DirectPort(broker, topics, revoked, has_aggregators=has_aggregators)
+        port = DirectPort(broker, topics, revoked, has_aggregators=has_aggregators, on_claim=on_claim)
         self._claim = port.dispatcher.claim
         super().__init__(task, out, port, is_broker_new=is_broker_new, summary_path=summary_path)
 

@@ -1,0 +1,63 @@
+"""How files pass between a coordinator and its aggregators, and how their reports add up."""
+
+from random import Random
+
+import pytest
+
+from fedwatt_coordinator.service.estimates import ObservedUsage
+from fedwatt_coordinator.service.remote.exchange import Exchange
+from fedwatt_wire.aggregators import MAX_ENTRIES, MAX_KEPT, Layout, Order, Orders, Progress, Report, Work
+from fedwatt_wire.envelope import decode, encode
+from fedwatt_wire.files import blob_of
+from fedwatt_wire.messages import CHUNK_BYTES, Chunk
+from tests.support.samples import BLOB
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_files_arrive_whole_from_the_fallback_over_a_link_that_loses_and_damages_chunks(tmp_path, seed):
+    rng, ends, contents = Random(seed), {}, {}
+    for name in "source", "fetcher":
+        (tmp_path / name).mkdir()
+        ends[name] = Exchange("run", tmp_path / name)
+    source, fetcher = ends.values()
+    for _ in range(6):
+        (tmp_path / "draft").write_bytes(data := rng.randbytes(rng.randrange(1, 3 * CHUNK_BYTES)))
+        source.add(blob := blob_of(data), tmp_path / "draft")
+        contents[blob] = data
+        fetcher.fetch(blob, "a dead relay", fallback="source")
+    for now_s in range(2000):
+        for receiver, fetch in list(fetcher.messages(lambda: True, now_s)):
+            if receiver == "source" and rng.random() > 0.2:
+                source.serve("fetcher", fetch, source.files[fetch.want.sha256])
+        for _, chunk in source.messages(lambda: True, now_s):
+            data = chunk.data if rng.random() > 0.1 else bytes(len(chunk.data))
+            for _ in range(rng.choice([0, 1, 1, 2])):
+                fetcher.accept(Chunk(chunk.sha256, chunk.index, data), now_s)
+    assert {file.blob: file.path.read_bytes() for file in fetcher.files.values()} == contents
+
+    needed, latest, *_ = contents
+    fetcher.fetch(latest, "source")
+    fetcher.retain({needed.sha256}, spare=1)
+    assert {path.name for path in (tmp_path / "fetcher").iterdir()} == {needed.sha256, latest.sha256}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_reports_that_are_repeated_or_late_count_each_byte_once(seed):
+    rng, seen = Random(seed), ObservedUsage(0)
+    for number in 1, 2:  # the session moves to a second aggregator, which counts from 0
+        reports = [Progress(number, i / 10, 100 * i, upload_bytes=max(i - 5, 0)) for i in range(1, 11)] * 2
+        last = Progress(number)
+        for report in rng.sample(reports, len(reports)):
+            last = seen.catch_up(last, report, 1)
+    assert (seen.download_bytes, seen.upload_bytes, seen.download_s) == (2000, 10, pytest.approx(2))
+
+
+def test_the_fullest_orders_and_report_fit_in_a_message():
+    name, numbers = "n" * 64, tuple(range(10**8, 10**8 + MAX_KEPT))
+    sessions = (Order(10**8, name, name, BLOB, BLOB),) * MAX_ENTRIES
+    progress = Progress(10**8, 1 / 3, 2**32, 1 / 3, 2**32, True, 1 / 3, 1 / 3, rejection="x" * 300)
+    for message in (
+        Orders(name, name, 10**8, Layout(BLOB, local=tuple(range(2000))), numbers, sessions),
+        Report(name, name, Work(name), (progress,) * MAX_ENTRIES, unknown=numbers),
+    ):
+        assert decode(*encode(message)) == message
