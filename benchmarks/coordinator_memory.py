@@ -65,6 +65,12 @@ def source_of(commit: str, folder: Path) -> Path:
     return root
 
 
+def python_from(source: Path) -> list[str]:
+    """Return a wrapper under which commands run the code in `source`."""
+    packages = (source / name for name in ("coordinator", "edge_agent", "export", "power_profiles"))
+    return ["env", f"PYTHONPATH={os.pathsep.join(map(str, packages))}"]
+
+
 def serve(fleet: Fleet, keys: dict, versions: int) -> Served:
     server = {"concurrency": DEVICES, "aggregation_goal": DEVICES} | keys.get("server", {})
     fleet.task(**keys | {"server": server, "stop": {"max_versions": versions, "deliver": False}})
@@ -96,8 +102,7 @@ def measure(folder: Path, source: Path, widths: list[int], cases: list[str]) -> 
     (own / "go").touch()
     results = {}
     with closing(Fleet(own, None, bundle)) as fleet:
-        packages = (source / name for name in ("coordinator", "edge_agent", "export", "power_profiles"))
-        fleet.wrapper = ["env", f"PYTHONPATH={os.pathsep.join(map(str, packages))}"]
+        fleet.wrapper = python_from(source)
         fleet.operate("init", "--host", "127.0.0.1", "--port", free_port())
         fleet.operate("enroll", *(f"d{number}" for number in range(DEVICES)), "--out", "keys")
         fleet.data("held-out", np.random.default_rng(0).random((64, widths[0]), np.float32), np.arange(64) % 16)
