@@ -19,9 +19,10 @@ import numpy as np
 import psutil
 from common import ROOT, export_once, print_table, work_folder
 from coordinator_memory import python_from, source_of
-from load import Fleet, change_of, free_port, generate, layer, until
+from load import Fleet, change_of, free_port, generate, layer
 
 from fedwatt_wire.bundle import Bundle
+from tests.support.waiting import is_gone, until
 
 BEFORE_AGGREGATORS = "c9068e5"
 INPUTS = 16_499  # of a layer with 100 outputs
@@ -57,13 +58,17 @@ def start(fleet: Fleet, aggregators: int | None) -> psutil.Process:
 def measure(fleet: Fleet, source: Path, updates: int, aggregators: int | None) -> dict[str, float]:
     """Return each role's CPU time for an update, in ms."""
     fleet.wrapper = python_from(source)
+    fleet.start("fedwatt", "init", "--host", "127.0.0.1", "--port", free_port()).ends()
+    fleet.start("fedwatt", "enroll", *(f"d{number}" for number in range(updates)), "--out", "keys").ends()
     fleet.task(server={"concurrency": updates, "aggregation_goal": updates}, stop={"max_versions": 1000})
     bundle, rounds = Bundle.open(fleet.bundle), max(MEASURED_UPDATES // updates, 2)
     served, arguments = start(fleet, aggregators), (fleet.folder, updates, 400 * (INPUTS + 1))
     devices = multiprocessing.get_context("spawn").Process(target=generate, args=arguments, daemon=True)
 
     def cpu_s_at(version: int) -> Counter[str]:
-        until((fleet.run / f"checkpoints/{version:06}.weights").exists, 300)
+        checkpoint = fleet.run / f"checkpoints/{version:06}.weights"
+        until(lambda: checkpoint.exists() or is_gone(served), 120)
+        assert checkpoint.exists(), fleet.output
         return cpu_s_by_role(served.pid)
 
     try:
@@ -85,21 +90,11 @@ def measure(fleet: Fleet, source: Path, updates: int, aggregators: int | None) -
 
 def measure_afresh(folder: Path, source: Path, updates: int, aggregators: int | None) -> dict[str, float]:
     shutil.rmtree(own := folder / "fleet", ignore_errors=True)
-    shutil.copytree(folder / "enrolled", own)
+    own.mkdir()
     with closing(Fleet(own, None, folder / "bundle")) as fleet:
         cpu_ms = measure(fleet, source, updates, aggregators)
     shutil.rmtree(own)
     return cpu_ms
-
-
-def enroll(folder: Path, source: Path, devices: int) -> None:
-    """Make the fleet folder of which each case gets a copy. The older commit does, as both can open its folders."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    with closing(Fleet(folder, None, None)) as fleet:
-        fleet.wrapper = python_from(source)
-        fleet.start("fedwatt", "init", "--host", "127.0.0.1", "--port", free_port()).ends()
-        fleet.start("fedwatt", "enroll", *(f"d{number}" for number in range(devices)), "--out", "keys").ends()
 
 
 def main() -> None:
@@ -110,7 +105,6 @@ def main() -> None:
     options, folder, rows = parser.parse_args(), work_folder("aggregators"), []
     export_once(folder / "bundle", lambda: layer(INPUTS))
     older = source_of(options.against, folder)
-    enroll(folder / "enrolled", older, max(options.updates))
     for updates in options.updates:
         cases = {f"At {options.against}": measure_afresh(folder, older, updates, None)}
         cases |= {count: measure_afresh(folder, ROOT, updates, count) for count in options.aggregators}

@@ -29,6 +29,8 @@ Start = Callable[[Summing], Future[tuple[Result, float]]]  # begins to work on a
 class CarriedRun:
     """Is made for the first `orders` of a run's instance, with a folder in `runs`. `address` is this aggregator's.
 
+    `shared` is as for `Exchange`.
+
     Attributes:
         orders: The latest orders, which came at `heard_s`.
         manifest: That of the shared tensors, once it has been fetched. `bundle` then has all its files, by hash.
@@ -37,14 +39,14 @@ class CarriedRun:
         effort: The messages that were handled for this run lately, by which the process's CPU time is divided.
     """
 
-    def __init__(self, orders: Orders, runs: Path, address: str, now_s: float) -> None:
+    def __init__(self, orders: Orders, runs: Path, shared: Path | None, address: str, now_s: float) -> None:
         self.orders, self.heard_s, self._address = orders, now_s, address
         self._folder = runs / orders.run / orders.instance
         self.spool, self._files = Spool(self._folder / "updates"), self._folder / "files"
         for stale in {*self._folder.parent.iterdir(), self._files} - {self._folder}:
             shutil.rmtree(stale, ignore_errors=True)
         self._files.mkdir()
-        self.exchange = Exchange(orders.run, self._files)
+        self.exchange = Exchange(orders.run, self._files, shared)
         self.manifest: Manifest | None = None
         self.bundle, self.bundle_bytes = dict[str, Blob](), 0
         self.ended: dict[int, Progress] = {}

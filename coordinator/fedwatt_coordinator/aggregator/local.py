@@ -17,12 +17,13 @@ from fedwatt_common import logs
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.page import LOOPBACK
 from fedwatt_coordinator.fleet.supervisor import await_broker
+from fedwatt_coordinator.service.remote.exchange import LOCAL_FOLDER
 from fedwatt_wire import FedwattError
 from fedwatt_wire.identity import SUFFIX
 
 log = logging.getLogger(__name__)
 
-FOLDER = "aggregators"  # for their state in a service's or a run's folder, and for their identities in a fleet's
+IDENTITIES_FOLDER = "aggregators"  # in a fleet's folder
 MIN_RESTART_S, MAX_RESTART_S = 0.25, 30.0  # the wait doubles each time that one ends within the longer time
 MAX_FIRST_TRIES = 3
 STOP_S = 2.0  # after which one that has been told to stop is killed
@@ -49,7 +50,7 @@ def local_aggregators(number: int, parent: Path, access: Access, fleet: FleetFol
         children = []
         for name in names:
             options = [*access.arguments(), *(["--identity", str(_identity(fleet, name))] if fleet else [])]
-            children.append(child := _Child(name, parent / FOLDER / name, options, environment))
+            children.append(child := _Child(name, parent / LOCAL_FOLDER / name, options, environment))
             stack.callback(child.stop)
         for child in children:
             child.wait_until_started()
@@ -67,13 +68,13 @@ def _names(fleet: FleetFolder | None) -> Iterator[str]:
 
 
 def _identity(fleet: FleetFolder, name: str) -> Path:
-    return fleet.path / FOLDER / f"{name}{SUFFIX}"
+    return fleet.path / IDENTITIES_FOLDER / f"{name}{SUFFIX}"
 
 
 def _enroll(fleet: FleetFolder, names: list[str]) -> None:
     """Enrol those of the aggregators that are new or have been revoked."""
     if new := [name for name in names if name not in fleet.register().aggregators]:
-        fleet.enroll(new, fleet.path / FOLDER, as_aggregators=True)
+        fleet.enroll(new, fleet.path / IDENTITIES_FOLDER, as_aggregators=True)
         await_broker(fleet)
 
 

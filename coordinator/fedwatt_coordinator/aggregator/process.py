@@ -13,6 +13,7 @@ from fedwatt_coordinator.aggregator.carried_run import CarriedRun
 from fedwatt_coordinator.aggregator.jobs import Summing
 from fedwatt_coordinator.aggregator.sessions import ServedSessions
 from fedwatt_coordinator.aggregator.throttle import ThrottledLink
+from fedwatt_coordinator.service.remote.exchange import shared_folder
 from fedwatt_wire import FedwattError
 from fedwatt_wire.aggregators import REPEAT_EVERY_S, Fetch, Muster, Orders, Result, Status
 from fedwatt_wire.broker import Broker
@@ -153,7 +154,8 @@ class Aggregator:
             self._forget(run)
             run = None
         if run is None:
-            run = self._runs[orders.run] = CarriedRun(orders, self._runs_folder, self._address, now_s)
+            shared = None if self._machine else shared_folder(self._folder.parent, orders.run)
+            run = self._runs[orders.run] = CarriedRun(orders, self._runs_folder, shared, self._address, now_s)
         elif orders.sequence <= run.orders.sequence:
             return
         run.orders, run.heard_s, run.effort, kept = orders, now_s, run.effort + 1, set(orders.kept)

@@ -1,5 +1,10 @@
-"""Passes a run's files among its coordinator and its aggregators: the bundle, weights, requests and sums."""
+"""Passes a run's files among its coordinator and its aggregators: the bundle, weights, requests and sums.
 
+A coordinator and the aggregators that it has started share a folder, into which each links the files that another will
+want. Taking a file from there costs no copy and no hash. Any file that is not there travels through the broker.
+"""
+
+import os
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +18,12 @@ from fedwatt_wire.transfer import Inbound, Outbound
 
 MAX_DOWNLOADS = 4  # under way at once; their chunks in flight come to 15 MiB
 FALL_BACK_S = 5.0  # without a chunk from a download's source
+LOCAL_FOLDER = "aggregators"  # in a service's or a run's folder, for the aggregators that its coordinator has started
+
+
+def shared_folder(local_folder: Path, run: str) -> Path:
+    """Return the folder that a run shares with the aggregators in `local_folder`. None of them can have its name."""
+    return local_folder / f"_shared-{run}"
 
 
 @dataclass
@@ -28,25 +39,43 @@ class _Download:
 class Exchange:
     """One party's end of the exchange for the `run`. It downloads into `folder`, where each file is named by its hash.
 
+    `shared` is the run's `shared_folder`, unless this is an aggregator that was started by itself.
+
     Attributes:
         files: What it has downloaded or was given by `add`, by hash. The file that was last used comes last.
         moved_s: When a chunk last came.
     """
 
-    def __init__(self, run: str, folder: Path) -> None:
-        self._run, self._folder = run, folder
+    def __init__(self, run: str, folder: Path, shared: Path | None = None) -> None:
+        self._run, self._folder, self._shared = run, folder, shared
         self.files: dict[str, Location] = {}
         self.moved_s = 0.0
         self._downloads: dict[str, _Download] = {}
         self._outbound = Outbound()
 
     def add(self, blob: Blob, draft: Path) -> None:
-        """Move a file with this content into the folder."""
-        self.files[blob.sha256] = Location(blob, draft.replace(self._folder / blob.sha256))
+        """Move a file that was made here into the folder, and share it."""
+        self.share(self._keep(blob, draft))
+
+    def share(self, file: Location) -> None:
+        """Link a whole file into the shared folder. If that fails, as where there is none, it is downloaded instead."""
+        if self._shared:
+            with suppress(OSError):
+                os.link(file.path, self._shared / file.blob.sha256)
+
+    def clear_shared(self) -> None:
+        """Empty the shared folder. Only the coordinator does this."""
+        if self._shared:
+            with suppress(OSError):
+                for path in self._shared.iterdir():
+                    path.unlink()
 
     def fetch(self, blob: Blob, source: str, fallback: str | None = None) -> Location | None:
         """Return a file if it is here. Otherwise download it from `source` or, if that is silent, from `fallback`."""
-        if file := self.files.pop(blob.sha256, None):
+        file = self.files.pop(blob.sha256, None)
+        if file is None and blob.sha256 not in self._downloads:
+            file = self._take_shared(blob)
+        if file:
             self.files[blob.sha256] = file
         elif blob.sha256 not in self._downloads:
             self._downloads[blob.sha256] = _Download(blob, source, fallback)
@@ -69,7 +98,7 @@ class Exchange:
         download.inbound.accept(chunk, now_s)
         if download.inbound.is_complete and download.inbound.is_intact():
             del self._downloads[chunk.sha256]
-            self.add(download.blob, download.inbound.path)
+            self._keep(download.blob, download.inbound.path)
             for action in download.waiting.values():
                 action()
         elif download.inbound.is_complete:
@@ -101,3 +130,15 @@ class Exchange:
                 yield name.partition("/")[0], chunk
             if not self._outbound:
                 self._outbound = Outbound()  # forgets the files that have been served
+
+    def _keep(self, blob: Blob, draft: Path) -> Location:
+        file = self.files[blob.sha256] = Location(blob, draft.replace(self._folder / blob.sha256))
+        return file
+
+    def _take_shared(self, blob: Blob) -> Location | None:
+        """Link a file from the shared folder into this party's own, if it is there."""
+        if self._shared:
+            with suppress(OSError):
+                os.link(self._shared / blob.sha256, self._folder / blob.sha256)
+                return Location(blob, self._folder / blob.sha256)
+        return None

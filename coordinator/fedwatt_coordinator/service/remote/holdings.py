@@ -119,6 +119,7 @@ class Holdings:
     def _total(self, request: SumRequest, blob: Blob, draft: Path) -> Steps[tuple[Peer, Path]]:
         """Return the file with the request's total, and the aggregator that made it."""
         self._exchange.retain(())
+        self._exchange.clear_shared()
         self._exchange.add(blob, draft)
         for _ in range(MAX_ATTEMPTS):
             try:

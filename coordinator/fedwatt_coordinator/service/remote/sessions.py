@@ -2,13 +2,15 @@
 
 import logging
 import math
+import shutil
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine.events import Failed, Lease
 from fedwatt_coordinator.service.remote.costs import Costs
-from fedwatt_coordinator.service.remote.exchange import Exchange
+from fedwatt_coordinator.service.remote.exchange import LOCAL_FOLDER, Exchange, shared_folder
 from fedwatt_coordinator.service.remote.holdings import Holding, Holdings
 from fedwatt_coordinator.service.remote.pool import SILENCE_S, Peer, Pool
 from fedwatt_coordinator.service.served_run import ServedRun
@@ -47,7 +49,9 @@ class RemoteSessions(Sessions):
         self._run, self._port, self._instance, self._now_s = run, port, instance, now_s
         local = tuple(sorted(run.split.local))
         layout = Layout(run.manifest_download[0], run.task.compression.upload, local, run.is_masked)
-        self._pool, self._exchange = Pool(run.id, instance, layout), Exchange(run.id, run.folder.scratch)
+        self._shared = shared_folder((run.service_dir or run.folder.path) / LOCAL_FOLDER, run.id)
+        self._shared_weights: Blob | None = None
+        self._pool, self._exchange = Pool(run.id, instance, layout), Exchange(run.id, run.folder.scratch, self._shared)
         self._holdings = run.aggregators = Holdings(run, self._pool, self._exchange, now_s, port.wake)
         self._costs = Costs(run, instance)
         self._bundle_files = locations(run.bundle.manifest, run.bundle.folder)
@@ -78,6 +82,10 @@ class RemoteSessions(Sessions):
 
     def add(self, session: Session) -> None:
         super().add(session)
+        if (weights := session.assign.weights) != self._shared_weights:
+            self._shared_weights = weights
+            self._exchange.clear_shared()
+            self._exchange.share(session.files[weights.sha256])
         session.is_served, self._unplaced[session.lease.device] = False, session
 
     def remove(self, lease: Lease) -> Session | None:
@@ -121,6 +129,9 @@ class RemoteSessions(Sessions):
             self._pool.offline_s = now_s
         if self._mustered_s == math.inf:
             self._mustered_s = now_s
+            shutil.rmtree(self._shared, ignore_errors=True)
+            with suppress(OSError):  # its parent exists only if this coordinator has started aggregators
+                self._shared.mkdir(0o700)
             yield AGGREGATORS, Muster()
         if self._owing is None:
             if now_s >= self._check_s:
@@ -146,6 +157,7 @@ class RemoteSessions(Sessions):
     def close(self) -> None:
         self._holdings.close()
         self._costs.enter(self._now_s(), is_last=True)
+        shutil.rmtree(self._shared, ignore_errors=True)
 
     def _check(self, now_s: float) -> None:
         """Take sessions from the aggregators that are silent or do not confirm them, and enter costs that are due."""
