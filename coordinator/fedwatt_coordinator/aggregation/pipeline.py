@@ -31,6 +31,7 @@ from fedwatt_coordinator.algorithms import Aggregator, Part, ServerTransform, Up
 from fedwatt_coordinator.algorithms.afresh import Watch, results_of
 from fedwatt_coordinator.algorithms.builtin.elementwise import ElementwiseOptimizer
 from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
+from fedwatt_coordinator.algorithms.builtin.sgd import Sgd
 from fedwatt_coordinator.algorithms.parts import Parts, is_built_in
 from fedwatt_coordinator.algorithms.records import Tensors
 from fedwatt_privacy.fixed_point import Mean
@@ -272,7 +273,9 @@ class Pipeline:
     def _step_in_blocks(self, tensor: Tensor, change: Array) -> Iterator[Array]:
         """Yield the blocks of one parameter's step. A user's optimiser is given the whole tensor, in float64."""
         optimizer = self._parts.optimizer
-        if isinstance(optimizer, ElementwiseOptimizer) and is_built_in(optimizer):
+        if type(optimizer) is Sgd and optimizer.lr == 1:  # the default; adding in float32 gives the same bits sooner
+            yield from blocks_of(change)
+        elif isinstance(optimizer, ElementwiseOptimizer) and is_built_in(optimizer):
             for block in optimizer.steps_in_blocks(tensor.name, change):
                 if not np.isfinite(block).all():
                     raise _unusable(optimizer, tensor)

@@ -17,11 +17,13 @@ A file has these arrays, one after the other: the sum for each parameter, or els
 for each buffer; and a byte for each term, which is 1 if that update had a negative variance.
 """
 
+import math
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -88,6 +90,10 @@ class SumRequest:
         """Whether it asks for no tensor, so that no update need be read."""
         return not (self.words or self.has_parameters or self.buffers)
 
+    def tensors_of(self, manifest: Manifest) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """Return the parameters and the buffers whose sums it asks for."""
+        return manifest.parameters if self.has_parameters else (), manifest.buffers if self.buffers else ()
+
 
 @dataclass
 class Sum:
@@ -152,19 +158,18 @@ def write_total(
     total = _zeros(request, manifest, np.float64)
     _add_updates(total, request, manifest, read, held, np.float32)
     for partial_sum in partial_sums:
-        with _open_sum(partial_sum, total) as file:
+        with _open_sum(partial_sum, sum_bytes(request, manifest, is_partial=True)) as file:
             for block in _blocks(total):
                 block += _read_into(np.empty_like(block), file, partial_sum)
-    rounded = _zeros(request, manifest, np.float32)  # takes no memory, as only the types of its arrays are used
     with path.open("wb") as file:
-        for array, model in zip(total.arrays, rounded.arrays, strict=True):
-            file.writelines(bytes_of(block.astype(model.dtype)) for block in blocks_of(array))
+        for array, (_, dtype) in zip(total.arrays, _layout(request, manifest, np.float32), strict=True):
+            file.writelines(bytes_of(block.astype(dtype)) for block in blocks_of(array))
 
 
 def read_total(request: SumRequest, manifest: Manifest, path: Path) -> Sum:
     """Return what `write_total` wrote. Raise `InvalidSumError` if the file is not valid."""
     total = _zeros(request, manifest, np.float32)
-    with _open_sum(path, total) as file:
+    with _open_sum(path, sum_bytes(request, manifest, is_partial=False)) as file:
         for block in _blocks(total):
             _read_into(block, file, path)
     return total
@@ -172,21 +177,27 @@ def read_total(request: SumRequest, manifest: Manifest, path: Path) -> Sum:
 
 def sum_bytes(request: SumRequest, manifest: Manifest, *, is_partial: bool) -> int:
     """Return the size of a partial sum's file or of the total's, so that any other is refused before its transfer."""
-    return _size_bytes(_zeros(request, manifest, np.float64 if is_partial else np.float32))
+    layout = _layout(request, manifest, np.float64 if is_partial else np.float32)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout)
+
+
+def _layout(request: SumRequest, manifest: Manifest, least_type: type) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    """Return the shape and type of each array in a sum whose parameters have at least the precision `least_type`."""
+    parameters, buffers = request.tensors_of(manifest)
+    return [
+        ((request.words,), WORD),
+        *((tensor.shape, np.result_type(tensor.dtype, least_type)) for tensor in parameters),
+        *((tensor.shape, np.dtype(np.float64)) for tensor in buffers),
+        ((len(request.terms),), np.dtype(np.uint8)),
+    ]
 
 
 def _zeros(request: SumRequest, manifest: Manifest, least_type: type) -> Sum:
-    """Return a sum of no updates, with buffers in float64 and parameters in at least the precision `least_type`."""
-
-    def zeros(tensors: Sequence[Tensor], least: type) -> dict[str, Array]:
-        return {tensor.name: np.zeros(tensor.shape, np.result_type(tensor.dtype, least)) for tensor in tensors}
-
-    return Sum(
-        np.zeros(request.words, np.uint32),
-        zeros(manifest.parameters if request.has_parameters else (), least_type),
-        zeros(manifest.buffers if request.buffers else (), np.float64),
-        np.zeros(len(request.terms), np.uint8),
-    )
+    """Return a sum of no updates."""
+    arrays = (np.zeros(shape, dtype) for shape, dtype in _layout(request, manifest, least_type))
+    words = next(arrays)
+    parameters, buffers = ({each.name: next(arrays) for each in tensors} for tensors in request.tensors_of(manifest))
+    return Sum(words, parameters, buffers, next(arrays))
 
 
 def _add_updates(
@@ -196,9 +207,11 @@ def _add_updates(
 
     The products for a buffer are rounded to `buffer_type`, unless the buffer's own type is more precise.
     """
+    if request.is_empty:
+        return
     versions = {int(staleness): _decode_buffers(manifest.buffers, text) for staleness, text in request.buffers.items()}
     for position, term in enumerate(request.terms):
-        if term.session not in held or request.is_empty:
+        if term.session not in held:
             continue
         changes = iter(read(term.session))
         if request.words:
@@ -229,20 +242,15 @@ def _blocks(total: Sum) -> Iterator[Array]:
     return (block for array in total.arrays for block in blocks_of(array))
 
 
-def _size_bytes(total: Sum) -> int:
-    return sum(array.nbytes for array in total.arrays)
-
-
-def _open_sum(path: Path, like: Sum) -> BinaryIO:
-    """Open the file of a sum whose arrays are `like` those of another. Raise `InvalidSumError` if its size differs."""
-    if (size_bytes := path.stat().st_size) != _size_bytes(like):
-        raise InvalidSumError(path, f"has {size_bytes:,} bytes instead of {_size_bytes(like):,}")
+def _open_sum(path: Path, expected_bytes: int) -> BufferedReader:
+    if (size_bytes := path.stat().st_size) != expected_bytes:
+        raise InvalidSumError(path, f"has {size_bytes:,} bytes instead of {expected_bytes:,}")
     return path.open("rb")
 
 
-def _read_into(block: Array, file: Any, path: Path) -> Array:
+def _read_into(block: Array, file: BufferedReader, path: Path) -> Array:
     """Fill a block from a sum's file, and return it. Raise `InvalidSumError` if a value is not finite."""
-    file.readinto(block)
+    file.readinto(block.data)
     if not np.isfinite(block).all():
         raise InvalidSumError(path, "has a value that is not finite")
     return block
