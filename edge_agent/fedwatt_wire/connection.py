@@ -98,6 +98,7 @@ class Connection:
         self._refusal: FedwattError | None = None  # the error, if the broker has turned this client away
         # These are the attempts to reconnect since it was last online, all messages read, and the last poll's time.
         self._failures, self._messages_read, self._polled_s = 0, 0, 0.0
+        self._reads_from_s = 0.0  # see `pause_reading`
         self._lost_s: deque[float] = deque(maxlen=4)  # when the connection was lost, the last four times
         self._last_sent: mqtt.MQTTMessageInfo | None = None  # the last message that the broker must acknowledge
         self._client = client = mqtt.Client(
@@ -250,6 +251,13 @@ class Connection:
         with suppress(OSError):
             self._wakeup_writer.send(b"!")
 
+    def pause_reading(self, duration_s: float) -> None:
+        """Leave new messages in the socket for a moment, as handling several at once takes far less CPU time.
+
+        `wake` still ends a `take`, and messages are still sent.
+        """
+        self._reads_from_s = time.monotonic() + duration_s
+
     def take(self, timeout_s: float) -> list[RawMessage | Connected]:
         """Return the messages that have arrived, with a `Connected` for each time that the connection came up.
 
@@ -271,6 +279,9 @@ class Connection:
         stream, poller = self._socket, select.poll()
         if is_wakeable:
             poller.register(self._wakeup_reader, select.POLLIN)
+        pause_s = self._reads_from_s - time.monotonic()
+        if is_wakeable and pause_s > 0 and not self._client.want_write():
+            stream, timeout_s = None, min(timeout_s, pause_s)
         if stream:
             poller.register(stream, select.POLLIN | (select.POLLOUT if self._client.want_write() else 0))
             # TLS may hold bytes that it has already taken from the socket. `poll` cannot see those, so do not wait.

@@ -1,11 +1,16 @@
 """Passes the aggregators' messages to the tasks that they concern."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from fedwatt_wire.aggregators import Fetch, Report, Status
 from fedwatt_wire.envelope import Message
-from fedwatt_wire.link import Link
-from fedwatt_wire.messages import Bye, Chunk
+from fedwatt_wire.inbox import Connected
+from fedwatt_wire.link import Link, Received
+from fedwatt_wire.messages import Bye, Chunk, Want
+
+PAUSE_PER_SESSION_S, MAX_PAUSE_S = 0.004, 0.2
+# After this many messages at once, more may be waiting: by default, Mosquitto sends only 20 before it is answered.
+FULL_BATCH = 20
 
 
 class AggregatorRoutes:
@@ -20,6 +25,16 @@ class AggregatorRoutes:
 
     def forget(self, run: str) -> None:
         self._fetching.pop(run, None)
+
+    def pace(self, events: Sequence[Connected | Received], sessions: int) -> None:
+        """After these events, let further messages gather for a time that grows with the number of open `sessions`.
+
+        With aggregators the coordinator has only short messages to handle, and most of its CPU time would go to waking
+        up and committing for each. There is no pause while it has a backlog, or transfers a file itself.
+        """
+        has_transfer = any(isinstance(getattr(event, "message", None), Chunk | Fetch | Want) for event in events)
+        if 0 < len(events) < FULL_BATCH and not has_transfer:
+            self._link.pause_reading(min(sessions * PAUSE_PER_SESSION_S, MAX_PAUSE_S))
 
     def runs_for(self, address: str, message: Message, runs: Collection[str]) -> Collection[str]:
         """Return those of the `runs` that are to get a message from the aggregator at `address`."""

@@ -181,7 +181,10 @@ class Dispatcher:
 
     def poll(self, timeout_s: float) -> None:
         """Wait up to `timeout_s` for messages, pass them to the tasks, and do whatever is due."""
-        for event in self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())):
+        events = list(self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())))
+        if self._aggregators:
+            self._aggregators.pace(events, len(self._sharing.reservations))
+        for event in events:
             self.heard_s = time.monotonic()
             if isinstance(event, Connected):
                 self.call_devices()
