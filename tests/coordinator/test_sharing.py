@@ -29,8 +29,8 @@ class SharedFleet:
             )
             parts = Parts(Context(task, scalar_manifest()))
 
-            def reserve(device, session, run=run):
-                return self.sharing.reserve(run, device, session)
+            def reserve(sessions, run=run):
+                return {device for device, session in sessions.items() if self.sharing.reserve(run, device, session)}
 
             self.engines[run] = Engine(parts.policy, parts.selector, Random(0), run, reserve=reserve)
             for event in e.Committed(0, {}), *map(e.CheckedIn, devices):

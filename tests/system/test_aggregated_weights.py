@@ -23,9 +23,9 @@ def test_one_and_four_aggregators_give_the_same_weights_also_with_noise_and_with
     for number, name in enumerate(DEVICES):
         fleet.data(name, *blobs(40 + 7 * number, number))
         fleet.agent(name)
+    keepers = [keeper_address(fleet, name) for name in KEEPERS]
     for name in KEEPERS:
         start_keeper(fleet, name)
-    keepers = [keeper_address(fleet, name) for name in KEEPERS]
     cases = {
         "plain": None,
         "noised": {"epsilon": 8, "devices": len(DEVICES), "max_participations": VERSIONS, "min_separation": 1},

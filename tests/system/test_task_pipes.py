@@ -58,22 +58,22 @@ def next_of(source, kind):
 
 def test_a_device_passes_from_task_to_task_and_is_freed_when_its_task_dies(served):
     device, (x, y), _ = served
-    assert (x.reserve("a", "x-1"), y.reserve("a", "y-1")) == (True, False)
+    assert (x.reserve({"a": "x-1"}), y.reserve({"a": "y-1"})) == ({"a"}, set())
     x.send("a", Release("x-1", "received", ""))
     x.poll(0)
     assert next_of(y, Turn) == Turn("a")
-    assert (y.reserve("a", "y-1"), x.reserve("a", "x-2")) == (True, False)
+    assert (y.reserve({"a": "y-1"}), x.reserve({"a": "x-2"})) == ({"a"}, set())
     device.send("a", Want(SHA256, (0,)))
     assert next_of(y, Want).chunks == (0,)
     y.close()
     assert next_of(x, Turn) == Turn("a")
-    assert x.reserve("a", "x-2")
+    assert x.reserve({"a": "x-2"})
 
 
 def test_chunks_are_paced_and_a_task_that_reads_nothing_holds_up_no_other(served, monkeypatch):
     device, (x, y), (x_pipe, y_pipe) = served
     monkeypatch.setattr(pipes, "MAX_BACKLOG_BYTES", 2**20)
-    assert y.reserve("a", "y-1")
+    assert y.reserve({"a": "y-1"})
     for index in range(30):
         device.send("a", Chunk(SHA256, index, bytes(100_000)))
     until(lambda: (list(device.poll(0.01)), y_pipe.is_stuck)[1], 20)

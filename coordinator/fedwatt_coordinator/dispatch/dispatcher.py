@@ -20,7 +20,7 @@ A message from a device goes to the task that it concerns:
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from fedwatt_coordinator.dispatch import matching
@@ -140,6 +140,10 @@ class Dispatcher:
 
     def has_reservations(self, run: str) -> bool:
         return any(reservation.run == run for reservation in self._sharing.reservations.values())
+
+    def reserve_all(self, run: str, sessions: Mapping[str, str]) -> set[str]:
+        """Reserve devices, each for the session that it maps to. Return those for which that succeeds."""
+        return {device for device, session in sessions.items() if self.reserve(run, device, session)}
 
     def pass_on(self, run: str, device: str) -> None:
         """Answer a `Turn`. This does nothing if the task has reserved the device since."""

@@ -11,6 +11,7 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -22,7 +23,7 @@ from fedwatt_coordinator.dispatch.notices import Interest, Notice
 from fedwatt_coordinator.dispatch.ports import LinkStatus
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Received
-from fedwatt_wire.messages import Chunk, Hello, Release
+from fedwatt_wire.messages import Chunk, Hello
 
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
@@ -38,8 +39,7 @@ class _Send:
 
 @dataclass(frozen=True, slots=True)
 class _Reserve:
-    device: str
-    session: str
+    sessions: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +62,7 @@ class _CpuShare:
 class _Reserved:
     """The answer to `_Reserve`."""
 
-    is_granted: bool
+    devices: set[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +83,7 @@ class PipePort:
         self._wakeup_writer.setblocking(False)
         self._requests: list[_Request] = []
         self._notices: list[Notice] = []
-        self._is_granted: bool | None = None
+        self._reserved: set[str] | None = None
         self._unsent_chunks, self._written_s = 0, 0.0
         self.service_cpu_s = 0.0
         self.status, self.stopped_s = LinkStatus("", False, time.monotonic(), 0), math.inf
@@ -95,7 +95,7 @@ class PipePort:
         self._requests.append(task)
 
     def poll(self, timeout_s: float) -> list[Notice]:
-        self._write()
+        self.flush()
         sources = [self._wakeup_reader.fileno(), *([] if self._is_broken else [self._pipe.fileno()])]
         ready = wait(sources, 0 if self._notices else max(timeout_s, 0))
         if self._wakeup_reader.fileno() in ready:
@@ -109,19 +109,24 @@ class PipePort:
         self._requests.append(_Send(device, message))
         if isinstance(message, Chunk):
             self._unsent_chunks += 1
-        elif isinstance(message, Release):  # another task may be waiting for the device
-            self._write()
+
+    def flush(self) -> None:
+        requests, self._requests = self._requests, []
+        if requests or time.monotonic() > self._written_s + ALIVE_EVERY_S:
+            self._written_s = time.monotonic()
+            with suppress(OSError):  # the next read notices that the pipe is broken
+                self._pipe.send(requests)
 
     def has_room(self) -> bool:
         return self._unsent_chunks < MAX_UNSENT_CHUNKS
 
-    def reserve(self, device: str, session: str) -> bool:
-        self._requests.append(_Reserve(device, session))
-        self._is_granted = None
-        self._write()
-        while self._is_granted is None and not self._is_broken:
+    def reserve(self, sessions: Mapping[str, str]) -> set[str]:
+        self._requests.append(_Reserve(sessions))
+        self._reserved = None
+        self.flush()
+        while self._reserved is None and not self._is_broken:
             self._read()
-        return bool(self._is_granted)
+        return self._reserved or set()
 
     def pass_on(self, device: str) -> None:
         self._requests.append(_PassOn(device))
@@ -141,17 +146,10 @@ class PipePort:
         self.wake()
 
     def close(self) -> None:
-        self._write()
+        self.flush()
         self._is_broken = True
         for end in self._pipe, self._wakeup_reader, self._wakeup_writer:
             end.close()
-
-    def _write(self) -> None:
-        requests, self._requests = self._requests, []
-        if requests or time.monotonic() > self._written_s + ALIVE_EVERY_S:
-            self._written_s = time.monotonic()
-            with suppress(OSError):  # the next read notices that the pipe is broken
-                self._pipe.send(requests)
 
     def _read(self) -> None:
         """Wait for the service's next list, and take it in."""
@@ -167,8 +165,8 @@ class PipePort:
                     self.status = answer
                 case _CpuShare(cpu_s):
                     self.service_cpu_s = cpu_s
-                case _Reserved(is_granted):
-                    self._is_granted = is_granted
+                case _Reserved(devices):
+                    self._reserved = devices
                 case _ChunksSent(count):
                     self._unsent_chunks -= count
                 case Received(device, Hello() as hello):
@@ -265,8 +263,8 @@ class TaskPipe:
                 self._chunks.append(request)
             case _Send(device, message):
                 dispatcher.send(run, device, message)
-            case _Reserve(device, session):
-                self._answers.append(_Reserved(dispatcher.reserve(run, device, session)))
+            case _Reserve(sessions):
+                self._answers.append(_Reserved(dispatcher.reserve_all(run, sessions)))
             case _PassOn(device):
                 dispatcher.pass_on(run, device)
             case _ObjectTo(device, reason):

@@ -1,6 +1,6 @@
 """A task's access to the fleet. `DirectPort` is that of `fedwatt serve`, and `pipes` has that of a service's tasks."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,13 +58,16 @@ class FleetPort(Protocol):
         """Return the notices that have come. If there are none, first wait for one, for `wake` or for the timeout."""
 
     def send(self, device: str, message: Message) -> None:
-        """Send a message, which is dropped while the broker is away."""
+        """Send a message, which is dropped while the broker is away. It may wait for the next `poll` or `flush`."""
+
+    def flush(self) -> None:
+        """Send the messages that wait."""
 
     def has_room(self) -> bool:
         """Return whether another chunk may be sent. After an answer of False, `poll` returns once there is room."""
 
-    def reserve(self, device: str, session: str) -> bool:
-        """See `Dispatcher.reserve`."""
+    def reserve(self, sessions: Mapping[str, str]) -> set[str]:
+        """See `Dispatcher.reserve_all`."""
 
     def pass_on(self, device: str) -> None:
         """See `Dispatcher.pass_on`."""
@@ -135,8 +138,11 @@ class DirectPort:
     def send(self, device: str, message: Message) -> None:
         self.dispatcher.send(self._run, device, message)
 
-    def reserve(self, device: str, session: str) -> bool:
-        return self.dispatcher.reserve(self._run, device, session)
+    def flush(self) -> None:
+        """Do nothing, as `send` holds nothing back."""
+
+    def reserve(self, sessions: Mapping[str, str]) -> set[str]:
+        return self.dispatcher.reserve_all(self._run, sessions)
 
     def pass_on(self, device: str) -> None:
         self.dispatcher.pass_on(self._run, device)

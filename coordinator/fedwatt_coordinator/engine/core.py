@@ -52,8 +52,8 @@ class Engine:
         selector: Chooses the devices, with the random generator `rng`.
         prefix: Starts every session's name. It must differ each time that a run is served, to keep the names unique.
         history: The scores of a resumed run's earlier versions, for the stop rule's moving average.
-        reserve: Takes a device and a session's name, and returns False if another task has the device. The engine then
-            leaves that device out until it is `Freed`.
+        reserve: Takes a session's name for each of some devices, and returns those devices that no other task has. The
+            engine leaves the others out until they are `Freed`.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Engine:
         rng: Random,
         prefix: str,
         history: Iterable[Mapping[str, float | None]] = (),
-        reserve: Callable[[str, str], bool] = lambda device, session: True,
+        reserve: Callable[[dict[str, str]], set[str]] = set,
     ) -> None:
         self._reserve = reserve
         self._task = task = policy.context.task
@@ -77,7 +77,8 @@ class Engine:
         # The engine starts out committing, as the driver's first event is `Committed` for the version to start from.
         self.is_finished, self._is_committing = False, True
         self._stop_reason: str | None = None  # set while devices score the last version
-        self._version = self._sessions_started = 0
+        self._version = self._sessions_named = 0
+        self._has_started = False  # whether any session has
         self._scheduled_version: int | None = None  # the version at the last call of `_schedule`
         # No round opens before `_gather_until_s` unless enough devices are online. At `_retry_s`, that wait, a
         # backoff or an idle round's wait ends, so scheduling is worth trying again.
@@ -145,7 +146,7 @@ class Engine:
                 return [self._end(self.leases.pop(session), verdict, now_s, detail)]
             case events.Unanswered(session) if session in self.leases:
                 return [self._withdraw(self.leases.pop(session))]
-            case events.Gathering() if not self._sessions_started:
+            case events.Gathering() if not self._has_started:
                 self._gather_until_s = max(self._gather_until_s, now_s + GATHER_S / 2)
             case events.Committed():
                 return self._on_committed(event, now_s)
@@ -229,15 +230,16 @@ class Engine:
         """Start up to `count` sessions. If other tasks have some of the selected devices, select others for them."""
         actions: list[Action] = []
         while True:
-            chosen, taken_before = self._select(round, count - len(actions)), len(self.pool.taken)
-            for device in chosen:
-                session = f"{self._prefix}-{self._sessions_started + 1}"
-                if self._reserve(device, session):
-                    actions.append(self._start(round, device, session, now_s))
-                else:
-                    self.pool.taken.add(device)
-            if len(self.pool.taken) == taken_before:
+            chosen = enumerate(self._select(round, count - len(actions)), start=self._sessions_named + 1)
+            sessions = {device: f"{self._prefix}-{number}" for number, device in chosen}
+            self._sessions_named += len(sessions)
+            reserved = self._reserve(sessions) if sessions else set()
+            actions += [
+                self._start(round, device, name, now_s) for device, name in sessions.items() if device in reserved
+            ]
+            if len(reserved) == len(sessions):
                 return actions
+            self.pool.taken |= sessions.keys() - reserved
 
     def _awaits_other_tasks(self, round: Round) -> bool:
         """Return whether a device that could join the round is with another task. The round then stays open for it."""
@@ -267,7 +269,7 @@ class Engine:
 
     def _start(self, round: Round, device: str, session: str, now_s: float) -> events.Start:
         """Give a device a lease in `round`, which becomes the open round if there was none."""
-        self._sessions_started += 1
+        self._has_started = True
         # The seed depends on nothing that timing can change. Each "+" stands for an earlier session of the device in
         # this round. 53 bits are the most that a JSON number is sure to hold exactly.
         seed = Random(f"{self._task.seed}/{self._version}/{device}" + "+" * round.started[device]).getrandbits(53)

@@ -80,7 +80,7 @@ class Deliveries:
         intake: Intake,
         roster: Roster,
         send: Callable[[str, Message], None],
-        reserve: Callable[[str, str], bool],
+        reserve: Callable[[dict[str, str]], set[str]],
     ) -> None:
         self._run, self._instance, self._send, self._reserve = run, instance, send, reserve
         self._taken: set[str] = set()  # the devices that are due a delivery, but are with another task
@@ -261,7 +261,7 @@ class Deliveries:
         for device, tag in self._next_devices():
             lease_s = max(MAX_STALL_S, self._run.task.server.session_timeout_s if tag == self._personal_tag else 0)
             lease = delivery_lease(self._run, self._instance, next(self._numbers), device, now_s, lease_s)
-            if self._reserve(device, lease.session):
+            if self._reserve({device: lease.session}):
                 self._open(lease, tag)
             else:
                 self._taken.add(device)

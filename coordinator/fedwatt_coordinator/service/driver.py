@@ -284,6 +284,7 @@ class Driver:
         for_keepers = self._private.keepers.messages(self._port.has_room) if self._private else ()
         for device, message in chain(self._outbox, self.sessions.messages(), for_keepers):
             self._port.send(device, message)
+        self._port.flush()
         self._outbox.clear()
 
     def _save_estimates(self) -> None:
