@@ -6,6 +6,9 @@
  * draws itself from this object. The library itself sees to a hidden page, the battery and the network. A paused page
  * still delivers what the last one left, as the totals would lack its cost.
  *
+ * A service may offer several tasks. The page shows one, and has the agent ask for that run. It keeps to the run that
+ * was agreed to while that is served. Otherwise it shows the run that the agent is called to, which needs a new consent.
+ *
  * Everything that asks the server or changes the membership goes through one queue, so a slow answer never overtakes
  * a later one.
  */
@@ -15,7 +18,7 @@ import { Membership } from "./membership.js";
 import { OwnData } from "./own_data.js";
 import { explain } from "./problems.js";
 import { Store } from "./store.js";
-import { hasSameTerms } from "./task.js";
+import { chooseTask, hasSameTerms } from "./task.js";
 import { WakeLock } from "./wake_lock.js";
 
 /** @import { Choices } from "./store.js" */
@@ -24,6 +27,8 @@ import { WakeLock } from "./wake_lock.js";
 const POLL_MS = { waiting: 2000, otherwise: 20_000 };
 /** A short loss of the network does not let the screen go off, as that would end the training. */
 const OFFLINE_GRACE_MS = 60_000;
+/** A run that is just being resumed may not take the browser at once. After this many calls to others, it never will. */
+const MAX_CALLS_AWAY = 3;
 /** @type {Choices} */
 const NO_CHOICES = { id: "choices", operator: "", agreed: null, isPaused: false, require: ["charging", "unmetered"] };
 
@@ -38,6 +43,8 @@ export class Controller extends EventTarget {
   #isClosed = false;
   #isFetchingSample = false;
   #askedMs = 0;
+  /** How often the agent was called away from the agreed run since it last worked. */
+  #callsAway = 0;
   #lastLiveMs = Number.NEGATIVE_INFINITY;
 
   membership = new Membership();
@@ -112,6 +119,7 @@ export class Controller extends EventTarget {
   /** Agree to the task that is on the screen, join if need be, and train. */
   start() {
     const { task, operator } = this;
+    this.#callsAway = 0;
     this.busyWith = "joining";
     this.#update();
     return this.#inTurn(async () => {
@@ -189,7 +197,16 @@ export class Controller extends EventTarget {
 
   async #adoptTask() {
     const { offer, hasJoined } = this.membership;
-    const task = offer?.task ?? (hasJoined ? this.choices.agreed : null);
+    const agreed = hasJoined ? this.choices.agreed : null;
+    const tasks = offer?.tasks ?? [];
+    const called = this.#isRunning && this.agent?.status.cause === "declined" ? this.agent.status.run : null;
+    const isCalledAway = called && called !== agreed?.run && tasks.some(({ run }) => run === agreed?.run);
+    if (isCalledAway && ++this.#callsAway < MAX_CALLS_AWAY) {
+      await this.agent?.stop();
+      this.#isRunning = false; // so that it starts again, and asks for the agreed run
+    }
+    const kept = this.#callsAway < MAX_CALLS_AWAY ? agreed?.run : null;
+    const task = chooseTask(tasks, [kept, called, this.task?.run]) ?? agreed;
     if (JSON.stringify(task) === JSON.stringify(this.task)) return;
     if (task) await this.data.setTask(task);
     this.task = task;
@@ -208,12 +225,14 @@ export class Controller extends EventTarget {
       require: this.choices.require,
       examples: async () => this.data.examples(),
       approves: (run) => this.hasAgreed && run === this.task?.run,
+      prefers: () => (this.isServing ? (this.task?.run ?? null) : null),
     });
     let lastCause = "";
     agent.addEventListener("change", () => {
       const { cause } = agent.status;
       // The agent is the first to hear of a new run or a revocation.
       if (cause !== lastCause && (cause === "declined" || cause === "revoked")) this.refresh().catch(reportError);
+      if (agent.status.state === "working") this.#callsAway = 0;
       lastCause = cause;
       this.#update();
     });

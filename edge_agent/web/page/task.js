@@ -42,6 +42,16 @@ export function photosNeeded({ holdout }) {
   return count;
 }
 
+/**
+ * Return the task to offer: that of the first of these runs which is served and suits a browser, or else the first task.
+ * @param {TaskSummary[]} tasks @param {(string | null | undefined)[]} runs
+ * @returns {TaskSummary | undefined}
+ */
+export function chooseTask(tasks, runs) {
+  const wanted = runs.flatMap((run) => tasks.filter((task) => task.run === run && task.lacks.length === 0));
+  return wanted[0] ?? tasks[0];
+}
+
 /** Return whether agreeing to one task covers the other. @param {TaskSummary} agreed @param {TaskSummary} offered */
 export function hasSameTerms(agreed, offered) {
   const terms = (/** @type {TaskSummary} */ task) => JSON.stringify([task.run, task.sends, task.privacy]);

@@ -16,13 +16,15 @@
  * @property {{model?: string, country?: string}} [device] For pricing, in place of what the browser tells.
  * @property {readonly Condition[]} [require] The training conditions, by default all.
  * @property {(run: string) => boolean | Promise<boolean>} [approves] Asked before the first session of each run.
+ * @property {() => string | null} [prefers] Asked at each start: which of a service's runs to work for.
  *
- * @typedef {Required<Omit<AgentOptions, "approves" | "runtimeUrl">>
- *   & Pick<AgentOptions, "approves"> & {runtimeUrl: string}} Settings
+ * @typedef {Required<Omit<AgentOptions, "approves" | "prefers" | "runtimeUrl">>
+ *   & Pick<AgentOptions, "approves" | "prefers"> & {runtimeUrl: string}} Settings
  */
 
 import { DEFAULT_MIN_ROWS } from "./data/index.js";
 import { CONDITIONS } from "./device/conditions.js";
+import { DEFAULT_DATASET } from "./protocol/messages.js";
 import * as is from "./protocol/schema.js";
 import { threadCount } from "./runtime/threads.js";
 
@@ -34,6 +36,8 @@ const parseIdentity = is.object({
   broker: is.matching(/^wss?:\/\/\S+$/, "a wss:// URL"),
   user: is.string,
   password: is.string,
+  dataset: is.orElse(is.name, DEFAULT_DATASET),
+  tags: is.orElse(is.listOf(is.name), []),
 });
 const parseConditions = is.listOf(is.oneOf(...CONDITIONS));
 const parseValues = is.object({
@@ -59,6 +63,7 @@ const KEYS = [
   "device",
   "require",
   "approves",
+  "prefers",
 ];
 
 /**
@@ -69,11 +74,12 @@ const KEYS = [
 export function settingsOf(options) {
   if (!isSecureContext) throw new Error(INSECURE);
   const { minRows, threads, memoryBytes, require, device } = checked("Agent's options", parseValues, options);
-  const { examples, approves, runtimeUrl } = options;
+  const { examples, approves, prefers, runtimeUrl } = options;
   const unknown = Object.keys(options).find((key) => !KEYS.includes(key));
   if (unknown) throw new TypeError(`Agent has no option "${unknown}"; it has ${KEYS.join(", ")}`);
   if (typeof examples !== "function") throw new TypeError("examples must be a function that returns the examples");
   if (approves !== undefined && typeof approves !== "function") throw new TypeError("approves must be a function");
+  if (prefers !== undefined && typeof prefers !== "function") throw new TypeError("prefers must be a function");
   if (typeof runtimeUrl !== "string" && !(runtimeUrl instanceof URL)) {
     throw new TypeError("runtimeUrl must be the URL of the folder that serves ONNX Runtime's files");
   }
@@ -82,6 +88,7 @@ export function settingsOf(options) {
     identity: checkIdentity(options.identity),
     examples,
     approves,
+    prefers,
     runtimeUrl: folder,
     minRows,
     threads: threadCount(threads ?? undefined, folder),

@@ -9,6 +9,12 @@ const ERASED = "Everything that this page had stored on this device is erased.";
 /** Plain words for the capabilities that browsers lack. @type {Record<string, string | undefined>} */
 const LACKED = { "bundle.table": "reading tables", "privacy.masking": "masking updates", planning: "green schedules" };
 
+/** Name the model of a task, given the one that was last agreed to. @param {Controller["task"]} task @param {Controller["task"]} agreed */
+function modelInWords(task, agreed) {
+  if (!agreed) return "a model";
+  return task?.name && task.name === agreed.name ? "its model further" : "a new model";
+}
+
 /** Return the heading, and why nothing can start, if so. @param {Controller} controller */
 function situation({ membership, task, operator, departure, busyWith, hasAgreed, choices }) {
   if (busyWith === "leaving") return ["Leaving…", "Erasing everything."];
@@ -22,7 +28,7 @@ function situation({ membership, task, operator, departure, busyWith, hasAgreed,
   if (!task && membership.isOffline) {
     return ["No connection", "The server cannot be reached. Check the connection. This page keeps trying."];
   }
-  const asks = `${operator} asks you to help train ${choices.agreed && membership.hasJoined ? "a new" : "a"} model`;
+  const asks = `${operator} asks you to help train ${modelInWords(task, membership.hasJoined ? choices.agreed : null)}`;
   if (!task) return [asks, "There is no task yet. Keep this page open: it shows the task as soon as there is one."];
   if (task.lacks.length) {
     const advice = `Tell ${operator} that browsers lack: ${task.lacks.map((name) => LACKED[name] ?? name).join(", ")}.`;

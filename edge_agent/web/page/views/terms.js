@@ -22,7 +22,8 @@ function draw(task, operator, hasSample) {
     `Take part only if you trust ${operator} with that.`;
   const sample = hasSample ? ", and a sample of data" : "";
   const round = `${size(task.download_bytes)} down and ${size(task.upload_bytes)} up`;
-  find("#asker").textContent = `This device learns from data on it, and sends what it learnt to ${location.host}.`;
+  const learns = `This device learns from data on it, and sends what it learnt to ${location.host}.`;
+  find("#asker").textContent = task.name ? `The task is “${task.name}”. ${learns}` : learns;
   list("#sent", task.sends);
   list("#stays", [`${data} stay in this browser.`, risk, ...(task.privacy ? [task.privacy] : [])]);
   list("#takes", [

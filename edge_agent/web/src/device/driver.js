@@ -80,7 +80,8 @@ export class Driver {
     const instance = journal.upload?.assign.instance ?? randomHex(8);
     const needsApproval = Boolean(host.settings.approves);
     const settings = { device, needsApproval, instance, capabilities: CAPABILITIES, random: Math.random };
-    this.#logic = new SessionLogic(settings, journal, now_s());
+    const { dataset, tags } = host.settings.identity;
+    this.#logic = new SessionLogic({ ...settings, dataset, tags }, journal, now_s());
     this.#link = new Link(host.settings.identity, {
       onChange: () => this.#followLink(),
       onMessage: (message) => this.#receive(message),
@@ -110,7 +111,9 @@ export class Driver {
     const flusher = setInterval(() => store.flush(), FLUSH_EVERY_S * 1000);
     try {
       this.follow();
-      if (this.#logic.run) this.#ask(this.#logic.run); // that of a resumed upload
+      if (this.#logic.run)
+        this.#ask(this.#logic.run); // that of a resumed upload
+      else this.#joinPreferredRun();
       this.#link.connect();
       await stopped;
     } finally {
@@ -123,6 +126,12 @@ export class Driver {
       await this.#link.close();
       await store.flush();
     }
+  }
+
+  /** Begin as if called to the run that the owner prefers. A service leaves a browser with the run that it names. */
+  #joinPreferredRun() {
+    const run = this.#host.settings.prefers?.();
+    if (run) this.#dispatch({ kind: "call", body: { run, has_census: false } });
   }
 
   /** Give the last logs a moment to be answered, or the totals would lack their cost until the next start. */

@@ -10,6 +10,7 @@
  *
  * @typedef {object} TaskSummary
  * @property {string} run
+ * @property {string | null} name The task's name in a service, which its repeats share.
  * @property {string[] | null} class_names
  * @property {boolean} takes_photos
  * @property {Column[]} arrays The model's inputs, then its target.
@@ -27,7 +28,8 @@
  * @property {string} fleet
  * @property {string | null} name The device's name, or null for an invitation.
  * @property {boolean} has_sample
- * @property {TaskSummary | null} task Null while no run is served.
+ * @property {TaskSummary | null} task The first of `tasks`, or null while there is none.
+ * @property {TaskSummary[]} tasks Those that are served to this browser, in the order in which it would be called.
  */
 
 import { randomHex } from "../protocol/blobs.js";
@@ -73,8 +75,8 @@ export async function join(link) {
     if (known?.identity) return known.identity;
     const password = known?.password ?? randomHex(24);
     await write(store, key, password, null);
-    const { name, fleet, user } = await jsonOf(await ask(address, "join", { code, password }));
-    const identity = checkIdentity({ name, fleet, user, password, broker: `${address.replace(/^http/, "ws")}mqtt` });
+    const member = await jsonOf(await ask(address, "join", { code, password }));
+    const identity = checkIdentity({ ...member, password, broker: `${address.replace(/^http/, "ws")}mqtt` });
     await write(store, key, password, identity);
     return identity;
   });

@@ -6,7 +6,8 @@
  *
  * @import { MqttClient } from "mqtt"
  * @import { DownMessage, UpMessage } from "./types.js"
- * @typedef {{name: string, fleet: string, broker: string, user: string, password: string}} Identity
+ * @typedef {{name: string, fleet: string, broker: string, user: string, password: string, dataset?: string,
+ *   tags?: string[]}} Identity
  */
 
 import mqtt from "mqtt";

@@ -7,6 +7,7 @@
 
 import * as is from "./schema.js";
 
+export const DEFAULT_DATASET = "default";
 export const CHUNK_BYTES = 120 * 1024;
 export const MAX_WANTED_CHUNKS = 32;
 

@@ -31,7 +31,7 @@
  */
 
 import { CheckIns, HELLO_EVERY_S } from "./checkins.js";
-import { usesData } from "./messages.js";
+import { DEFAULT_DATASET, usesData } from "./messages.js";
 import { Meter } from "./meter.js";
 import { asText } from "./schema.js";
 
@@ -128,6 +128,8 @@ export class SessionLogic {
    * @param {Device} settings.device
    * @param {string} settings.instance
    * @param {readonly string[]} settings.capabilities
+   * @param {string} [settings.dataset] By this and its `tags`, a service's tasks pick the device.
+   * @param {string[]} [settings.tags]
    * @param {boolean} settings.needsApproval Whether to ask the owner before the first session of each run.
    * @param {() => number} settings.random Gives a number from 0 to 1.
    * @param {Journal} journal What the last page left.
@@ -394,7 +396,7 @@ export class SessionLogic {
 
   /** Send this run's logs and a hello. */
   #checkIn() {
-    const { device, capabilities } = this.#settings;
+    const { device, capabilities, dataset = DEFAULT_DATASET, tags = [] } = this.#settings;
     const every_s = this.#session?.assign.final ? SNAPSHOT_EVERY_S : HELLO_EVERY_S;
     const hello = {
       device,
@@ -403,6 +405,8 @@ export class SessionLogic {
       idle: this.#availability.training,
       instance: this.instance,
       capabilities,
+      ...(dataset === DEFAULT_DATASET ? {} : { datasets: [dataset] }),
+      ...(tags.length ? { tags } : {}),
       final: this.#final,
       is_metered: this.#availability.delivery !== "",
       serial: this.checkIns.nextSerial(this.#now_s, every_s),

@@ -130,6 +130,8 @@
  * @property {string | null} final
  * @property {boolean} is_metered
  * @property {number} serial
+ * @property {string[]} [datasets]
+ * @property {string[]} [tags]
  */
 
 /**
