@@ -199,11 +199,11 @@ export class Controller extends EventTarget {
     const { offer, hasJoined } = this.membership;
     const agreed = hasJoined ? this.choices.agreed : null;
     const tasks = offer?.tasks ?? [];
-    const called = this.#isRunning && this.agent?.status.cause === "declined" ? this.agent.status.run : null;
+    const called = this.#order === "start" && this.agent?.status.cause === "declined" ? this.agent.status.run : null;
     const isCalledAway = called && called !== agreed?.run && tasks.some(({ run }) => run === agreed?.run);
     if (isCalledAway && ++this.#callsAway < MAX_CALLS_AWAY) {
       await this.agent?.stop();
-      this.#isRunning = false; // so that it starts again, and asks for the agreed run
+      this.#order = "stop"; // so that it starts again, and asks for the agreed run
     }
     const kept = this.#callsAway < MAX_CALLS_AWAY ? agreed?.run : null;
     const task = chooseTask(tasks, [kept, called, this.task?.run]) ?? agreed;

@@ -237,3 +237,18 @@ test("whatever is lost, repeated or reordered, and across reloads, each session 
   });
   fc.assert(property, { seed: 1, numRuns: 500 });
 });
+
+test("the log of a run that the browser has left is sent again at each call, until its receipt", () => {
+  const page = new Page().play(call(), assign("s"), call("next"));
+  const logs = (...steps) => {
+    page.actions = [];
+    return page
+      .play(...steps)
+      .done("send")
+      .filter(({ message }) => message.kind === "log");
+  };
+  page.reload();
+  assert.equal(logs(call("next")).length, 1);
+  assert.equal(logs(60).length, 0);
+  assert.equal(logs(receipt("s"), call("next")).length, 0);
+});

@@ -111,9 +111,8 @@ export class Driver {
     const flusher = setInterval(() => store.flush(), FLUSH_EVERY_S * 1000);
     try {
       this.follow();
-      if (this.#logic.run)
-        this.#ask(this.#logic.run); // that of a resumed upload
-      else this.#joinPreferredRun();
+      if (this.#logic.run) this.#ask(this.#logic.run); // that of a resumed upload
+      if (!this.#logic.run) this.#joinPreferredRun();
       this.#link.connect();
       await stopped;
     } finally {

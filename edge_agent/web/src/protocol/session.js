@@ -196,14 +196,14 @@ export class SessionLogic {
   #handle(event) {
     switch (event.kind) {
       case "online":
-        return [...this.#checkIn(), ...(this.#session ? this.#repeat(this.#session) : [])];
+        return [...this.#otherRunsLogs(), ...this.#checkIn(), ...(this.#session ? this.#repeat(this.#session) : [])];
       case "tick":
         return this.#tick();
       case "call":
         if (event.body.has_census) return [];
         this.checkIns.onCall();
         this.#isCheckedIn = true;
-        return [...this.#join(event.body.run), this.#save(), ...this.#checkIn()];
+        return [...this.#join(event.body.run), this.#save(), ...this.#otherRunsLogs(), ...this.#checkIn()];
       case "noted":
         if (event.body.instance === this.instance) this.checkIns.onNoted(event.body, this.#now_s, this.#awaitsReceipt);
         return [];
@@ -252,7 +252,7 @@ export class SessionLogic {
 
   #signOff() {
     if (this.run !== null) this.#isCheckedIn = false;
-    return [this.#save(), ...this.#checkIn(), send({ kind: "bye", body: {} })];
+    return [this.#save(), ...this.#otherRunsLogs(), ...this.#checkIn(), send({ kind: "bye", body: {} })];
   }
 
   /** Any event that matches nothing here is a repeat, or out of date. @param {Event} event @param {Session} session */
@@ -392,6 +392,12 @@ export class SessionLogic {
     if (session.assign.final) this.checkIns.hurry(session.repeat_s);
     if (!session.offer || this.approval !== "approved") return [this.#save()];
     return [this.#save(), send({ kind: "offer", body: session.offer })];
+  }
+
+  /** Send the latest logs of the runs before the current one. A service takes them, so nothing waits for an answer. */
+  #otherRunsLogs() {
+    const logs = this.run === null ? [] : [...this.#logs.values()].filter((log) => log.run !== this.run);
+    return logs.slice(-LOGS_AT_ONCE).map((body) => send({ kind: "log", body }));
   }
 
   /** Send this run's logs and a hello. */
