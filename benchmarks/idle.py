@@ -111,8 +111,8 @@ class Crowd:
         self._by_second[kind, int(time.monotonic())] += 1
         self._devices[kind].add(name)
 
-    def rates(self, kind: str) -> list[int]:
-        return [count for (each, _), count in self._by_second.items() if each == kind]
+    def rates(self, kind: str) -> dict[int, int]:
+        return {second: count for (each, second), count in self._by_second.items() if each == kind}
 
     def all_had(self, kind: str) -> bool:
         return len(self._devices[kind]) == self.size
@@ -121,18 +121,17 @@ class Crowd:
         device.wake_s = at_s
         heapq.heappush(self._wakes, (at_s, device.name, device))
 
-    def run(self, is_done: Callable[[], bool]) -> float:
-        """Run the devices until `is_done`, and return the seconds that took."""
-        start_s = time.monotonic()
+    def run(self, is_done: Callable[[], bool]) -> None:
         while not is_done():
             assert self.server is None or self.server.poll() is None, self.server.output
-            for key, _ in self.selector.select(0.02):
+            for key, _ in self.selector.select(min(self._wakes[0][0] - time.monotonic(), 0.02)):
                 key.data.step()
-            while self._wakes[0][0] <= time.monotonic():
+            for _ in range(100):  # so that a backlog of timers cannot keep messages waiting
+                if self._wakes[0][0] > time.monotonic():
+                    break
                 at_s, _, device = heapq.heappop(self._wakes)
                 if at_s == device.wake_s:
                     device.step()
-        return time.monotonic() - start_s
 
     def run_for(self, seconds: float) -> None:
         end_s = time.monotonic() + seconds
@@ -150,15 +149,17 @@ def idle_cost(crowd: Crowd, idle_s: float) -> str:
     crowd.forget()
     before_s = cpu_s()
     crowd.run_for(idle_s)
-    return f"{(cpu_s() - before_s) / idle_s:.2%} of a core, {sum(crowd.rates('hello')) / idle_s:.1f} check-ins a second"
+    return f"{(cpu_s() - before_s) / idle_s:.2%} of a core, {sum(crowd.rates('hello').values()) / idle_s:.1f} check-ins a second"
 
 
 def return_of(crowd: Crowd, after: str, counted: str, last: str) -> str:
     """Return the peak rate of the `counted` events, from the first of the kind `after` until all have had `last`."""
     crowd.forget()
     crowd.run(lambda: bool(crowd.rates(after)))
-    took_s = crowd.run(lambda: crowd.all_had(last))
-    return f"at most {max(crowd.rates(counted)):,} in a second, all within {took_s:.0f} s"
+    start_s = int(time.monotonic())
+    crowd.run(lambda: crowd.all_had(last))
+    rates = crowd.rates(counted)
+    return f"at most {max(rates.values()):,} in a second, all within {max(rates) + 1 - start_s} s"
 
 
 def main() -> None:
