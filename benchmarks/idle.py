@@ -149,7 +149,8 @@ def idle_cost(crowd: Crowd, idle_s: float) -> str:
     crowd.forget()
     before_s = cpu_s()
     crowd.run_for(idle_s)
-    return f"{(cpu_s() - before_s) / idle_s:.2%} of a core, {sum(crowd.rates('hello').values()) / idle_s:.1f} check-ins a second"
+    share, hellos = (cpu_s() - before_s) / idle_s, sum(crowd.rates("hello").values())
+    return f"{share:.2%} of a core, {hellos / idle_s:.1f} check-ins a second"
 
 
 def return_of(crowd: Crowd, after: str, counted: str, last: str) -> str:

@@ -11,7 +11,7 @@ from fedwatt_wire.enrollment.renewal import Renewer
 from fedwatt_wire.envelope import KINDS, Message, decode, encode
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.inbox import Connected, Inbox
-from fedwatt_wire.messages import Bye, Chunk, Want
+from fedwatt_wire.messages import Bye, Chunk, Noted, Want
 from fedwatt_wire.planning import PeerMessage
 from fedwatt_wire.rate_limited_log import RateLimitedLog
 from fedwatt_wire.schema import SchemaError
@@ -121,7 +121,8 @@ class Link(Connection):
         direction = DOWN if self._is_aggregator and not is_aggregator(device) else self._direction
         topic = self._topics.between(peer, device, kind) if peer else self._topics.of(direction, device, kind)
         # QoS 0 has no acknowledgements. A file transfer needs none, as its receiver asks again for what is missing.
-        self.publish(topic, payload, qos=0 if isinstance(message, (Chunk, Want, Fetch)) else 1)
+        # Nor does the answer to a check-in, which is repeated.
+        self.publish(topic, payload, qos=0 if isinstance(message, (Chunk, Want, Fetch, Noted)) else 1)
 
     def poll(self, timeout_s: float) -> Iterator[Connected | Received]:
         """Wait up to `timeout_s` for an event, then yield all that have arrived. Log and skip invalid messages.

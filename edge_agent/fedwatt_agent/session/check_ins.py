@@ -20,7 +20,7 @@ class CheckIns:
 
     def __init__(self, rng: Random) -> None:
         self._rng, self._serial, self.due_s = rng, 0, 0.0
-        self._awaited: int | None = None  # the number of the check-in whose answer would make the device quiet
+        self._awaited: int | None = None  # the first of the check-ins whose answer would make the device quiet
         self._census: str | None = None  # the latest that it has heard of
         self._given_delay_s: float | None = None
         self._logs_wait_s, self._is_busy = HELLO_EVERY_S, False
@@ -30,10 +30,15 @@ class CheckIns:
         """How long the device holds back after a restart of the coordinator or the broker. In a session it does not."""
         return 0.0 if self._is_busy else self._given_delay_s or 0.0
 
-    def next_serial(self, now_s: float, every_s: float) -> int:
-        """Return the number of a check-in that is sent now, and plan to repeat it within `every_s` and the delay."""
+    def next_serial(self, now_s: float, every_s: float, *, is_repeat: bool) -> int:
+        """Return the number of a check-in that is sent now, and plan to repeat it within `every_s` and the delay.
+
+        If it `is_repeat`, a late answer to the first still counts. Otherwise a coordinator with a backlog would never
+        make any device quiet, and so never catch up.
+        """
         self._serial += 1
-        self._awaited = None if self._is_busy else self._serial
+        if self._awaited is None or not is_repeat:
+            self._awaited = None if self._is_busy else self._serial
         self.due_s = now_s + self._jittered(every_s) + self.delay_s
         return self._serial
 
@@ -51,11 +56,11 @@ class CheckIns:
         self.hurry(by_s)
 
     def on_noted(self, noted: Noted, now_s: float, *, has_logs: bool) -> None:
-        """If this answers the latest check-in, be quiet until the refresh.
+        """If this answers the device's latest news, be quiet until the refresh.
 
         A device that `has_logs` repeats them sooner, at doubling intervals, as their run may not be served any more.
         """
-        if noted.serial != self._awaited:
+        if self._awaited is None or noted.serial < self._awaited:
             return
         self._awaited, self._census, self._given_delay_s = None, noted.census, noted.delay_s
         wait_s = max(noted.refresh_s, HELLO_EVERY_S)

@@ -240,7 +240,7 @@ class SessionLogic:
         if self._session and now_s >= self._session.repeat_s:
             actions += self._repeat(self._session, now_s)
         if now_s >= self.check_ins.due_s:
-            actions += self._check_in(now_s)
+            actions += self._check_in(now_s, is_repeat=True)
         return actions
 
     def _repeat(self, session: _Session, now_s: float) -> list[Action]:
@@ -251,11 +251,11 @@ class SessionLogic:
         record = Record(self._log(session, "died", "the agent died", now_s))
         return [Send(session.offer), record] if session.offer else [record]
 
-    def _check_in(self, now_s: float) -> list[Action]:
+    def _check_in(self, now_s: float, *, is_repeat: bool = False) -> list[Action]:
         """Send the undelivered logs that are due, and a `Hello`."""
         is_delivery = self._session and self._session.assign.final
         every_s = messages.SNAPSHOT_EVERY_S if is_delivery else messages.HELLO_EVERY_S
-        serial = self.check_ins.next_serial(now_s, every_s)
+        serial = self.check_ins.next_serial(now_s, every_s, is_repeat=is_repeat)
         # Logs go first: one of them may end a session whose lease the coordinator would otherwise renew on the `Hello`.
         logs = self._undelivered.take(self._run, now_s)
         current = self._session.assign.session if self._session else None

@@ -20,7 +20,7 @@ export class CheckIns {
 
   #random;
   #serial = 0;
-  /** The number of the check-in whose answer would make the device quiet. @type {number | null} */
+  /** The first of the check-ins whose answer would make the device quiet. @type {number | null} */
   #awaited = null;
   /** The latest census that it has heard of. @type {string | null} */
   #census = null;
@@ -42,11 +42,14 @@ export class CheckIns {
   /**
    * Return the number of a check-in that is sent now, and plan to repeat it within `every_s` and the delay.
    *
-   * @param {number} now_s @param {number} every_s
+   * If it `isRepeat`, a late answer to the first still counts. Otherwise a coordinator with a backlog would never make
+   * any device quiet, and so never catch up.
+   *
+   * @param {number} now_s @param {number} every_s @param {boolean} isRepeat
    */
-  nextSerial(now_s, every_s) {
+  nextSerial(now_s, every_s, isRepeat) {
     this.#serial += 1;
-    this.#awaited = this.#isBusy ? null : this.#serial;
+    if (this.#awaited === null || !isRepeat) this.#awaited = this.#isBusy ? null : this.#serial;
     this.due_s = now_s + this.#jittered(every_s) + this.delay_s;
     return this.#serial;
   }
@@ -71,14 +74,14 @@ export class CheckIns {
   }
 
   /**
-   * If this answers the latest check-in, be quiet until the refresh.
+   * If this answers the device's latest news, be quiet until the refresh.
    *
    * A device that `hasLogs` repeats them sooner, at doubling intervals, as their run may not be served any more.
    *
    * @param {Noted} noted @param {number} now_s @param {boolean} hasLogs
    */
   onNoted(noted, now_s, hasLogs) {
-    if (noted.serial !== this.#awaited) return;
+    if (this.#awaited === null || noted.serial < this.#awaited) return;
     this.#awaited = null;
     this.#census = noted.census;
     this.#givenDelay_s = noted.delay_s;

@@ -381,7 +381,7 @@ export class SessionLogic {
     } else if (session && this.#now_s >= session.repeat_s) {
       actions.push(...this.#repeat(session));
     }
-    if (this.#now_s >= this.checkIns.due_s) actions.push(...this.#checkIn());
+    if (this.#now_s >= this.checkIns.due_s) actions.push(...this.#checkIn({ isRepeat: true }));
     if (this.#now_s >= this.#screenSave_s) actions.push(this.#save());
     return actions;
   }
@@ -401,7 +401,7 @@ export class SessionLogic {
   }
 
   /** Send this run's logs and a hello. */
-  #checkIn() {
+  #checkIn({ isRepeat = false } = {}) {
     const { device, capabilities, dataset = DEFAULT_DATASET, tags = [] } = this.#settings;
     const every_s = this.#session?.assign.final ? SNAPSHOT_EVERY_S : HELLO_EVERY_S;
     const hello = {
@@ -415,7 +415,7 @@ export class SessionLogic {
       ...(tags.length ? { tags } : {}),
       final: this.#final,
       is_metered: this.#availability.delivery !== "",
-      serial: this.checkIns.nextSerial(this.#now_s, every_s),
+      serial: this.checkIns.nextSerial(this.#now_s, every_s, isRepeat),
     };
     // Logs go first: one of them may end a session that the coordinator would otherwise assign again on the hello.
     const logs = [...this.#logs.values()].filter((log) => log.run === this.run).slice(0, LOGS_AT_ONCE);
