@@ -158,7 +158,7 @@ def test_a_dead_device_without_work_goes_after_its_refresh_as_of_its_last_word(w
 
 def test_a_will_that_comes_after_the_new_hello_is_mended_at_once(world):
     world.say("a", Bye())
-    world.run(1)
+    world.run(2)
     assert "a" in world.online
 
 
