@@ -131,3 +131,10 @@ def test_under_privacy_terms_no_figure_from_the_data_is_sent_or_stored():
     assert sent == [Offer("run-0", BLOB), Log("run", "run-0", DEVICE, Usage(cpu_s=2), "completed")]
     assert {action.log.usage.loss for action in actions if isinstance(action, session.Record)} == {None}
     assert [action.log.usage.loss for action in actions if isinstance(action, session.Halt)] == [0.5]  # for its owner
+
+
+def test_the_fleets_total_binds_a_device_whose_owner_has_pinned_none_or_a_higher_one(tmp_path):
+    take(tmp_path, None, work(NOISY, max_epsilon=2))
+    for pinned, fleet, words in (None, 2, "the fleet's total of 2"), (8, 2, "the fleet's"), (2, 8, "its owner's"):
+        with pytest.raises(OwnerDeclinedError, match=words):
+            take(tmp_path, pinned, work(NOISY, run="second", max_epsilon=fleet))

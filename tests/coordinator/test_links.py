@@ -136,6 +136,14 @@ def test_a_first_link_is_for_localhost_and_raises_the_format_for_good(fedwatt):
     assert fedwatt.folder.register().format == 3 and fedwatt("status", "--json")["page"] is None
 
 
+def test_a_link_with_a_dataset_or_tags_raises_the_format_again(fedwatt):
+    assert "--dataset" in fedwatt("enroll", "a", "--link", "--dataset", "my photos", status=1)
+    assert "for links" in fedwatt("enroll", "a", "--tag", "lab", status=2)
+    fedwatt("enroll", "a", "--link", "--dataset", " Photos", "--tag", "Lab, east")
+    register = fedwatt.folder.register()
+    assert (register.format, register.links[0].dataset, register.links[0].tags) == (5, "photos", ("east", "lab"))
+
+
 def test_status_and_revoke_know_links_invitations_and_browsers(fedwatt):
     links = fedwatt("enroll", "used", "unused", "replaced", "--link", "--json")["links"]
     links |= fedwatt("enroll", "hall", "--link", "--devices", "3", "--json")["links"]
