@@ -1,6 +1,7 @@
 """Backup, restore and pruning of a service folder whose runs are moved on by hand."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -18,6 +19,8 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.daemon.submitting import submit
 from fedwatt_coordinator.fleet.folder import FleetFolder
+from fedwatt_coordinator.inventory.listing import listing
+from fedwatt_coordinator.privacy.totals import Charge, Totals
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.store.latest import latest_state_dict
@@ -128,18 +131,105 @@ def test_a_revoked_device_stays_so_or_the_operator_is_told(folder, tmp_path):
     fleet = FleetFolder(tmp_path / "fleet")
     fleet.init("lab", ["localhost"], 8883, None)
     fleet.enroll(["a", "b"], tmp_path)
+    fleet.enroll(["local-1"], fleet.path / "aggregators", as_aggregators=True)
     folder.note_fleet_dir(fleet.path)
     assert "It holds the keys" in cli("backup", "--dir", folder.path, "--out", tmp_path / "backup").stdout
+    shutil.copytree(fleet.path, tmp_path / "first")
     fleet.revoke(["b"])
+    fleet.init("lab", ["fleet.example"], 8883, None)
     assert "Revoked since the backup: b." in cli("restore", tmp_path / "backup", "--dir", tmp_path / "near").stdout
     assert FleetFolder(tmp_path / "near").register().revoked == {"b"}
     assert fleet.register().members[1].user not in (tmp_path / "near/broker/access.acl").read_text()
+    assert (tmp_path / "near/broker/broker.pem").read_bytes() == (fleet.broker_folder / "broker.pem").read_bytes()
 
+    back_up(folder, tmp_path / "later")
+    shutil.rmtree(fleet.path)
+    (tmp_path / "first").rename(fleet.path)  # as when an older backup was restored there
+    assert restore(tmp_path / "later", tmp_path / "newer").revoked_since is None
+    assert FleetFolder(tmp_path / "newer").register().revoked == {"b"}
+
+    (fleet.path / "authority.pem").unlink()
+    with pytest.raises(FedwattError, match=r"authority\.pem: No such file"):
+        back_up(folder, tmp_path / "keyless")
     shutil.rmtree(fleet.path)
     result = cli("restore", tmp_path / "backup", "--dir", tmp_path / "far", "--json")
     assert json.loads(result.stdout)["revoked_since"] is None
-    assert "is valid again: run `fedwatt revoke`" in result.stderr
+    assert "is valid again: run `fedwatt revoke --fleet-dir" in result.stderr
     assert ServiceFolder(tmp_path / "far").fleet_dir == tmp_path / "far"
+    assert (tmp_path / "far/aggregators/local-1.fedwatt").is_file()
+
+
+def test_what_a_killed_backup_or_restore_has_left_is_cleared_by_the_next(folder, tmp_path, monkeypatch):
+    (out := tmp_path / "out").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", lambda *_, **__: None)
+        back_up(folder, out / "monday")
+    assert len(list(out.iterdir())) == 2
+    back_up(folder, out / "tuesday")
+    assert sorted(path.name for path in out.iterdir()) == ["monday", "tuesday"]
+    (tmp_path / "new/.restoring/runs/x").mkdir(parents=True)
+    restore(out / "tuesday", tmp_path / "new")
+    assert not [*tmp_path.glob("new/.*"), *tmp_path.glob("new/runs/*")]
+
+
+def test_a_backup_is_not_restored_into_another_users_folder_nor_written_into_its_own_source(
+    folder, tmp_path, monkeypatch
+):
+    with pytest.raises(FedwattError, match="another folder"):
+        back_up(folder, folder.logs / "backup")
+    back_up(folder, tmp_path / "backup")
+    (tmp_path / "new/dir").mkdir(parents=True)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert_refused(tmp_path / "backup", tmp_path, "new/dir: it belongs to another user")
+
+
+def test_a_run_that_has_lost_its_database_is_saved_as_it_is(folder, tmp_path):
+    (folder.runs / "x").mkdir()
+    (folder.runs / "x/model.safetensors").write_text("all that is left")
+    assert back_up(folder, tmp_path / "backup").runs == {"x": None}
+    restore(tmp_path / "backup", tmp_path / "new")
+    assert files_of(tmp_path / "new/runs") == {"x/model.safetensors"}
+
+
+def test_restoring_warns_if_the_fleets_total_may_lack_later_charges(folder, tmp_path, monkeypatch):
+    with closing(Totals(folder.path)) as totals:
+        totals.start_service(3)
+        totals.add([Charge("a", "run", 1, "")])
+    back_up(folder, tmp_path / "backup")
+    assert restore(tmp_path / "backup", tmp_path / "here").missing_charges is None
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other-machine"))
+    assert "other-machine/fedwatt/_privacy" in cli("restore", tmp_path / "backup", "--dir", tmp_path / "far").stdout
+
+
+@pytest.mark.slow
+def test_no_private_task_can_spend_twice_unnoticed_whatever_its_state(folder, add_task, tmp_path, monkeypatch):
+    keys = {"privacy": {"epsilon": 2, "devices": 4}, "server": {"aggregation_goal": 1}}
+    for name in "paused", "unplanned", "ended":
+        add_task(name, **keys)
+    add_task("repeated", repeat={"every": "1d", "times": 2}, **keys)
+    folder.queue.change("paused", Entry.paused)
+    with opened(folder, "unplanned") as run:
+        run.db.commit()
+        first_id = run.id
+    for name in "ended", "repeated":
+        with opened(folder, name) as run:
+            run.protection.make_plan(4, ())
+            run.private_state.restore_noise(run.parts.mechanism.noise, 0)
+            add_version(run)
+            if name == "ended":  # with versions of its plan left
+                run.finish("max_hours")
+    folder.queue.change("ended", lambda entry: entry.finished("max_hours"))
+    with listing(folder):
+        back_up(folder, tmp_path / "backup")
+
+    assert sorted(restore(tmp_path / "backup", tmp_path / "new").held) == ["paused", "repeated", "unplanned"]
+    with opened(new := ServiceFolder(tmp_path / "new"), "unplanned") as run:
+        assert run.id != first_id, "or the fleet's account would charge it and the original only once"
+    with listing(new) as inventory:
+        assert inventory.db.execute("SELECT count(*) FROM runs").fetchone()[0] == 3
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other-machine"))
+    with pytest.raises(FedwattError, match="privacy budget twice"):
+        opened(new, "ended")
 
 
 @pytest.mark.slow
@@ -207,6 +297,7 @@ def test_an_archive_that_is_no_sound_backup_is_refused_and_leaves_nothing(folder
     assert_refused(rewritten(good, bad, "logs/x", compress_type=zipfile.ZIP_DEFLATED), tmp_path, "not stored as it is")
     assert_refused(rewritten(good, bad, header='{"format": 2}'), tmp_path, "upgrade fedwatt")
     assert_refused(rewritten(good, bad, header="[]"), tmp_path, "backup.json")
+    assert_refused(rewritten(good, bad, header=f'{{"format": 1, "created_unix_s": {2**52}}}'), tmp_path, "from 0 to")
     assert_refused(rewritten(good, bad, "inventory.db"), tmp_path, "bad: inventory.db: damaged")
     assert_refused(shutil.make_archive(bad, "zip", folder.path) and tmp_path / "bad.zip", tmp_path, "no backup.json")
     assert_refused(folder.queue.path, tmp_path, "not from `fedwatt backup`")

@@ -46,15 +46,19 @@ def backup(folder: Path, out: Path, as_json: bool) -> None:
         )
 
 
-def _fleet_news(restored: "Restored") -> str:
+def _fleet_news(restored: "Restored", folder: Path) -> str:
     """Say what became of the changes to the fleet since the backup."""
     if restored.revoked_since is None:
         return (
             f"The fleet is as it was at {date_of(restored.created_unix_s)}. Any device, code or link that was revoked "
-            "or used up since is valid again: run `fedwatt revoke` for each before you start the service."
+            f"or used up since is valid again: run `fedwatt revoke --fleet-dir {folder}` for each before you start "
+            "the service."
         )
     revoked = f" Revoked since the backup: {', '.join(restored.revoked_since)}." if restored.revoked_since else ""
-    return f"The original fleet folder is still there, so its register was taken as it is now.{revoked}"
+    return (
+        f"The original fleet folder is still there, so it was copied as it is now.{revoked} "
+        f"From now on, enrol and revoke with --fleet-dir {folder}."
+    )
 
 
 @click.command()
@@ -76,8 +80,14 @@ def restore(file: Path, folder: Path, as_json: bool) -> None:
         click.echo(f"Stop the original service if it is running. Then `fedwatt service --dir {folder}` resumes them.")
     for name, reason in restored.held.items():
         click.echo(f"{name} is paused: {reason}.", err=as_json)
+    if restored.missing_charges:
+        click.echo(
+            "The fleet's total lacks any privacy that was spent since the backup. Before you start the service, copy "
+            f"{restored.missing_charges} from the original machine, if that has it.",
+            err=as_json,
+        )
     if restored.has_fleet:
-        click.echo(_fleet_news(restored), err=as_json)
+        click.echo(_fleet_news(restored, folder), err=as_json)
 
 
 @click.command()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.fleet.folder import FleetFolder
-from fedwatt_coordinator.inventory.database import json_rows
+from fedwatt_coordinator.inventory.database import json_rows, opened
 from fedwatt_coordinator.report.summary import server_g_per_cpu_s
 from fedwatt_coordinator.store.database import DATABASE_FILE, IS_AGGREGATOR, IS_KEEPER, reading, stamp_of, stored_task
 from fedwatt_wire import FedwattError
@@ -58,6 +58,13 @@ def copy_changed(db: sqlite3.Connection, folder: ServiceFolder) -> list[str]:
         except sqlite3.OperationalError as error:  # such as a full disk, on which the rest can still be listed
             problems.append(f"{name}: the inventory cannot take it ({error})")
     return problems
+
+
+def forget_run(folder: ServiceFolder, run_id: str) -> None:
+    """Drop the costs that were copied under a run's id."""
+    with opened(folder.path) as db, db:
+        for table in "runs", "costs":
+            db.execute(f"DELETE FROM {table} WHERE run = ?", (run_id,))
 
 
 def _copy_run(db: sqlite3.Connection, folder: Path) -> None:

@@ -96,7 +96,7 @@ class Totals:
                 "INSERT INTO fleet SELECT ?, NULL WHERE NOT EXISTS (SELECT 1 FROM fleet)", [secrets.token_hex(8)]
             )
             name, self.max_epsilon = db.execute("SELECT id, max_epsilon FROM fleet").fetchone()
-        self._copy_path = default_state_root() / "_privacy" / f"{check_name(f'{self._path}: its id', name)}.db"
+        self.copy_path = default_state_root() / "_privacy" / f"{check_name(f'{self._path}: its id', name)}.db"
         self._copy: sqlite3.Connection | None = None
         self._has_warned = False
 
@@ -126,8 +126,8 @@ class Totals:
             if max_epsilon is not None:
                 self.max_epsilon = max_epsilon if math.isfinite(max_epsilon) else None
                 db.execute("UPDATE fleet SET max_epsilon = ?", [self.max_epsilon])
-            if self._copy_path.exists():
-                with _explaining(self._copy_path), closing(_connect(self._copy_path)) as copy:
+            if self.copy_path.exists():
+                with _explaining(self.copy_path), closing(_connect(self.copy_path)) as copy:
                     db.executemany(_ADD_CHARGE, copy.execute("SELECT * FROM charges"))
         if self.max_epsilon:
             log.info("the fleet's total is epsilon %g at delta %g for each device", self.max_epsilon, DEFAULT_DELTA)
@@ -135,14 +135,14 @@ class Totals:
     def _add_to_copy(self, charges: Sequence[Charge]) -> None:
         try:
             if self._copy is None:
-                self._copy_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._copy = _connect(self._copy_path)
+                self.copy_path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._copy = _connect(self.copy_path)
             with self._copy:
                 self._copy.execute("BEGIN IMMEDIATE")
                 self._copy.executemany(_ADD_CHARGE, charges)
         except (OSError, sqlite3.DatabaseError) as error:
             if not self._has_warned:
-                log.warning("%s: %s; restoring a backup would forget the privacy spent since", self._copy_path, error)
+                log.warning("%s: %s; restoring a backup would forget the privacy spent since", self.copy_path, error)
             self._has_warned = True
 
 

@@ -10,25 +10,28 @@ import stat
 import struct
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Annotated, BinaryIO
 
+from fedwatt_coordinator.aggregator.local import IDENTITIES_FOLDER
 from fedwatt_coordinator.daemon.folder import OWN_FOLDER
-from fedwatt_coordinator.fleet.folder import AUTHORITY_FILE, COORDINATOR_FILE, REGISTER_FILE
+from fedwatt_coordinator.fleet.folder import AUTHORITY_FILE, COORDINATOR_FILE, REGISTER_FILE, FleetFolder
 from fedwatt_coordinator.inventory.database import INVENTORY_FILE
 from fedwatt_coordinator.planning.calendar import DAY_FOLDER
 from fedwatt_coordinator.privacy.totals import TOTALS_FILE
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import blob_of
-from fedwatt_wire.schema import Count, SchemaError, from_json, to_json
+from fedwatt_wire.identity import SUFFIX
+from fedwatt_wire.schema import Count, SchemaError, between, from_json, to_json
 
 BACKUP_FORMAT, HEADER_FILE = 1, "backup.json"
 MAX_HEADER_BYTES, MAX_DEPTH = 2**16, 32
-FLEET_ENTRIES = (REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE, "broker")
 PLAIN_FOLDERS = (DAY_FOLDER, "logs")
-_TOP_ENTRIES = {OWN_FOLDER, "runs", INVENTORY_FILE, TOTALS_FILE, *PLAIN_FOLDERS, *FLEET_ENTRIES}
+_FLEET_FILES, _BROKER_FOLDER = (REGISTER_FILE, AUTHORITY_FILE, COORDINATOR_FILE), "broker"
+_TOP_ENTRIES = {OWN_FOLDER, "runs", INVENTORY_FILE, TOTALS_FILE, *PLAIN_FOLDERS}
+_TOP_ENTRIES |= {*_FLEET_FILES, _BROKER_FOLDER, IDENTITIES_FOLDER}
 _DAMAGE = (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError, OverflowError, struct.error)
 
 
@@ -45,9 +48,35 @@ class Header:
     """
 
     format: Count
-    created_unix_s: Count
+    created_unix_s: Annotated[int, between(0, 2**37)]
     fleet_folder: str | None
     names_sha256: str
+
+
+def is_lasting(path: Path) -> bool:
+    """Return whether a file or folder matters once the process that made it is gone."""
+    return path.name not in ("lock", "spool", "__pycache__") and not path.name.endswith((".draft", ".db-shm"))
+
+
+def lasting_tree(path: Path) -> Iterator[Path]:
+    """Yield a file, or a folder and all that lasts in it. Links to folders within it are not followed."""
+    if path.is_file() or path.is_dir():
+        yield path
+    with suppress(FileNotFoundError, NotADirectoryError):
+        for child in sorted(filter(is_lasting, path.iterdir())):
+            if child.is_file() or not child.is_symlink():
+                yield from lasting_tree(child)
+
+
+def fleet_contents(fleet: FleetFolder) -> dict[Path, bytes | None]:
+    """Read what a backup holds of a fleet, at one moment, by relative path. A folder has None.
+
+    That includes the identities of the service's own aggregators, which the register has enrolled.
+    """
+    with fleet.changing():
+        paths = [*(fleet.path / name for name in _FLEET_FILES), *lasting_tree(fleet.broker_folder)]
+        paths += sorted(fleet.path.glob(f"{IDENTITIES_FOLDER}/*{SUFFIX}"))
+        return {path.relative_to(fleet.path): None if path.is_dir() else path.read_bytes() for path in paths}
 
 
 def _sha256_of(entries: list[zipfile.ZipInfo]) -> str:

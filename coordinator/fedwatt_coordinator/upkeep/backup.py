@@ -6,13 +6,13 @@ covers all that they have spent.
 """
 
 import errno
+import io
 import logging
 import sqlite3
-import tempfile
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -27,10 +27,17 @@ from fedwatt_coordinator.privacy.totals import TOTALS_FILE
 from fedwatt_coordinator.store.database import DATABASE_FILE, DiskError, reading
 from fedwatt_coordinator.store.folder import checkpoint_versions
 from fedwatt_coordinator.store.results import ADAPTER_FOLDER
-from fedwatt_coordinator.upkeep.archive import FLEET_ENTRIES, PLAIN_FOLDERS, Writer, is_backup
-from fedwatt_coordinator.upkeep.turns import upkeep_turn
+from fedwatt_coordinator.upkeep.archive import (
+    PLAIN_FOLDERS,
+    Writer,
+    fleet_contents,
+    is_backup,
+    is_lasting,
+    lasting_tree,
+)
+from fedwatt_coordinator.upkeep.turns import scratch_folder, turn_at
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import committing, is_locked
+from fedwatt_wire.files import blob_of, committing, is_locked
 
 log = logging.getLogger(__name__)
 
@@ -49,21 +56,6 @@ class Saved:
     tasks: list[str]
     runs: dict[str, int | None]
     fleet_folder: str | None
-
-
-def _is_lasting(path: Path) -> bool:
-    """Return whether a file or folder matters once the process that made it is gone."""
-    return path.name not in ("lock", "spool", "__pycache__") and not path.name.endswith((".draft", ".db-shm"))
-
-
-def _tree(path: Path) -> Iterator[Path]:
-    """Yield a file, or a folder and all that lasts in it. Links to folders within it are not followed."""
-    if path.is_file() or path.is_dir():
-        yield path
-    with suppress(FileNotFoundError, NotADirectoryError):
-        for child in sorted(filter(_is_lasting, path.iterdir())):
-            if child.is_file() or not child.is_symlink():
-                yield from _tree(child)
 
 
 def _volatile_folders(run: Path) -> list[Path]:
@@ -89,7 +81,7 @@ class _Backup:
             inputs = self._folder.inputs / entry.inputs
             # Any name may be a task's own here, and empty folders count, as those of photos number the classes.
             for path in sorted(inputs.rglob("*")):
-                self._add(path, self._folder.path)
+                self._add(path)
             if (now := self._folder.queue.find(entry.name)) and now.inputs != entry.inputs:
                 raise FedwattError(f"the task {entry.name} was replaced during the backup; back up again")
         return [entry.name for entry in entries]
@@ -100,15 +92,15 @@ class _Backup:
         try:
             with closing(sqlite3.connect(path, PATIENCE_S)) as db:
                 self._copy_database(db)
-        except sqlite3.OperationalError:
-            raise
+        except sqlite3.OperationalError as error:
+            raise FedwattError(f"{path}: {error}; check the file, its permissions and the free space") from None
         except sqlite3.DatabaseError as error:
             raise FedwattError(f"{path}: damaged ({error}); restore it from an earlier backup") from None
         self._add_copy(path)
 
-    def add_tree(self, root: Path, name: str) -> None:
-        for path in _tree(root / name):
-            self._add(path, root)
+    def add_tree(self, top: Path) -> None:
+        for path in lasting_tree(top):
+            self._add(path)
 
     def add_run(self, run: Path) -> int | None:
         """Add a run, and return its version. One that cannot be read is added as it is, and gives None."""
@@ -126,14 +118,14 @@ class _Backup:
                         time.sleep(0.1)
                         continue
                     log.warning("%s; the backup has its files as they are", str(error).partition("; ")[0])
-                    self.add_tree(self._folder.path, f"runs/{run.name}")
+                    self.add_tree(run)
                     return None
                 self._add_copy(run / DATABASE_FILE)
                 for path, file in files.items():
                     self._writer.add(path.relative_to(self._folder.path).as_posix(), file)
-            for path in _tree(run):
+            for path in lasting_tree(run):
                 if path.is_file() and path.parent not in _volatile_folders(run):
-                    self._add(path, self._folder.path)
+                    self._add(path)
             return version
         raise FedwattError(f"{run}: it could not be read in {PATIENCE_S:.0f} s; pause its task, and back up again")
 
@@ -146,7 +138,7 @@ class _Backup:
         files: dict[Path, BinaryIO] = {}
         with reading(run) as db:
             version = _latest_version(db)
-            paths = {path for folder in _volatile_folders(run) for path in folder.glob("*") if _is_lasting(path)}
+            paths = {path for folder in _volatile_folders(run) for path in folder.glob("*") if is_lasting(path)}
             later = {path for path, number in checkpoint_versions(run).items() if number > version}
             for path in sorted(paths - later):
                 if path.is_file() and not path.name.startswith(DATABASE_FILE):
@@ -174,8 +166,8 @@ class _Backup:
         with self._copy.open("rb") as file:
             self._writer.add(path.relative_to(self._folder.path).as_posix(), file)
 
-    def _add(self, path: Path, root: Path) -> None:
-        name = path.relative_to(root).as_posix()
+    def _add(self, path: Path) -> None:
+        name = path.relative_to(self._folder.path).as_posix()
         if path.is_dir():
             self._writer.add_folder(name)
             return
@@ -186,19 +178,33 @@ class _Backup:
 def _write(folder: ServiceFolder, writer: Writer, scratch: Path) -> tuple[list[str], dict[str, int | None]]:
     backup, created_unix_s = _Backup(folder, writer, scratch), int(time.time())
     # The runs are listed first, so that none belongs to a task that the queue's copy lacks.
-    run_paths = sources.run_folders(folder)
+    run_paths = sorted(path for path in folder.runs.iterdir() if path.is_dir() and any(map(is_lasting, path.iterdir())))
     tasks = backup.add_tasks()
     backup.add_database(folder.path / INVENTORY_FILE)
     runs = {path.name: backup.add_run(path) for path in run_paths}
     backup.add_database(folder.path / TOTALS_FILE)
     for name in PLAIN_FOLDERS:
-        backup.add_tree(folder.path, name)
+        backup.add_tree(folder.path / name)
     if fleet_folder := sources.fleet_folder_of(folder):
-        FleetFolder(fleet_folder).register()  # a backup without the fleet's keys must not pass for a whole one
-        for name in FLEET_ENTRIES:
-            backup.add_tree(fleet_folder, name)
+        for path, data in fleet_contents(FleetFolder(fleet_folder)).items():
+            if data is None:
+                writer.add_folder(path.as_posix())
+            else:
+                writer.add(path.as_posix(), io.BytesIO(data))
     writer.finish(created_unix_s, fleet_folder)
     return tasks, runs
+
+
+@contextmanager
+def _naming_sources(scratch: Path) -> Iterator[None]:
+    """Report an error with a file of the service as that file's. `committing` would report it as the backup's."""
+    try:
+        yield
+    except OSError as error:
+        if not error.filename or Path(error.filename).is_relative_to(scratch):
+            raise
+        fix = "restore it" if isinstance(error, FileNotFoundError) else "let the service's user read it"
+        raise FedwattError(f"{error.filename}: {error.strerror}; {fix}, and back up again") from None
 
 
 def back_up(folder: ServiceFolder, out: Path) -> Saved:
@@ -207,9 +213,13 @@ def back_up(folder: ServiceFolder, out: Path) -> Saved:
     if out.exists() and not out.is_file():
         raise FedwattError(f"{out}: a backup cannot go to a pipe or a device; name a file")
     target = out.resolve()
-    with upkeep_turn(folder), tempfile.TemporaryDirectory(".draft", ".backup-", target.parent) as scratch:
-        (draft := Path(scratch) / "backup").touch(0o600)
-        with committing(draft, target), zipfile.ZipFile(draft, "w") as archive:
-            tasks, runs = _write(folder, Writer(archive), Path(scratch))
+    if any(target.is_relative_to(part.resolve()) for part in (folder.own, folder.runs, folder.logs)):
+        raise FedwattError(f"{out}: each backup would hold the one before it; name a file in another folder")
+    # The name is the same for each backup of this service, so the next one removes what a killed one has left.
+    name = f".backup-{blob_of(bytes(folder.path.resolve())).sha256[:16]}.draft"
+    with turn_at(folder.runs), scratch_folder(target.with_name(name)) as scratch:
+        (draft := scratch / "backup").touch(0o600)
+        with committing(draft, target), _naming_sources(scratch), zipfile.ZipFile(draft, "w") as archive:
+            tasks, runs = _write(folder, Writer(archive), scratch)
     fleet_folder = sources.fleet_folder_of(folder)
     return Saved(target.stat().st_size, tasks, runs, str(fleet_folder) if fleet_folder else None)
