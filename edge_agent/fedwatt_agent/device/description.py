@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 from fedwatt_agent.device.location import checked_zone, country_code, location_notes
@@ -119,3 +120,11 @@ def _standby_source(standby: Part[float]) -> str:
 
 def _imputed_as(typical: str, option: str) -> str:
     return f"no power sensor or usable profile: its watts are imputed, as those of {typical}; give {option} for its own"
+
+
+def release() -> str:
+    """Return fedwatt's release, or "" for a copy that was never installed, such as one inside an app."""
+    try:
+        return metadata.version("fedwatt")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -9,12 +9,13 @@ import math
 import secrets
 import time
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
-from importlib import metadata
+from dataclasses import replace
+from functools import partial
 from random import Random
 
 from fedwatt_agent import session
 from fedwatt_agent.data.names import as_datasets, checked_tags
+from fedwatt_agent.device.description import release
 from fedwatt_agent.device.memory import MemoryLimits
 from fedwatt_agent.device.state import State
 from fedwatt_agent.eligibility.conditions import ConditionMonitor
@@ -26,6 +27,7 @@ from fedwatt_agent.privacy.demands import can_mask
 from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
+from fedwatt_agent.service.current import CurrentSession
 from fedwatt_agent.service.data_check import DataCheck
 from fedwatt_agent.service.download import Downloader
 from fedwatt_agent.service.job import Job
@@ -43,29 +45,12 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Blob, Call, Census, Chunk, Refusal, Stale, Usage, Want
+from fedwatt_wire.messages import Assign, Call, Census, Chunk, Refusal, Stale, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _CurrentSession:
-    """The transfers, the training job and the meters of the session that is under way."""
-
-    assign: Assign
-    energy: EnergyMeter
-    downloader: Downloader | None = None
-    job: Job | None = None
-    cpu_before_s: float = 0.0  # the whole process's CPU time when the job was submitted
-    computed: Usage = field(default_factory=Usage)  # the counters of training, as last read from the job
-    download_bytes: int = 0
-    upload_bytes: int = 0
-    stale: Stale | None = None  # the coordinator's latest word on how to weight a masked update
-    is_charged: bool = False  # whether the update is in the privacy account
-    delta: Blob | None = None  # the hash and size of the file to upload, once training has finished
 
 
 class Agent:
@@ -104,7 +89,7 @@ class Agent:
             self._worker = cleanup.enter_context(closing(worker))
             self._link = Link(settings.broker, settings.topics, f"{settings.topics.fleet}.{name}", name)
             cleanup.callback(self._link.close)
-            about = {"datasets": tuple(sources), "tags": checked_tags(settings.tags), "version": _release()}
+            about = {"datasets": tuple(sources), "tags": checked_tags(settings.tags), "version": release()}
             self._logic = session.SessionLogic(
                 device, state.logs(), Random(), self._instance, self._capabilities, **about
             )
@@ -113,7 +98,7 @@ class Agent:
             self._cleanup = cleanup.pop_all()  # nothing failed, so keep all of it open until `serve` ends
         self._planner = Planner(self._link, name, self._timetable.input_for)
         self._availability, self._outbound = session.Availability(), Outbound()
-        self._current: _CurrentSession | None = None
+        self._current: CurrentSession | None = None
         self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
         self._failures = Failures(sources, state)
@@ -208,9 +193,7 @@ class Agent:
                 self._follow_availability()
                 self._dispatch(replace(assign, dataset=assign.dataset.lower()))
             case Received(message=Stale() as stale) if current and stale.session == current.assign.session:
-                current.stale = stale
-                if current.job:
-                    current.job.stale = stale
+                current.note_stale(stale)
             case Received(message=message) if isinstance(message, session.CoordinatorEvent):
                 self._dispatch(message)
             case Received(message=Refusal(instance, detail)):
@@ -270,10 +253,9 @@ class Agent:
             self._link.send(self.name, chunk)
             current.upload_bytes += len(chunk.data)
 
-    def _finish_job(self, current: _CurrentSession, job: Job) -> None:
+    def _finish_job(self, current: CurrentSession, job: Job) -> None:
         """Pass the result or the error of a training job that has ended to the session logic."""
-        self._update_usage(current)
-        current.job = None
+        current.end_job()
         if error := job.result.exception():
             self._fail(error)
             return
@@ -298,29 +280,10 @@ class Agent:
             raise UnusableError(as_text(f"it lacks {', '.join(lacking)}, which this task needs"))
         self._worker.screen(assign)
 
-    def _update_usage(self, current: _CurrentSession) -> Usage:
-        """Read the training job's counters into `current.computed`, and return them with the bytes transferred.
-
-        Once the job has ended, its counters stay as they were last read.
-        """
-        if job := current.job:
-            # The process of an embedded agent also works for its app, and for any other agents.
-            cpu_s = job.cpu_s if self._settings.is_embedded else time.process_time() - current.cpu_before_s
-            current.computed = Usage(
-                cpu_s=cpu_s,
-                stepping_s=job.stepping_s,
-                runtime=job.runtime,
-                prefix_rows=job.prefix_rows,
-                **vars(job.progress),
-            )
-        return replace(current.computed, download_bytes=current.download_bytes, upload_bytes=current.upload_bytes)
-
     def _dispatch(self, event: session.Event) -> None:
         """Give the session logic an event, after fresh meter readings, and carry out the actions that it returns."""
-        if current := self._current:
-            # Any event but a tick may end a phase, so it forces a reading of the sensors.
-            current.energy.sample(time.monotonic(), is_due=event != session.Tick())
-            usage = current.energy.added_to(self._update_usage(current))
+        if self._current:
+            usage = self._current.usage(reads_sensors=event != session.Tick())  # any other event may end a phase
             self._logic.handle(session.Metered(usage), time.monotonic())
         for action in self._logic.handle(event, time.monotonic()):
             self._perform(action)
@@ -341,7 +304,7 @@ class Agent:
             case session.Download(assign):
                 self._monitor.set_working(True)
                 energy = EnergyMeter(self._settings.description.sensors, time.monotonic())
-                self._current, self._unload_s = _CurrentSession(assign, energy), math.inf
+                self._current, self._unload_s = CurrentSession(assign, energy, self._settings.is_embedded), math.inf
                 try:
                     self._settings.demands.check(assign)
                     self._account.check(assign)
@@ -350,9 +313,7 @@ class Agent:
                 except (FedwattError, OSError) as error:
                     self._fail(error)
             case session.Train(assign) if self._current:
-                self._current.cpu_before_s, self._current.energy.phase = time.process_time(), "compute"
-                self._current.job = self._worker.submit(assign, self._link.wake)
-                self._current.job.stale = self._current.stale
+                self._current.begin_job(partial(self._worker.submit, assign, self._link.wake))
             case session.Halt(record) if self._current:
                 if self._current.job:
                     self._current.job.is_cancelled = True
@@ -374,11 +335,3 @@ class Agent:
             self._failures.note(assign, error)
         self._dispatch(session.Faulted(public_detail(error, is_private=bool(assign.privacy))))
         self._follow_availability()  # so that the check-in after the failure has any new decline
-
-
-def _release() -> str:
-    """Return fedwatt's release, or "" for a copy that was never installed, such as one inside an app."""
-    try:
-        return metadata.version("fedwatt")
-    except metadata.PackageNotFoundError:
-        return ""
