@@ -44,7 +44,7 @@ class Scheduler:
         self._run, self._devices, self._dispatch, self._calendar = run, devices, dispatch, calendar
         self._max_devices = run.task.schedule.max_devices if run.task.schedule else None
         # Tasks that pick the same devices can make up each other's quorum.
-        self._choice = " ".join([run.task.dataset, *sorted(run.task.tags), *sorted(run.task.requires)]).lower()
+        self._choice = " ".join([run.task.dataset, *sorted(run.task.tags), *sorted(run.task.requires)])
         self._plan: PlanCoordinator | None = None
         self._day, self._cap, self._read_s = FleetDay(), 0, -READ_EVERY_S
         self._attempts = Counter[str]()  # for each of today's devices, the plans that it was in without a window

@@ -58,7 +58,7 @@ def spending_of(task: Task, others: Mapping[str, Task]) -> str | None:
         epsilon = _epsilon_of(task, runs_of(task))
         sentences.append(f"{runs} epsilon {epsilon:.3g} at delta {DEFAULT_DELTA:g} on each device that takes part.")
     for name, other in others.items():
-        if other.dataset.lower() == task.dataset.lower() and bool(mu_of_task(other)) != bool(mu_of_task(task)):
+        if other.dataset == task.dataset and bool(mu_of_task(other)) != bool(mu_of_task(task)):
             sentences.append(
                 f"Of this task and {name}, only one has privacy.epsilon, so nothing bounds what the two together "
                 "reveal of a dataset that trains both."
@@ -78,7 +78,7 @@ class Budget:
     def __init__(self, service_dir: Path, task: Task, run: str, folder: Path) -> None:
         self._totals, self._run, self._folder = Totals(service_dir), run, os.fsencode(folder.absolute())
         self._mu, self.max_epsilon = mu_of_task(task), self._totals.max_epsilon
-        self._unprotected = "" if self._mu else task.dataset.lower()
+        self._unprotected = "" if self._mu else task.dataset
         self.refused: dict[str, str] = {}
         self._admitted: set[str] = set()
         self._rivals: defaultdict[bytes, set[str]] = defaultdict(set)  # the refused devices that other folders hold

@@ -32,8 +32,8 @@ def interest_of(run: ServedRun) -> Interest:
         run=run.id,
         name=run.name,
         priority=task.priority,
-        dataset=task.dataset.lower(),  # as devices state their datasets and tags
-        tags=tuple(map(str.lower, task.tags)),
+        dataset=task.dataset,
+        tags=task.tags,
         requires=task.requires,
         needs=needs_of(run),
         keepers=tuple(map(keeper_name, task.privacy.keepers)) if task.privacy else (),

@@ -347,6 +347,9 @@ class Task:
         return keys
 
     def __post_init__(self) -> None:
+        # Devices state their datasets and tags in lower case.
+        object.__setattr__(self, "dataset", self.dataset.lower())
+        object.__setattr__(self, "tags", tuple(map(str.lower, self.tags)))
         self._resolve_metrics()
         if self.privacy:
             check_private(self, self.privacy)
