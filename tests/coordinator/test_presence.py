@@ -16,7 +16,7 @@ from fedwatt_wire import capabilities
 from fedwatt_wire.envelope import decode, encode
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Received
-from fedwatt_wire.messages import NAME, Bye, Hello, Noted, Probe, Refusal
+from fedwatt_wire.messages import NAME, Bye, Decline, Hello, Noted, Probe, Refusal
 from fedwatt_wire.topics import EVERYONE, Topics
 from tests.support.samples import DEVICE, assign
 
@@ -104,6 +104,32 @@ def world(monkeypatch):
     world.sent.clear()
     world.addressed.clear()
     return world
+
+
+def test_a_task_that_starts_again_gets_no_old_check_in_from_a_client_that_knows_one_run(world):
+    world.add("browser", stated=())
+    world.run(5)
+    old = world.online.pop("browser")
+    world.dispatcher.detach("run")
+    world.cut_off.add("browser")
+    world.dispatcher.attach(Interest("run"), world._tell)
+    world.run(1)
+    assert "browser" not in world.online
+    world.cut_off.clear()
+    world.run(6)
+    assert world.online["browser"].serial > old.serial
+
+
+def test_a_device_is_asked_once_to_retry_a_declined_run_whose_task_starts_again(world):
+    def retries():
+        world.run(5)
+        return [(name, message.retry) for _, name, message in world.addressed if isinstance(message, Probe)]
+
+    world.handle(*world.devices[0], session.Availability(declines=(Decline("run", "declined: no"),)))
+    assert retries() == []
+    world.dispatcher.detach("run")
+    world.dispatcher.attach(Interest("run"), world._tell)
+    assert retries() == retries() == [("a", "run")]
 
 
 def test_idle_devices_are_silent_until_the_refresh_and_stay_online(world):

@@ -73,3 +73,14 @@ def test_a_dataset_that_does_not_fit_holds_up_only_its_own_task_until_it_is_mend
     (fleet.folder / "mended.npz").replace(fleet.folder / "other.npz")
     service.reaches("waits", "finished")
     assert len(service.rows("waits", f"SELECT 1 FROM {TRAINING} AND outcome = 'accepted'")) == 2
+
+
+def test_a_declined_task_is_tried_again_as_soon_as_it_is_replaced(service, fleet):
+    fleet.data("a", *blobs(64, 0))
+    fleet.agent("a", "--max-epsilon", "1")
+    service.start()
+    service.submit("open", server={"concurrency": 1})
+    until(lambda: service.rows("open", "SELECT 1 FROM devices WHERE state LIKE '%requires differential privacy%'"))
+    service.api.pause("open")
+    service.submit("open", replace=True, server={"concurrency": 1}, seed=1)
+    until(lambda: len(service.rows("open", "SELECT 1 FROM sessions WHERE outcome = 'failed'")) >= 2)

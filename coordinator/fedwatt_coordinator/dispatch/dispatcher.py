@@ -299,13 +299,15 @@ class Dispatcher:
     def _match(self, name: str, device: Present, *, is_news: bool) -> bool:
         """Show a device to its tasks, and take it from any others. Those that know it get its check-in if it `is_news`.
 
-        A client that knows one run at a time is first called to its task's run. Then the result is False.
+        A client that knows one run at a time is first called to its task's run. Then the result is False. It is also
+        called to a run that has started again, as a task takes its check-in to mean that all its logs have come.
         """
         hello, all_tasks = device.hello, list(self._tasks.values())
         tasks = matching.tasks_of(self._with_objections(name, hello), all_tasks)
         if all_tasks and not tasks and is_news and self._observer is None:
             self._warn("match", f"{name} gets no work, as it {matching.state_among(all_tasks, hello)}")
-        if is_called := bool(tasks and matching.knows_one_run(hello) and hello.run != tasks[0].run):
+        known_run = hello.run if is_news or hello.run in device.shown_to else None
+        if is_called := bool(tasks and matching.knows_one_run(hello) and known_run != tasks[0].run):
             self.link.send(name, messages.Call(tasks[0].run))
             self._probes.expect(name, hello, time.monotonic())  # in case the call is lost
             tasks = []
@@ -316,6 +318,8 @@ class Dispatcher:
         for task in tasks:
             if is_news or task.run not in was_shown_to:
                 self._tell[task.run](Received(name, matching.as_seen_by(task, hello)))
+            if task.run not in was_shown_to and hello.instance and matching.has_declined(hello, task):
+                self.link.send(name, messages.Probe(hello.instance, retry=task.run))  # the task may have been replaced
         self._report(name)
         return not is_called
 

@@ -13,6 +13,10 @@ def knows_one_run(hello: Hello) -> bool:
     return capabilities.TASKS not in (hello.capabilities or ())
 
 
+def has_declined(hello: Hello, task: Interest) -> bool:
+    return any(decline.run == task.run for decline in hello.declines)
+
+
 def tasks_of(hello: Hello, tasks: Sequence[Interest]) -> list[Interest]:
     """Return the tasks that a device works for.
 
@@ -24,12 +28,8 @@ def tasks_of(hello: Hello, tasks: Sequence[Interest]) -> list[Interest]:
         return matching
 
     def rank(task: Interest) -> tuple[bool, bool, int]:
-        is_declined = any(decline.run == task.run for decline in hello.declines)
-        return (
-            not (is_declined or capabilities.lacking(hello.capabilities, task.needs)),
-            task.run == hello.run,
-            task.priority,
-        )
+        is_ruled_out = has_declined(hello, task) or capabilities.lacking(hello.capabilities, task.needs)
+        return not is_ruled_out, task.run == hello.run, task.priority
 
     return [max(matching, key=rank)]
 

@@ -45,7 +45,7 @@ from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
-from fedwatt_wire.messages import Assign, Call, Census, Chunk, Refusal, Stale, Want
+from fedwatt_wire.messages import Assign, Call, Census, Chunk, Probe, Refusal, Stale, Want
 from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
@@ -188,6 +188,10 @@ class Agent:
                 self._dispatch(call)
                 if isinstance(call, Call):
                     self._declines.forget_without_task()
+            case Received(message=Probe(self._instance, retry) as probe) if retry:
+                self._declines.forget(retry)
+                self._follow_availability()
+                self._dispatch(probe)
             case Received(message=Assign() as assign):
                 self._declines.forget_without_task(keeping=assign.run)
                 self._follow_availability()

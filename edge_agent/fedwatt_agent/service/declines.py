@@ -1,7 +1,8 @@
 """The runs that this device has ruled out for now. Its check-ins list them, so that it is given other work instead.
 
 A run is declined if its terms break what the owner has pinned, or if the dataset that it names is missing, broken, too
-short or unsuited to its model. The device tries again after a wait, and sooner if that dataset's file changes.
+short or unsuited to its model. The device tries again after a wait, and sooner if that dataset's file changes or the
+run's task starts again.
 """
 
 import math
@@ -81,7 +82,7 @@ class Declines:
         self._put(assign.run, entry)
 
     def forget(self, run: str) -> None:
-        """Note that a session of this run has succeeded."""
+        """Note that a session of this run has succeeded, or that its task has started again."""
         self._entries.pop(run, None)
 
     def forget_without_task(self, keeping: str | None = None) -> None:

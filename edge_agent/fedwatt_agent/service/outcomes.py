@@ -10,13 +10,13 @@ from fedwatt_agent.data.source import Source
 from fedwatt_agent.device.state import State
 from fedwatt_agent.privacy.demands import OwnerDeclinedError
 from fedwatt_agent.runtimes.errors import UnusableError
-from fedwatt_agent.service.declines import Declines
+from fedwatt_agent.service.declines import UNUSABLE_DATA, Declines
 from fedwatt_agent.service.worker import NoSuchDatasetError
 from fedwatt_agent.training.loop import TrainingError
 from fedwatt_agent.training.row_floor import TooLittleDataError
 from fedwatt_agent.training.transforms import TransformError
 from fedwatt_common.logs import event as log_event
-from fedwatt_wire.messages import Assign, Log
+from fedwatt_wire.messages import DECLINED, Assign, Log
 from fedwatt_wire.schema import as_text
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def public_detail(error: BaseException, *, is_private: bool = False) -> str:
     Under privacy terms, it is not even told whether the data is too short or does not fit.
     """
     if is_private and isinstance(error, DataError | TooLittleDataError):
-        return "it cannot use its data for this task; the agent's output says why"
+        return UNUSABLE_DATA.removeprefix(DECLINED)
     if isinstance(error, DataError):
         return "its data does not fit the model; the agent's output says why"
     if isinstance(error, TransformError):

@@ -106,9 +106,16 @@ class Census:
 
 @dataclass(frozen=True)
 class Probe:
-    """The coordinator asks whether this `instance` of a device is still there. It answers by checking in at once."""
+    """The coordinator asks whether this `instance` of a device is still there. It answers by checking in at once.
+
+    With `retry`, the device also drops its decline of that run, whose task may have been mended since.
+    """
 
     instance: Name
+    retry: Name | None = None
+
+
+omit_if_default(Probe, "retry")
 
 
 @dataclass(frozen=True)
