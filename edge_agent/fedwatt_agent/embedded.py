@@ -139,7 +139,7 @@ class EmbeddedAgent:
         and in any later process with the same `state` or `name`. It raises `FedwattError` if no model has come.
 
         The device's personal model is used if it has one, unless `personal` is False. If the device has the models of
-        several tasks, `task` must name one, or its dataset.
+        several tasks, `task` names one, or its dataset. Without it, a device whose data has no name uses the latest.
         """
         from fedwatt_agent.prediction.loading import choose_model, load_predictor
 

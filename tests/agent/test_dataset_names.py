@@ -70,6 +70,7 @@ def test_tags_may_be_typed_in_any_case_and_as_a_list():
         ({"x": X, "y": Y}, "default"),
         ({"x": X.tolist(), "y": tuple(Y)}, "default"),
         ({"text": ["a", "b"], "label": ["c", "d"]}, "default"),
+        ({"text": ["a", "b"], "digits": (X, Y)}, "text digits"),
         ({"X": (X, Y), "y": {"x": X, "y": Y}}, "x y"),
         ({"text": "a.jsonl", "b": lambda: (X, Y), "c": Path("a.npz"), "d": ["a text"], "e": (X, None)}, "text b c d e"),
     ],

@@ -110,6 +110,20 @@ def test_a_repeat_of_a_task_takes_the_place_of_its_predecessors_local_tensors(ne
     assert sorted(path.name.split("-")[0] for path in device.folder.glob("personal/*")) == ["paused", "tuesday"]
 
 
+def test_a_run_that_starts_again_on_another_dataset_has_none_of_its_local_tensors(new_device):
+    device = new_device()
+    device.run("a", "x", personal=HEAD)
+    assert device.run("a", "y", personal=HEAD) == new_device("fresh").run("a", "y", personal=HEAD)
+
+
+def test_the_model_of_a_task_does_not_cost_a_served_run_its_local_tensors(new_device):
+    device = new_device()
+    for task, run in (None, "served"), ("x", "submitted"):  # both models are called "x"
+        device.run(task, run=run, personal=HEAD)
+        device.run(task, run=run, personal=HEAD, final=run, only_scores=True)
+    assert len(list(device.folder.glob("personal/*"))) == 2
+
+
 def test_each_task_keeps_its_latest_weights(tmp_path):
     cache, contents = Cache(tmp_path), [bytes([number]) * 100 for number in range(3)]
     for task, content in zip("aba", contents, strict=True):
@@ -146,6 +160,17 @@ def test_a_device_keeps_a_model_for_each_task_and_predict_chooses(tmp_path, mlp_
     result = CliRunner().invoke(main, ["predict", f"--state={tmp_path}", f"--data={new}", "--task=spam", "--json"])
     assert json.loads(result.stdout)[0]["predicted"] == 3
     assert ModelStore(tmp_path).tags() == ("tag2", "tag3")
+
+
+def test_an_app_that_names_no_dataset_or_task_predicts_with_the_latest_model(tmp_path, mlp_bundle, caplog):
+    agent, rows = EmbeddedAgent(state=tmp_path), blobs(1, 0)[0]
+    for label, task in enumerate([None, "second", "first", None]):
+        deliver(tmp_path, mlp_bundle, label, task=task)
+        assert agent.wait_for_model(0, new=True) and agent.predict(rows)[0]["predicted"] == label
+    assert "using the latest final model, second; choose with --task default or second" in caplog.text
+    ModelStore(tmp_path).index_path("default").write_text("{")
+    with pytest.raises(FedwattError, match="choose with --task"):
+        agent.predict(rows)
 
 
 def test_a_further_model_is_refused_if_the_disk_limit_would_cost_an_earlier_one(tmp_path, mlp_bundle):

@@ -51,7 +51,7 @@ def _show(rows: Sequence[Row]) -> None:
 @click.command()
 @click.option("--state", type=PATH, help="The agent's state folder. [default: the only one that has a model]")
 @click.option("--data", type=PATH, required=True, help="A path as for `run`, or one photo. It needs no labels.")
-@click.option("--task", metavar="NAME", help="The task or dataset whose model to use. [default: the only one]")
+@click.option("--task", metavar="NAME", help="The task or dataset whose model to use, if the device has several.")
 @click.option("--threads", type=click.IntRange(1, 1024), default=big_cores, help="[default: all fast cores]")
 @click.option("--global", "is_global", is_flag=True, help="Use the fleet's model, even if there is a personal one.")
 @json_option

@@ -61,10 +61,16 @@ def _is_dataset(value: Any) -> bool:
     return is_pair or is_whole or text_columns(value) is not None
 
 
+def _names_datasets(data: Any) -> bool:
+    if not (isinstance(data, Mapping) and data and all(map(_is_dataset, data.values()))):
+        return False
+    # A list of texts can be a dataset or a column. Those are columns if all are such lists, and one is called "text".
+    return any(text_columns(value) is None for value in data.values()) or text_columns(data) is None
+
+
 def as_datasets(data: Any) -> dict[str, Source]:
     """Return an app's data by name, with its arrays copied.
 
     A dict names datasets if each of its values is one. Otherwise it holds the columns of a single dataset.
     """
-    is_named = isinstance(data, Mapping) and data and all(map(_is_dataset, data.values())) and not text_columns(data)
-    return _by_name(data.items() if is_named else [(DEFAULT_DATASET, data)])
+    return _by_name(data.items() if _names_datasets(data) else [(DEFAULT_DATASET, data)])

@@ -103,7 +103,7 @@ class ModelStore:
             raise FedwattError(f"{self.index_path(name)}: damaged ({error}); {self.how_to_mend(name)}") from None
 
     def how_to_mend(self, name: str) -> str:
-        return f"remove {self.index_path(name)}, and serve the finished run again while the agent runs"
+        return f"remove {self.index_path(name)}, restart the agent, and then serve or resume the finished task again"
 
     def models(self) -> list[FinalModel]:
         """Return the models whose index can be read, the oldest first."""

@@ -14,6 +14,7 @@ from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.files import write_atomically
 from fedwatt_wire.local_tensors import Split
 from fedwatt_wire.manifest import FROZEN_FILE, WEIGHTS_FILE, Array
+from fedwatt_wire.messages import DEFAULT_DATASET
 from fedwatt_wire.tensor_bytes import pack
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,12 @@ def forget_run(state: Path, run: str) -> None:
 
 
 class LocalStore:
-    """The local tensors of one `run`, in the state folder `state`."""
+    """The local tensors of one `run` on one `dataset`, in the state folder `state`."""
 
-    def __init__(self, state: Path, run: str, split: Split) -> None:
-        # Until its first version, a run may start again with another model or other local tensors, under the same name.
-        model = [split.manifest.files[name].sha256 for name in (WEIGHTS_FILE, FROZEN_FILE)], sorted(split.local)
+    def __init__(self, state: Path, run: str, split: Split, dataset: str = DEFAULT_DATASET) -> None:
+        # Until its first version, a run may start again under the same name, with another model, split or dataset.
+        hashes = [split.manifest.files[name].sha256 for name in (WEIGHTS_FILE, FROZEN_FILE)]
+        model = hashes, sorted(split.local), *([] if dataset == DEFAULT_DATASET else [dataset])
         self._path = state / "personal" / f"{run}-{hashlib.sha256(repr(model).encode()).hexdigest()[:16]}.bin"
         self._split = split
 

@@ -1,5 +1,6 @@
 """Loads a final model from an agent's state folder. It takes no lock, so an agent may be running there."""
 
+import logging
 from pathlib import Path
 
 from fedwatt_agent.device.final_model import FinalModel, ModelStore
@@ -8,19 +9,24 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import read_tensors
 from fedwatt_wire.files import holds
 from fedwatt_wire.manifest import parse_manifest
-from fedwatt_wire.messages import Blob
+from fedwatt_wire.messages import DEFAULT_DATASET, Blob
+
+log = logging.getLogger(__name__)
 
 
 def choose_model(state: Path, task: str | None = None) -> FinalModel:
     """Return the description of a final model in a state folder, or raise `FedwattError` with the choices.
 
-    `task` names its task or else its dataset, in any letter case. It may be None if there is only one model.
+    `task` names its task or else its dataset, in any letter case. It may be None if there is only one model, or if
+    all are of data without a name. The latest is then taken, as an app that names no dataset knows of no tasks.
     """
     store = ModelStore(state)
     names = fitting = store.names()
     if task is not None:
         fitting = [task] if task in names else [name for name in names if name.lower() == task.strip().lower()]
         fitting = fitting or [model.name for model in store.models() if model.is_called(task)]
+    elif len(unnamed := [model.name for model in store.models() if model.dataset == DEFAULT_DATASET]) == len(names):
+        fitting = unnamed[-1:]
     if len(fitting) == 1 and (model := store.read(fitting[0])):
         return model
     if len(fitting) > 1:
@@ -44,6 +50,8 @@ def load_predictor(
     """
     while True:
         model = choose_model(state, task)
+        if task is None and len(names := ModelStore(state).names()) > 1:
+            log.warning("using the latest final model, %s; choose with --task %s", model.name, " or ".join(names))
         try:
             return model, _load(ModelStore(state), model, (personal and model.personal) or model.weights, threads)
         except Exception:

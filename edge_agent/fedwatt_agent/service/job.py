@@ -136,7 +136,7 @@ class Job(ClientSession):
             weights, scores = personalise(self, personal, data, held_out, self._worker.min_rows)
             self._stop_if_cancelled()
         replaced = self._worker.models.keep(self.assign, self.split.manifest, self._worker.cache, weights)
-        if self.assign.task and replaced and replaced.run != self.assign.run:
+        if replaced and replaced.task and self.assign.task and replaced.run != self.assign.run:
             forget_run(self._worker.folder, replaced.run)  # or a task's repeats would crowd out other tasks' tensors
         self.cpu_s = self._clock.update()
         return Offer(self.assign.session, blob_of(b""), personal=scores)
@@ -210,4 +210,4 @@ class Job(ClientSession):
             raise CancelledError
 
     def _local_store(self) -> LocalStore:
-        return LocalStore(self._worker.folder, self.assign.run, self.split)
+        return LocalStore(self._worker.folder, self.assign.run, self.split, self.assign.dataset)
