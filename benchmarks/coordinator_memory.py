@@ -1,10 +1,11 @@
 """The peak memory of a served coordinator, as a multiple of its model's size.
 
-Usage: python benchmarks/coordinator_memory.py [--against COMMIT] [--case NAME ...]
+Usage: python benchmarks/coordinator_memory.py [--against COMMIT | --aggregators N] [--case NAME ...]
 
 Each figure is the peak resident memory of a whole `fedwatt serve`, from its start to the writing of its results, less
 that of the same run with a tiny model. Mapped files count. The devices are those of load.py. With --against, the
-coordinator of that commit serves the same runs, and its weights must be the same.
+coordinator of that commit serves the same runs, and its weights must be the same. With --aggregators, each of
+those has a device, and their memory does not count.
 """
 
 import argparse
@@ -71,13 +72,14 @@ def python_from(source: Path) -> list[str]:
     return ["env", f"PYTHONPATH={os.pathsep.join(map(str, packages))}"]
 
 
-def serve(fleet: Fleet, keys: dict, versions: int) -> Served:
-    server = {"concurrency": DEVICES, "aggregation_goal": DEVICES} | keys.get("server", {})
+def serve(fleet: Fleet, keys: dict, versions: int, aggregators: int) -> Served:
+    count, options = max(DEVICES, aggregators), ["--aggregators", aggregators] if aggregators else []
+    server = {"concurrency": count, "aggregation_goal": count} | keys.get("server", {})
     fleet.task(**keys | {"server": server, "stop": {"max_versions": versions, "deliver": False}})
-    served, peak_bytes = fleet.serve("--dashboard", f"127.0.0.1:{free_port()}"), 0
+    served, peak_bytes = fleet.serve("--dashboard", f"127.0.0.1:{free_port()}", *options), 0
     served.says(f"version {versions - VERSIONS}")
     size_bytes = encoded_bytes(Bundle.open(fleet.bundle).manifest, keys.get("compression", {}).get("upload", "none"))
-    devices = multiprocessing.get_context("spawn").Process(target=generate, args=(fleet.folder, DEVICES, size_bytes))
+    devices = multiprocessing.get_context("spawn").Process(target=generate, args=(fleet.folder, count, size_bytes))
     devices.start()
     try:
         while served.poll() is None:
@@ -95,7 +97,7 @@ def serve(fleet: Fleet, keys: dict, versions: int) -> Served:
     return Served(peak_bytes, (last["server_cpu_s"] - first["server_cpu_s"]) / (VERSIONS - 1), last["sha256"])
 
 
-def measure(folder: Path, source: Path, widths: list[int], cases: list[str]) -> dict[str, Served]:
+def measure(folder: Path, source: Path, widths: list[int], cases: list[str], aggregators: int) -> dict[str, Served]:
     export_once(bundle := folder / f"bundle-{len(widths)}x{widths[0]}", lambda: layers(widths))
     shutil.rmtree(own := folder / "fleet", ignore_errors=True)
     own.mkdir()
@@ -104,29 +106,31 @@ def measure(folder: Path, source: Path, widths: list[int], cases: list[str]) -> 
     with closing(Fleet(own, None, bundle)) as fleet:
         fleet.wrapper = python_from(source)
         fleet.operate("init", "--host", "127.0.0.1", "--port", free_port())
-        fleet.operate("enroll", *(f"d{number}" for number in range(DEVICES)), "--out", "keys")
+        fleet.operate("enroll", *(f"d{number}" for number in range(max(DEVICES, aggregators))), "--out", "keys")
         fleet.data("held-out", np.random.default_rng(0).random((64, widths[0]), np.float32), np.arange(64) % 16)
         for case in cases:
             shutil.rmtree(fleet.run, ignore_errors=True)
-            results[case] = serve(fleet, CASES[case], VERSIONS)
+            results[case] = serve(fleet, CASES[case], VERSIONS, aggregators)
             if case.endswith("resumed"):
-                results[case] = serve(fleet, CASES[case], 2 * VERSIONS)
+                results[case] = serve(fleet, CASES[case], 2 * VERSIONS, aggregators)
     shutil.rmtree(own)
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", metavar="COMMIT")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--against", metavar="COMMIT")
+    either.add_argument("--aggregators", type=int, default=0, metavar="N")
     parser.add_argument("--case", action="append", choices=CASES)
     options, folder = parser.parse_args(), work_folder("coordinator-memory")
     cases = options.case or list(CASES)
     sources = [ROOT, *([source_of(options.against, folder)] if options.against else [])]
-    baselines = [measure(folder, source, TINY, cases) for source in sources]
+    baselines = [measure(folder, source, TINY, cases, options.aggregators) for source in sources]
     print("With a tiny model:", ", ".join(f"{each.peak_bytes / 1e6:.0f}" for each in baselines[0].values()), "MB")
     for model, widths in MODELS.items():
         size_bytes = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
-        results, rows = [measure(folder, source, widths, cases) for source in sources], []
+        results, rows = [measure(folder, source, widths, cases, options.aggregators) for source in sources], []
         for case in cases:
             runs = [each[case] for each in results]
             # FedBuff's result depends on when the updates arrive.

@@ -41,6 +41,21 @@ def test_files_arrive_whole_from_the_fallback_over_a_link_that_loses_and_damages
     assert {path.name for path in (tmp_path / "fetcher").iterdir()} == {needed.sha256, latest.sha256}
 
 
+@pytest.mark.parametrize("fate", ["shared", "cleared", "no folder"])
+def test_a_file_is_taken_from_the_shared_folder_or_else_downloaded(tmp_path, fate):
+    for name in "source", "fetcher", *(["shared"] if fate != "no folder" else []):
+        (tmp_path / name).mkdir()
+    source, fetcher = (Exchange("run", tmp_path / name, tmp_path / "shared") for name in ("source", "fetcher"))
+    (tmp_path / "draft").write_bytes(b"sum")
+    source.add(blob := blob_of(b"sum"), tmp_path / "draft")
+    if fate != "shared":
+        source.clear_shared()
+    file, requests = fetcher.fetch(blob, "source"), list(fetcher.messages(lambda: True, 0))
+    source.retain(())
+    source.clear_shared()
+    assert (file and file.path.read_bytes(), len(requests)) == ((b"sum", 0) if fate == "shared" else (None, 1))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_reports_that_are_repeated_or_late_count_each_byte_once(seed):
     rng, seen = Random(seed), ObservedUsage(0)

@@ -1,3 +1,4 @@
+import select
 import shutil
 import socket
 import subprocess
@@ -50,6 +51,23 @@ def test_a_device_can_send_another_only_the_messages_of_planning(mosquitto):
         for message in assign(), Alive("p"):
             a.send("a", message, peer="b")
         assert until(lambda: [e for e in b.poll(1) if isinstance(e, Received)]) == [Received("a", Alive("p"))]
+
+
+def test_a_link_that_pauses_its_reading_still_sends_and_wakes_and_loses_nothing(mosquitto):
+    broker, chunk = Broker.parse(mosquitto.url), Chunk("ab" * 32, 1, b"x")
+    with closing(Link(broker, Topics(), "c")) as coordinator, closing(Link(broker, Topics(), "d", "d")) as device:
+        coordinator.open()
+        device.open()
+        list(coordinator.poll(0))
+        coordinator.pause_reading(3600)
+        device.send("d", chunk)
+        coordinator.send("d", chunk)
+        until(lambda: Received("d", chunk) in device.poll(1))
+        assert select.select([coordinator], [], [], 60)[0]
+        coordinator.wake()
+        assert not list(coordinator.poll(3600))
+        coordinator.pause_reading(0.01)
+        assert list(coordinator.poll(60)) == [Received("d", chunk)]
 
 
 def test_a_password_is_used_and_never_shown(tmp_path, start_mosquitto):

@@ -7,6 +7,7 @@ the aggregator with the least load, and sends the device its `Assign` once that 
 its update, the coordinator checks the claims and orders the upload. The aggregator checks the bytes, keeps them, and
 reports their norms. For a version, all holders but one hand their partial sums to the last, and the coordinator fetches
 only its total. Likewise it sends each file only to one aggregator, the *relay*, from which the others fetch it.
+With the aggregators that it has started itself, those files pass through a shared folder instead; see `exchange`.
 
 Any message may be lost, so both sides repeat their state. Every `Orders` lists the numbers of all the placements and
 jobs that are still needed. The aggregator drops the rest, and reports any that it does not know, as after a restart.
