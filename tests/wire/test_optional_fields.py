@@ -18,6 +18,7 @@ POWER = {"cpu_w": [1, 2], "rx_w": 1, "tx_w": 1, "cpu_basis": "imputed", "radio_b
 SMALLEST_DEVICE = {"threads": 1, "power": POWER}
 SAMPLES = {
     "hello": m.Hello(DEVICE, "run", "s-1"),
+    "probe": m.Probe("f00d"),
     "assign": assign(),
     "stale": m.Stale("s-1", 2),
     "offer": m.Offer("s-1", BLOB, 10, 2, 0.5, score=m.Score(3, 2, 0.5)),
@@ -76,3 +77,17 @@ def test_the_optional_fields_of_a_manifest_may_be_absent(mlp_bundle):
         document.pop(field, None)  # export leaves out some that have their default
     manifest = parse_manifest(json.dumps(document).encode())
     assert (manifest.labels, manifest.executorch_max_batch, manifest.table) == (None, None, None)
+
+
+@pytest.mark.parametrize("field", ["datasets", "tags", "declines", "finals"])
+def test_a_list_in_a_hello_may_be_absent_or_full_but_no_longer(field):
+    def read(entries):
+        return getattr(envelope.decode("hello", json.dumps(document | {field: entries}).encode()), field)
+
+    document, name = json.loads(to_json(SAMPLES["hello"])), "a" * 64
+    entry = {"run": name, "reason": "r" * 300} if field == "declines" else name
+    assert field not in document
+    assert len(read([entry] * m.MAX_LISTED)) == m.MAX_LISTED
+    for entries in [entry] * (m.MAX_LISTED + 1), ["../a"], name, None:
+        with pytest.raises(SchemaError):
+            read(entries)

@@ -252,3 +252,20 @@ test("the log of a run that the browser has left is sent again at each call, unt
   assert.equal(logs(60).length, 0);
   assert.equal(logs(receipt("s"), call("next")).length, 0);
 });
+
+test("a session on another dataset fails before any download", () => {
+  const page = new Page();
+  page.settings.dataset = "photos";
+  page.reload().play(call(), assign("a"), assign("b", { dataset: "texts" }), assign("c", { dataset: "Photos" }));
+  const [begun, ...others] = page.done("download");
+  assert.deepEqual([begun.assign.session, others], ["c", []]);
+  assert.deepEqual(page.sent("log")[0].detail, "declined: it has no dataset 'default'");
+});
+
+test("a quiet browser checks in when it has lost its final model", () => {
+  const page = new Page().play({ kind: "model", final: "kept" }, call());
+  const { serial } = page.sent("hello").at(-1);
+  page.play({ kind: "noted", body: { instance: "me", serial, census: "c", delay_s: 0, refresh_s: 900 } }, 60);
+  assert.equal(page.sent("hello").at(-1).serial, serial);
+  assert.equal(page.play({ kind: "model", final: null }, 3).sent("hello").at(-1).final, null);
+});

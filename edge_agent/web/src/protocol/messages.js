@@ -115,6 +115,8 @@ export const parseAssign = is.object({
   privacy: is.optional(privacy),
   participations: is.optional(is.count),
   scale: is.optional(is.positiveUpTo(MAX_MASKED_SUM)),
+  dataset: is.orElse(is.name, DEFAULT_DATASET),
+  task: is.optional(is.name),
 });
 
 /** The parser of each kind. */
@@ -122,7 +124,7 @@ export const PARSERS = {
   call: is.object({ run: is.name, has_census: flag }),
   noted: is.object({ instance: is.name, serial: is.count, census: is.name, delay_s: is.amount, refresh_s: is.amount }),
   census: is.object({ name: is.name }),
-  probe: is.object({ instance: is.name }),
+  probe: is.object({ instance: is.name, retry: is.optional(is.name) }),
   refusal: is.object({ instance: is.name, detail }),
   assign: parseAssign,
   release: is.object({ session: is.name, verdict: is.name, detail }),

@@ -230,6 +230,7 @@ export class SessionLogic {
         this.#holdsScreen = event.isHeld;
         return [this.#save()];
       case "model":
+        if (event.final !== this.#final) this.checkIns.hurry(this.#now_s + SNAPSHOT_EVERY_S);
         this.#final = event.final;
         return [];
       case "renamed":
@@ -300,6 +301,9 @@ export class SessionLogic {
     this.checkIns.beginSession(this.#now_s);
     const obstacle = this.#obstacleTo(session); // of which the coordinator had not heard yet
     if (obstacle) return [...actions, ...this.#end("dropped", obstacle)];
+    if (usesData(assign) && assign.dataset.toLowerCase() !== (this.#settings.dataset ?? DEFAULT_DATASET)) {
+      return [...actions, ...this.#end("failed", `declined: it has no dataset '${assign.dataset}'`)];
+    }
     return [...actions, ...this.#repeat(session), { kind: "download", assign }];
   }
 

@@ -117,6 +117,8 @@
  * @property {PrivacyTerms | null} privacy
  * @property {number | null} participations
  * @property {number | null} scale
+ * @property {string} dataset
+ * @property {string | null} task
  */
 
 /**
@@ -151,7 +153,7 @@
  * @typedef {{run: string, has_census: boolean}} Call
  * @typedef {{instance: string, serial: number, census: string, delay_s: number, refresh_s: number}} Noted
  * @typedef {{name: string}} Census
- * @typedef {{instance: string}} Probe
+ * @typedef {{instance: string, retry: string | null}} Probe
  * @typedef {{instance: string, detail: string}} Refusal
  * @typedef {{session: string, verdict: string, detail: string}} Release
  * @typedef {{run: string, session: string, device: Device, usage: Usage, outcome: Outcome, detail: string}} Log
