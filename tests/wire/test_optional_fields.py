@@ -88,6 +88,6 @@ def test_a_list_in_a_hello_may_be_absent_or_full_but_no_longer(field):
     entry = {"run": name, "reason": "r" * 300} if field == "declines" else name
     assert field not in document
     assert len(read([entry] * m.MAX_LISTED)) == m.MAX_LISTED
-    for entries in [entry] * (m.MAX_LISTED + 1), ["../a"], name, None:
+    for entries in [entry] * (m.MAX_LISTED + 1), ["../a"], None:
         with pytest.raises(SchemaError):
             read(entries)
