@@ -92,3 +92,21 @@ def test_the_tasks_share_the_dispatchers_cpu_time_equally(request):
         pass
     until(lambda: all((port.poll(0.05), port.service_cpu_s >= 0.1)[1] for port in ports), 20)
     assert sum(port.service_cpu_s for port in ports) < time.process_time() - start_s
+
+
+def test_a_message_that_cannot_be_sent_marks_only_its_task(served):
+    device, (x, y), (x_pipe, y_pipe) = served
+    x.send("a", Release("x-1", "received", float("nan")))
+    x.flush()
+    until(lambda: x_pipe.is_faulty)
+    y.send("a", Release("y-1", "received", ""))
+    y.flush()
+    assert next_of(device, Release).session == "y-1"
+    assert not y_pipe.is_faulty
+
+
+def test_a_task_is_silent_only_while_it_does_not_poll(served, monkeypatch):
+    _, (x, _), (x_pipe, _) = served
+    monkeypatch.setattr(pipes, "ALIVE_EVERY_S", 0)
+    until(lambda: x_pipe.silent_s > 0.5)
+    until(lambda: x.poll(0.01) is not None and x_pipe.silent_s < 0.5)

@@ -99,6 +99,8 @@ class TaskProcess:
         status = self._process.returncode
         if self.has_hung:
             return "hung"
+        if self._pipe.is_faulty:
+            return "made a request that failed, as the service's log shows"
         if status == 0:
             return "was stopped, or exited"
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
@@ -111,12 +113,12 @@ class TaskProcess:
             self._process.send_signal(signal.SIGCONT)
 
     def poll(self) -> bool:
-        """Pass the process's messages on, and kill it if it hangs. Return whether it has ended; then `close` it."""
+        """Pass the process's messages on, and kill it if need be. Return whether it has ended; then `close` it."""
         self._pipe.pump()
         silent_s = self._pipe.silent_s
         if self._pipe.is_stuck or silent_s > MAX_SILENT_S or (silent_s > MAX_HOLDING_S and self._pipe.holds_devices):
             self.has_hung = True
-        if self.has_hung or time.monotonic() >= self._kill_s:
+        if self.has_hung or self._pipe.is_faulty or time.monotonic() >= self._kill_s:
             self._process.kill()
         return self._process.poll() is not None
 

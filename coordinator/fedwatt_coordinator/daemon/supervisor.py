@@ -80,22 +80,27 @@ class Supervisor:
         queued = sorted((entry for entry in entries if entry.state == "queued"), key=lambda entry: entry.rank)
         # Tasks that were running when their process or the service died keep their places.
         in_order = sorted(running, key=lambda entry: (entry.name not in self.processes, entry.rank)) + queued
-        for entry in in_order[: self._max_tasks]:
+        placed, unplaced = in_order[: self._max_tasks], in_order[self._max_tasks :]
+        for entry in placed:
             if may_start and self._can_start(entry):
                 self._start(entry)
-        for entry in in_order[self._max_tasks :]:
+        for entry in unplaced:
             if entry.state == "running":  # the service had a higher `max_tasks` before
                 self._change(entry.name, "running", Entry.requeued)
-        if len(in_order) > self._max_tasks and time.monotonic() >= self._next_idle_check_s:
-            self._next_idle_check_s = time.monotonic() + IDLE_CHECK_EVERY_S
-            idle = [entry for entry in reversed(in_order[: self._max_tasks]) if self._has_been_idle(entry)]
-            for entry in idle[: len(in_order) - self._max_tasks]:
-                self._change(entry.name, "running", lambda entry: entry.yielded(time.time()))
+        self._make_room(placed, len(unplaced))
 
     def stop_all(self) -> None:
         """Tell every process to stop. Their tasks stay "running", so the next service resumes them."""
         for process in self.processes.values():
             process.stop()
+
+    def _make_room(self, placed: list[Entry], count: int) -> None:
+        """Queue up to `count` of the `placed` tasks again, the last first, if they have been idle for long."""
+        if not count or time.monotonic() < self._next_idle_check_s:
+            return
+        self._next_idle_check_s = time.monotonic() + IDLE_CHECK_EVERY_S
+        for entry in [*filter(self._has_been_idle, reversed(placed))][:count]:
+            self._change(entry.name, "running", lambda entry: entry.yielded(time.time()))
 
     def _can_start(self, entry: Entry) -> bool:
         if entry.name in self.processes or time.monotonic() < self._crashes.get(entry.name, _Crashes()).retry_s:
@@ -137,18 +142,19 @@ class Supervisor:
 
     def _change(self, name: str, state: State, change: Callable[[Entry], Entry]) -> bool:
         """Change an entry, and log that, unless a command has taken it out of `state` meanwhile. Return which."""
-        changed: list[Entry] = []
+        is_changed = False
 
         def if_in_state(entry: Entry) -> Entry:
-            changed.extend([change(entry)] if entry.state == state else [])
-            return changed[0] if changed else entry
+            nonlocal is_changed
+            is_changed = entry.state == state
+            return change(entry) if is_changed else entry
 
         entry = self._folder.queue.change(name, if_in_state)
-        if changed:
+        if is_changed:
             level = logging.WARNING if entry.state == "failed" else logging.INFO
             detail = f" ({entry.detail})" if entry.detail else ""
             log.log(level, "%s: %s%s", name, entry.state, detail, extra=event("task", task=name, state=entry.state))
-        return bool(changed)
+        return is_changed
 
     def _has_been_idle(self, entry: Entry) -> bool:
         """Return whether a task's present process has had no session for `MAX_IDLE_S`."""

@@ -5,6 +5,7 @@ lists of objects. They are pickled, which is safe here, as only these two proces
 waits for a task: threads do its reading and writing.
 """
 
+import logging
 import math
 import pickle
 import socket
@@ -24,6 +25,8 @@ from fedwatt_coordinator.dispatch.ports import LinkStatus
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.link import Received
 from fedwatt_wire.messages import Chunk, Hello
+
+log = logging.getLogger(__name__)
 
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
@@ -181,11 +184,13 @@ class TaskPipe:
     Attributes:
         task: What the task has attached with. It is None before that, and once the task has closed its end.
         silent_s: For how long the attached task has sent nothing, without any time in which the service stood still.
+        is_faulty: Whether a request has raised an error, as for a message in which a user's part has put NaN.
     """
 
     def __init__(self, dispatcher: Dispatcher, pipe: Connection) -> None:
         self._dispatcher, self._pipe = dispatcher, pipe
         self.task: Interest | None = None
+        self.is_faulty = False
         self.silent_s, self._pumped_s, self._was_heard = 0.0, time.monotonic(), False
         self._requests: deque[_Request | None] = deque()  # None marks the end
         self._chunks: deque[_Send] = deque()
@@ -211,7 +216,11 @@ class TaskPipe:
         """Carry out the task's requests, and send it what has come for it."""
         self._count_silence()
         while self._requests:
-            self._carry_out(self._requests.popleft())
+            try:
+                self._carry_out(self._requests.popleft())
+            except Exception:  # it must not end the service, and with it the other tasks
+                log.exception("a request of the task %s has failed", self.task and self.task.name)
+                self.is_faulty = True
         link, sent = self._dispatcher.link, 0
         while self._chunks and link.has_room():
             chunk = self._chunks.popleft()
