@@ -36,6 +36,7 @@ MAX_QUEUED_MESSAGES = 50_000  # outgoing messages that the MQTT library may hold
 MAX_UNACKNOWLEDGED = 100  # messages that have been sent, and that the broker has not yet acknowledged
 MAX_FILTERS_AT_ONCE = 8  # in one subscription request; AWS IoT Core hangs up on more
 MAX_READ_AT_ONCE = 64  # messages in one poll, so that a flood cannot keep the caller from its other work
+_DOT_HINT = ", as NATS 2.9 does not if --id or --fleet has a dot"
 
 
 class BrokerUnreachableError(FedwattError):
@@ -78,6 +79,7 @@ class Connection:
         logs_losses: bool = True,
     ) -> None:
         self._logs_losses = logs_losses
+        self._has_dotted_will = will is not None and "." in will[0]
         self._broker, self._inbox, self._filters, self._optional = broker, inbox, filters, optional
         self.granted: dict[str, bool | None] = {}
         self._requested: dict[int, Sequence[str]] = {}  # the filters of each unanswered request, by its message id
@@ -162,7 +164,7 @@ class Connection:
         """Try to connect again and again, until online, stopped, refused or out of time."""
         deadline_s, self._refusal = time.monotonic() + CONNECT_TIMEOUT_S, None
         while not self.is_online and not self.is_stopped:
-            cause = "it does not answer in MQTT"
+            cause = "it does not answer in MQTT" + (_DOT_HINT if self._has_dotted_will else "")
             try:
                 self._connect()
                 self._poll_until(lambda: self.is_online or self._refusal, ANSWER_TIMEOUT_S)
@@ -213,7 +215,10 @@ class Connection:
                 self._check_for_loss()
 
     def subscribe(self, filters: Sequence[str]) -> None:
-        """Add optional subscriptions, for later connections too. `take` returns once the broker has answered."""
+        """Add optional subscriptions, for later connections too. `take` returns once the broker has answered.
+
+        They have QoS 0. For QoS 1, a clustered broker may take seconds to replicate each new subscription's queue.
+        """
         with self._lock:
             new = [each for each in filters if each not in self.granted]
             self.granted |= dict.fromkeys(new)
@@ -233,7 +238,7 @@ class Connection:
 
     def _request(self, filters: Sequence[str]) -> None:
         for batch in _batches(filters):
-            _, message_id = self._client.subscribe([(topic_filter, 1) for topic_filter in batch])
+            _, message_id = self._client.subscribe([(each, 0 if each in self.granted else 1) for each in batch])
             if message_id is not None:
                 self._requested[message_id] = batch
 

@@ -105,6 +105,12 @@ class Fleet:
         """Start a command that takes no broker."""
         return self._start(BIN / program, *arguments, has_broker=False)
 
+    def spawn(self, arguments):
+        """Start any command line, as it is."""
+        log = self.folder / f"process-{len(self._processes)}.log"
+        self._processes.append(Process(arguments, log, cwd=self.folder))
+        return self._processes[-1]
+
     def operate(self, *arguments):
         """Run a `fedwatt` command to its end, and return its JSON."""
         result = command("fedwatt", *arguments, "--json", cwd=self.folder)
@@ -133,7 +139,5 @@ class Fleet:
         return dict(Counter(row["outcome"] for row in self.rows(f"SELECT outcome FROM {TRAINING}")))
 
     def _start(self, *arguments, has_broker=True):
-        log = self.folder / f"process-{len(self._processes)}.log"
         broker = ["--broker", self.url] if self.url and has_broker else []
-        self._processes.append(Process([*self.wrapper, *arguments, *broker], log, cwd=self.folder))
-        return self._processes[-1]
+        return self.spawn([*self.wrapper, *arguments, *broker])

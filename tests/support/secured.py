@@ -23,6 +23,8 @@ class Client:
             mqtt.CallbackAPIVersion.VERSION2, client_id, transport=transport, reconnect_on_failure=False
         )
         self.paho.tls_set_context(tls)
+        if broker.username:
+            self.paho.username_pw_set(broker.username, broker.password)
         self.paho.on_connect = lambda *_: self.paho.subscribe("#", 1)
         self.paho.on_subscribe = lambda *_: setattr(self, "is_in", True)
         self.paho.on_disconnect = lambda *_: setattr(self, "is_out", True)

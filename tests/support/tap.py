@@ -1,4 +1,4 @@
-"""A TCP proxy in front of a broker, which records what the broker sends to its clients."""
+"""A TCP proxy in front of a broker, which records what the broker sends to its clients, and can be cut."""
 
 import socket
 import threading
@@ -10,10 +10,23 @@ class Tap:
         self._broker_port, self._server = broker_port, socket.create_server(("127.0.0.1", 0))
         self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
         self.received, self.sent = bytearray(), bytearray()
+        self._address, self._clients = self._server.getsockname(), []
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Drop every connection, and refuse new ones until `mend`."""
+        self.close()
+        for client in self._clients:
+            with suppress(OSError):  # it has ended already
+                client.shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self._server = socket.create_server(self._address)
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
-        self._server.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError):  # it has been cut
+            self._server.shutdown(socket.SHUT_RDWR)
         self._server.close()
 
     def _accept(self):
@@ -22,6 +35,7 @@ class Tap:
                 threading.Thread(target=self._serve, args=self._server.accept()[:1], daemon=True).start()
 
     def _serve(self, client):
+        self._clients.append(client)
         with client, socket.create_connection(("127.0.0.1", self._broker_port)) as broker:
             for end in client, broker:
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
