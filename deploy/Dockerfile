@@ -1,4 +1,4 @@
-# The broker, the page and the coordinator. It has no PyTorch, so export bundles elsewhere.
+# The broker, the page, the coordinator or the service, and aggregators. It has no PyTorch, so export bundles elsewhere.
 # This stage only fetches the page's third-party packages, so that the image needs no npm.
 FROM node:22-bookworm-slim AS packages
 WORKDIR /packages

@@ -46,7 +46,8 @@ systemd_predates() { [[ $systemd_version ]] && ((systemd_version < $1)); }
 # Copies a unit from standard input, without the settings that this systemd does not know. JetPack 4 has version 237.
 fit_to_systemd() {
     local line
-    local -A since=([ProtectHostname]=242 [RestrictSUIDSGID]=242 [ProtectKernelLogs]=244 [ProtectClock]=245 [ProtectProc]=247)
+    local -A since=([ProtectHostname]=242 [RestrictSUIDSGID]=242 [OOMPolicy]=243
+        [ProtectKernelLogs]=244 [ProtectClock]=245 [ProtectProc]=247)
     while IFS= read -r line; do
         if [[ $line == SystemCallFilter=@system-service ]] && systemd_predates 239; then
             # It would skip the unknown group and so allow almost no call. This denies the dangerous ones instead.

@@ -26,11 +26,12 @@ fi
 
 make_user "$home"
 install -d -m 700 -o "$user" -g "$user" "$home"
-runuser -u "$user" -- mkdir -p "$home/tasks"
+runuser -u "$user" -- install -d -m 700 "$home"/{tasks,farm,state}
 install_unit "$deploy/server/fedwatt-broker.service"
 install_unit "$deploy/server/fedwatt-coordinator@.service"
+install_unit "$deploy/server/fedwatt-service.service"
 if has_systemd; then
-    systemctl try-restart fedwatt-broker.service 'fedwatt-coordinator@*.service'
+    systemctl try-restart fedwatt-broker.service fedwatt-service.service 'fedwatt-coordinator@*.service'
 else
     say "systemd is not running, so the units cannot start here. The commands work without it."
 fi

@@ -4,6 +4,7 @@ source "$(dirname "$0")/layout.sh"
 
 parse_purge "$@"
 need_root
+remove_unit fedwatt-service.service
 remove_unit fedwatt-coordinator@.service
 remove_unit fedwatt-broker.service
 unlink_program fedwatt "$programs"

@@ -1,6 +1,7 @@
 """Throwaway machines, and stand-ins for the programs that are too slow or too foreign to run in a test."""
 
 import codecs
+import json
 import os
 import re
 import shutil
@@ -61,6 +62,22 @@ def write_python(folder):
 def succeeded(result):
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr
+
+
+def compose_services(folder, *files, port=9000):
+    """Return the services of these Compose files, as Compose itself resolves them."""
+    program = os.environ.get("FEDWATT_COMPOSE") or shutil.which("docker-compose")
+    if not program:
+        pytest.skip("needs docker-compose on PATH or in FEDWATT_COMPOSE")
+    settings = {"FEDWATT_DIR": str(folder), "FEDWATT_PORT": str(port), "FEDWATT_PAGE_HOST": "train.example.org"}
+    result = subprocess.run(
+        [program, *(f"--file={DEPLOY / name}" for name in files), "config", "--format", "json"],
+        env=settings | {"HOME": str(folder)},
+        capture_output=True,
+        text=True,
+    )
+    succeeded(result)
+    return json.loads(result.stdout)["services"]
 
 
 class Machine:

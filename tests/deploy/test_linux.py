@@ -256,27 +256,32 @@ def test_the_server_gets_sound_units_that_are_not_enabled(board):
     succeeded(board.run("fedwatt"))
     board.verify("fedwatt-broker.service")
     board.verify("fedwatt-coordinator@first.service")
+    board.verify("fedwatt-service.service")
     wanted = board.path("/etc/systemd/system/multi-user.target.wants")
     assert not list(wanted.glob("fedwatt*"))
 
-    succeeded(board.run("systemctl", "enable", "fedwatt-broker", "fedwatt-coordinator@first"))
+    succeeded(board.run("systemctl", "enable", "fedwatt-broker", "fedwatt-coordinator@first", "fedwatt-service"))
     succeeded(board.run(DEPLOY / "server/uninstall.sh"))
     assert leftovers(board) == {"fedwatt", "user"} and board.path("/var/lib/fedwatt/tasks").is_dir()
     succeeded(board.run(DEPLOY / "server/uninstall.sh", "--purge"))
     assert not leftovers(board)
 
 
-def test_a_keeper_gets_a_sound_unit_and_keeps_its_state_until_it_is_purged(board):
-    install, uninstall = DEPLOY / "keeper/install.sh", DEPLOY / "keeper/uninstall.sh"
+@pytest.mark.parametrize("role", ["keeper", "aggregator"])
+def test_a_keeper_or_aggregator_gets_a_sound_unit_and_keeps_its_state_until_it_is_purged(board, role):
+    install, uninstall, name = DEPLOY / role / "install.sh", DEPLOY / role / "uninstall.sh", f"fedwatt-{role}"
     assert "usage" in board.run(install).stderr
-    assert "Its address" in succeeded(board.run(install, "--code", "fedwatt1-first", "second"))
+    said = succeeded(board.run(install, "--code", "fedwatt1-first", "second"))
+    assert ("Its address" in said) == (role == "keeper")
     assert board.pip_calls() == ["install .[coordinator]"]
-    board.verify("fedwatt-keeper.service")
-    assert board.path("/etc/systemd/system/multi-user.target.wants/fedwatt-keeper.service").is_symlink()
-    state = board.path("/var/lib/fedwatt-keeper/state")
+    board.verify(f"{name}.service")
+    assert board.path(f"/etc/systemd/system/multi-user.target.wants/{name}.service").is_symlink()
+    state = board.path(f"/var/lib/{name}/state")
     assert stat.S_IMODE(state.stat().st_mode) == 0o700
+    succeeded(board.run(install))
+    assert (state / "identity.fedwatt").read_text().startswith(f"{name}: fedwatt1-first second")
 
     succeeded(board.run(uninstall))
-    assert leftovers(board) == {"fedwatt-keeper", "user"} and state.is_dir()
+    assert leftovers(board) == {name, "user"} and state.is_dir()
     succeeded(board.run(uninstall, "--purge"))
     assert not leftovers(board)

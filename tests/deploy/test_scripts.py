@@ -1,32 +1,12 @@
-import json
-import os
-import shutil
 import subprocess
 
-import pytest
-
 from fedwatt_coordinator.fleet.page import Page
-from tests.deploy.machines import DEPLOY, need, succeeded
+from tests.deploy.machines import DEPLOY, compose_services, need, succeeded
 
 
 def test_shellcheck_passes_every_script():
     need("shellcheck")
     succeeded(subprocess.run(["shellcheck", *DEPLOY.rglob("*.sh")], capture_output=True, text=True))
-
-
-def compose_services(folder, *files):
-    program = os.environ.get("FEDWATT_COMPOSE") or shutil.which("docker-compose")
-    if not program:
-        pytest.skip("needs docker-compose on PATH or in FEDWATT_COMPOSE")
-    settings = {"FEDWATT_DIR": str(folder), "FEDWATT_PORT": "9000", "FEDWATT_PAGE_HOST": "train.example.org"}
-    result = subprocess.run(
-        [program, *(f"--file={DEPLOY / name}" for name in files), "config", "--format", "json"],
-        env=settings | {"HOME": str(folder)},
-        capture_output=True,
-        text=True,
-    )
-    succeeded(result)
-    return json.loads(result.stdout)["services"]
 
 
 def published_ports(services):
@@ -48,3 +28,12 @@ def test_compose_publishes_the_page_only_through_a_proxy_that_cannot_read_the_fl
     assert proxy["command"][-3:] == ["train.example.org", "--to", f"{host}:{port}"]
     assert proxy["network_mode"] == services["broker"]["network_mode"]
     assert [volume["source"] for volume in proxy["volumes"]] == [str(tmp_path / "caddy")]
+
+
+def test_compose_keeps_the_fleets_keys_from_the_services_aggregators(tmp_path):
+    services = compose_services(tmp_path, "compose.yaml", "compose.service.yaml", "compose.page.yaml")
+    assert published_ports(services) == {(None, 9000), ("127.0.0.1", 8470), (None, 80), (None, 443)}
+    aggregator = services["aggregator"]
+    assert [volume["source"] for volume in aggregator["volumes"]] == [str(tmp_path / "aggregators")]
+    for key in "user", "init", "read_only", "cap_drop", "security_opt", "network_mode", "restart", "build":
+        assert aggregator[key] == services["coordinator"][key]
