@@ -44,6 +44,7 @@ def test_masked_tasks_share_keepers_and_together_keep_to_the_fleets_total(servic
     service.submit("three", privacy={"epsilon": 1}, stop={"max_versions": 1})
     until(lambda: len(service.rows("three", "SELECT * FROM devices WHERE state LIKE '%total of 3'")) == 3, 120)
     assert not service.rows("three", "SELECT * FROM sessions")
+    until(lambda: str(fleet.operate("devices", "--dir", "dir")).count("above the fleet's total of 3") == 3)
 
 
 def test_scheduled_tasks_share_one_day_which_outlasts_the_service(service, fleet):
