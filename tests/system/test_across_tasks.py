@@ -1,10 +1,13 @@
 """What holds over all of a service's tasks: the privacy budget, keepers, the day's schedule and the account."""
 
+import re
+
 import pytest
 
 import fedwatt
 from fedwatt_coordinator.privacy.totals import read_totals
 from fedwatt_wire import FedwattError
+from tests.support.fleet import command
 from tests.support.private_fleet import KEEPERS, keeper_address, start_keeper
 from tests.support.samples import blobs
 from tests.support.schedules import schedule_keys
@@ -44,7 +47,8 @@ def test_masked_tasks_share_keepers_and_together_keep_to_the_fleets_total(servic
     service.submit("three", privacy={"epsilon": 1}, stop={"max_versions": 1})
     until(lambda: len(service.rows("three", "SELECT * FROM devices WHERE state LIKE '%total of 3'")) == 3, 120)
     assert not service.rows("three", "SELECT * FROM sessions")
-    until(lambda: str(fleet.operate("devices", "--dir", "dir")).count("above the fleet's total of 3") == 3)
+    line = r"idle: .* above the fleet's total of 3 .* 2\.95"
+    until(lambda: len(re.findall(line, command("fedwatt", "devices", "--dir", service.folder).stdout)) == 3)
 
 
 def test_scheduled_tasks_share_one_day_which_outlasts_the_service(service, fleet):

@@ -3,10 +3,10 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,6 +15,9 @@ from fedwatt.extras import require
 from fedwatt_common.console import json_option
 from fedwatt_coordinator.inventory.query import KINDS, SORTS, Query
 from fedwatt_wire.schema import as_text
+
+if TYPE_CHECKING:
+    from fedwatt_coordinator.privacy.totals import Total
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +33,21 @@ def _print_json(rows: Iterable[dict[str, Any]]) -> None:
     sys.stdout.flush()
 
 
-def _print_table(rows: Iterable[dict[str, Any]]) -> None:
-    """Print one line for each device however narrow the terminal is, so that `grep` finds it whole."""
+def _print_table(rows: Iterable[dict[str, Any]], spent: Mapping[str, "Total"]) -> None:
+    """Print one line for each device however narrow the terminal is, so that `grep` finds it whole.
+
+    It has a column for the epsilon that is `spent`, once any device has trained with differential privacy.
+    """
     from fedwatt_coordinator.inventory import text
     from fedwatt_coordinator.report.formatting import plain_console, table
 
     console = plain_console()
     console.width = 100_000
-    console.print(table("", text.HEADINGS, text.COST_HEADINGS, map(text.cells, rows)))
+    if any(total.runs for total in spent.values()):
+        lines = ([*text.cells(row), str(spent.get(row["name"], "-"))] for row in rows)
+        console.print(table("", text.HEADINGS, [*text.COST_HEADINGS, "epsilon"], lines))
+    else:
+        console.print(table("", text.HEADINGS, text.COST_HEADINGS, map(text.cells, rows)))
 
 
 @click.command()
@@ -65,8 +75,8 @@ def devices(folder: Path, limit: int | None, as_json: bool, **choices: str | Non
     with listing(service) as inventory:
         for problem in inventory.problems:
             log.warning("%s; the list has its earlier figures", problem.partition("; ")[0])
+        spent = read_totals(service.path)
         if as_json:
-            spent = read_totals(service.path)
             _print_json(
                 row | {"privacy": vars(spent[row["name"]]) if row["name"] in spent else None}
                 for row in inventory.devices(query)
@@ -74,7 +84,7 @@ def devices(folder: Path, limit: int | None, as_json: bool, **choices: str | Non
             return
         counts, matching, limit = inventory.counts(), inventory.count(query), limit or TABLE_ROWS
         if matching:
-            _print_table(inventory.devices(replace(query, limit=limit)))
+            _print_table(inventory.devices(replace(query, limit=limit)), spent)
     if matching > limit:
         click.echo(f"Those are the first {limit:,} of {matching:,}; --limit lists more.")
     states = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)

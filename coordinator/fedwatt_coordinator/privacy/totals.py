@@ -62,6 +62,9 @@ class Total:
     runs: int
     unprotected: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return f"{self.epsilon:.3g}" + (f"; unbounded for {', '.join(self.unprotected)}" if self.unprotected else "")
+
 
 @contextmanager
 def _explaining(path: Path) -> Iterator[None]:
