@@ -26,6 +26,7 @@ from common import ROOT, print_table, work_folder
 sys.path.insert(0, str(ROOT))
 
 from fedwatt_agent import session
+from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_wire import capabilities
 from fedwatt_wire.connection import reconnect_delay_s
 from fedwatt_wire.envelope import KINDS, decode, encode
@@ -117,6 +118,11 @@ class Crowd:
     def all_had(self, kind: str) -> bool:
         return len(self._devices[kind]) == self.size
 
+    def server_cpu_s(self) -> float:
+        """Return the CPU time of the server and its children."""
+        server = psutil.Process(self.server.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in (server, *server.children(recursive=True)))
+
     def wake(self, device: Device, at_s: float) -> None:
         device.wake_s = at_s
         heapq.heappush(self._wakes, (at_s, device.name, device))
@@ -139,17 +145,12 @@ class Crowd:
 
 
 def idle_cost(crowd: Crowd, idle_s: float) -> str:
-    """Return the share of a core that the server and its children take, and the check-ins meanwhile."""
+    """Return the share of a core that the server takes, and the check-ins meanwhile."""
     crowd.run_for(4)
-    processes = [server := psutil.Process(crowd.server.pid), *server.children(recursive=True)]
-
-    def cpu_s() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
-
     crowd.forget()
-    before_s = cpu_s()
+    before_s = crowd.server_cpu_s()
     crowd.run_for(idle_s)
-    share, hellos = (cpu_s() - before_s) / idle_s, sum(crowd.rates("hello").values())
+    share, hellos = (crowd.server_cpu_s() - before_s) / idle_s, sum(crowd.rates("hello").values())
     return f"{share:.2%} of a core, {hellos / idle_s:.1f} check-ins a second"
 
 
@@ -157,10 +158,11 @@ def return_of(crowd: Crowd, after: str, counted: str, last: str) -> str:
     """Return the peak rate of the `counted` events, from the first of the kind `after` until all have had `last`."""
     crowd.forget()
     crowd.run(lambda: bool(crowd.rates(after)))
-    start_s = int(time.monotonic())
+    start_s, before_s = int(time.monotonic()), crowd.server_cpu_s()
     crowd.run(lambda: crowd.all_had(last))
-    rates = crowd.rates(counted)
-    return f"at most {max(rates.values()):,} in a second, all within {max(rates) + 1 - start_s} s"
+    rates, each_ms = crowd.rates(counted), (crowd.server_cpu_s() - before_s) / crowd.size * 1000
+    pace = f"at most {max(rates.values()):,} in a second, all within {max(rates) + 1 - start_s} s"
+    return f"{pace}, {each_ms:.2f} ms of CPU each"
 
 
 def main() -> None:
@@ -200,9 +202,9 @@ def main() -> None:
             measure("`serve`: idle", idle_cost(crowd, options.idle_s))
             crowd.server.kill()
 
-            crowd.server = service.start()
-            crowd.run(service.folder.exists)
+            ServiceFolder(service.folder, create=True)
             service.submit("waiting")
+            crowd.server = service.start()
             measure("`service`: check-ins after a restart", return_of(crowd, "census", "hello", "noted"))
             assert len(service.rows("waiting", "SELECT * FROM devices")) > 0.9 * crowd.size
             measure("`service` and one task: idle", idle_cost(crowd, options.idle_s))

@@ -30,7 +30,7 @@ from fedwatt_agent import session
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.identity import Identity
 from fedwatt_wire.link import Link, Received
-from fedwatt_wire.messages import HELLO_EVERY_S, Blob, Chunk, Usage, Want
+from fedwatt_wire.messages import Blob, Chunk, Usage, Want
 from fedwatt_wire.topics import Topics
 from fedwatt_wire.transfer import Inbound, Outbound
 from tests.support.brokers import free_port
@@ -40,7 +40,6 @@ from tests.support.waiting import until
 
 # Devices, the inputs of a layer with 100 outputs, rounds
 CASES = (1000, 249, 20), (48, 16_499, 10)
-IDLE_S = 30
 
 
 def change_of(number: int) -> float:
@@ -136,9 +135,7 @@ def measure(fleet: Fleet, bundle: Bundle, devices: int, rounds: int) -> dict[str
     multiprocessing.get_context("spawn").Process(target=generate, args=arguments, daemon=True).start()
     until(lambda: len(fleet.rows("SELECT * FROM devices")) == devices, 300)
     connections = sum(each.status == psutil.CONN_ESTABLISHED for each in broker.net_connections())
-    idle_cpu_s, idle_broker_mb = cpu_s(coordinator), broker.memory_info().rss / 1e6
-    time.sleep(IDLE_S)
-    idle_share = (cpu_s(coordinator) - idle_cpu_s) / IDLE_S
+    idle_broker_mb = broker.memory_info().rss / 1e6
     (fleet.folder / "go").touch()
     samples = []
     for version in range(1, rounds):  # after the last, it makes its report and ends
@@ -173,7 +170,6 @@ def measure(fleet: Fleet, bundle: Bundle, devices: int, rounds: int) -> dict[str
         "Updates for a CPU second of the coordinator": f"{updates / own_s:.0f}",
         "MB, both ways, for a CPU second of the coordinator": f"{moved_mb / own_s:.0f}",
         "The same of the broker": f"{moved_mb / broker_s:.0f}",
-        f"Coordinator's share of a core while all wait, at a hello in {0.75 * HELLO_EVERY_S:g} s": f"{idle_share:.1%}",
     }
 
 
