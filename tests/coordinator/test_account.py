@@ -398,3 +398,16 @@ def test_a_service_counts_each_of_its_runs_once_however_they_are_named(tmp_path)
         )
         assert account["standby"]["energy_j"] == pytest.approx(3 * HOUR_S * 10)
         assert account["sci"]["embodied_g"] == pytest.approx(5)
+
+
+def test_an_aggregators_work_counts_as_the_servers_in_the_report_and_the_account(tmp_path):
+    with ledger(tmp_path) as run:
+        run.session("a", "2026-01-02")
+        run.session("_aggregator-x", "2026-01-02", 2 * HOUR_S, outcome="aggregated", country="PL")
+    report, account = summarise(tmp_path), json.loads(run_command(tmp_path, "--by", "device", "--json").stdout)
+    for figures, part in (report, "client_compute"), (account, "devices"):
+        kwh = {name: energy_j / KWH_J for name, energy_j in figures["energy_by_part_j"].items() if energy_j}
+        assert kwh == pytest.approx({part: 1, "server": 2, "total": 3})
+        assert figures["co2e_g"]["server"] == pytest.approx(2 * find_country("PL").g_per_kwh)
+    assert (report["time_s"]["compute"], [row["device"] for row in report["devices"]]) == (HOUR_S, ["a"])
+    assert (account["sessions"]["total"], kwh_by(account)) == (1, {"(server)": 2, "a": 1})

@@ -7,7 +7,7 @@ from itertools import count
 
 from fedwatt_coordinator.algorithms import Version
 from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.store.database import Database
+from fedwatt_coordinator.store.database import AGGREGATED, AGGREGATOR_MARK, Database
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.task.settings import Carbon, Task
 from fedwatt_wire.messages import Device, Power, Standby, Usage
@@ -28,7 +28,7 @@ class Ledger:
         self.db = db
 
     def session(self, name, start, seconds=HOUR_S, usage=None, outcome="accepted", ending="completed", **device):
-        session = f"s-{next(_NUMBERS)}"
+        session = f"s{AGGREGATOR_MARK if outcome == AGGREGATED else '-'}{next(_NUMBERS)}"
         started_s = unix_s(start) - self.db.run()["created_unix_s"]
         self.db.add_session(Lease(session, name, 0, 0, started_s, 1), unix_s(start), outcome=outcome, staleness=0)
         self.db.record(session, replace(KILOWATT, **device), usage or Usage(compute_s=seconds, examples=10), ending)

@@ -15,7 +15,7 @@ import pandas as pd
 from fedwatt_coordinator.account.entries import RANGED, SERVER, Entries, at_yearly_means, joined, yearly_source
 from fedwatt_coordinator.account.period import Period
 from fedwatt_coordinator.report.grids import grid_columns
-from fedwatt_coordinator.store.database import stored_task
+from fedwatt_coordinator.store.database import IS_AGGREGATOR, stored_task
 from fedwatt_power.pricing import J_PER_KWH
 
 PRICED_S = "(download_s + compute_s + upload_s)"  # SQL for the time of a session that has an energy
@@ -45,7 +45,8 @@ def entries_of(db: sqlite3.Connection, period: Period, edges_unix_s: Sequence[fl
         return edges_unix_s[bisect_right(edges_unix_s, unix_s) - 1]
 
     db.create_function("slice_of", 1, slice_of, deterministic=True)
-    labels = f"slice_of(started_unix_s), device, device_model, {grid_columns(db)}"
+    device = f"CASE WHEN {IS_AGGREGATOR} THEN '{SERVER}' ELSE device END"  # aggregators count as the server
+    labels = f"slice_of(started_unix_s), {device}, device_model, {grid_columns(db)}"
     cursor = db.execute(f"SELECT {labels}, {_SUMS} FROM own WHERE {_IN_PERIOD} GROUP BY 1, 2, 3, 4, 5, 6", vars(period))
     amounts = [name for name, *_ in cursor.description[len(_LABELS) :]]
     sums = pd.DataFrame(map(tuple, cursor), columns=[*_LABELS, *amounts]).fillna({"country": ""})
@@ -53,7 +54,8 @@ def entries_of(db: sqlite3.Connection, period: Period, edges_unix_s: Sequence[fl
     sums["intensity"] = sums["intensity"].mask(sums["intensity"] == "yearly mean", yearly)
 
     network = sums[_LABELS].assign(**{name: sums[f"network_{name}"] for name in RANGED})
-    devices = sums.assign(**{name: (sums[name] - network[name]).clip(lower=0) for name in RANGED})
+    machines = sums.assign(**{name: (sums[name] - network[name]).clip(lower=0) for name in RANGED})
+    is_server = machines["device"] == SERVER
 
     run = db.execute("SELECT *, (SELECT count(*) FROM sessions) AS sessions FROM run").fetchone()
     if run["sessions"]:
@@ -71,7 +73,8 @@ def entries_of(db: sqlite3.Connection, period: Period, edges_unix_s: Sequence[fl
     )
     return joined(
         [
-            devices.assign(part="devices"),
+            machines[~is_server].assign(part="devices"),
+            machines[is_server].assign(part="server", device_model="", sessions=0),
             network.assign(part="network", assumed_j=network["energy_j"]),
             at_yearly_means(server).assign(part="server", device=SERVER),
         ]

@@ -18,6 +18,7 @@ from fedwatt_coordinator.account.half_hours import by_source, half_hours_of
 from fedwatt_coordinator.account.hardware import Hardware
 from fedwatt_coordinator.account.ledger import PRICED_S
 from fedwatt_coordinator.account.period import Period
+from fedwatt_coordinator.store.database import IS_AGGREGATOR
 from fedwatt_coordinator.store.migration import column_or_null
 from fedwatt_power.countries import country_of_zone
 from fedwatt_power.devices.standby import standby_of
@@ -42,7 +43,8 @@ _RECORDED_SPELLS = f"""
 # been on while it was served. The run's clock stops between such stretches, so each has its own offset from Unix time.
 _ESTIMATED_SPELLS = f"""
     WITH early AS (
-        SELECT * FROM own WHERE started_unix_s < (SELECT coalesce(min(from_unix_s), 1e18) FROM presence)
+        SELECT * FROM own
+        WHERE started_unix_s < (SELECT coalesce(min(from_unix_s), 1e18) FROM presence) AND NOT {IS_AGGREGATOR}
     ), stretches AS (
         SELECT min(started_unix_s) AS first_s, max(started_unix_s + {PRICED_S} + waiting_s) AS last_s
         FROM early GROUP BY round((started_unix_s - started_s) / 60)

@@ -32,6 +32,11 @@ class Devices:
         counts = np.bincount(self.columns["state"])
         return Counter({self.labels[state]: int(counts[state]) for state in np.flatnonzero(counts)})
 
+    @property
+    def count(self) -> int:
+        """How many rows are of real devices, and not of keepers or aggregators."""
+        return sum(rows for state, rows in self.states.items() if state not in ROLES.values())
+
     def top(self, column: str) -> tuple[str, float] | None:
         """Return the device with the most in a column, and that amount, or None if no device has any."""
         values = self.columns[column]

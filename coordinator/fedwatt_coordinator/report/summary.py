@@ -18,7 +18,7 @@ from fedwatt_coordinator.report.grids import grid_columns, grid_rows
 from fedwatt_coordinator.report.personal import compare
 from fedwatt_coordinator.report.sessions import write_sessions
 from fedwatt_coordinator.report.sums import HAS_FAILED, IS_WASTED, PARTS_J, PHASES, cost_of, read_sums
-from fedwatt_coordinator.store.database import reading, stored_plan, stored_task
+from fedwatt_coordinator.store.database import IS_AGGREGATOR, reading, stored_plan, stored_task
 from fedwatt_coordinator.store.migration import add_empty_tables
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.prices import Prices
@@ -47,10 +47,14 @@ def _rows(db: sqlite3.Connection, columns: str, clauses: str = "") -> list[dict[
 
 
 def _costs(sums: Mapping[str, float], server_j: float, carbon: Carbon) -> dict[str, Any]:
-    """Return the summary's entries on energy and CO2e: totals, parts, ranges and waste."""
+    """Return the summary's entries on energy and CO2e: totals, parts, ranges and waste.
+
+    `server_j` is the coordinator's energy. The part "server" also has the aggregators'.
+    """
     grid = grid_of(carbon.server_country)
-    joules = {part: sums[f"{part}_j"] for part in PARTS_J} | {"server": server_j}
-    grams = {part: sums[f"{part}_g"] for part in PARTS_J} | {"server": co2e_g(server_j, grid.g_per_kwh)}
+    joules = {part: sums[f"{part}_j"] for part in PARTS_J} | {"server": server_j + sums["aggregators_energy_j"]}
+    server_g = co2e_g(server_j, grid.g_per_kwh) + sums["aggregators_co2e_g"]
+    grams = {part: sums[f"{part}_g"] for part in PARTS_J} | {"server": server_g}
     return {
         "energy_j": sum(joules.values()),
         "energy_by_part_j": joules | {"total": sum(joules.values())},
@@ -65,7 +69,7 @@ def _costs(sums: Mapping[str, float], server_j: float, carbon: Carbon) -> dict[s
 def _breakdowns(db: sqlite3.Connection) -> dict[str, Any]:
     """Return the summary's lists, which group the sessions by outcome, device, country and problem."""
     identity = "device, device_model, country, group_concat(DISTINCT nullif(runtime, '')) AS runtime"
-    devices = _rows(db, f"{identity}, {_COST}, {_BY_BASIS}", "GROUP BY 1, 2, 3 ORDER BY 1")
+    devices = _rows(db, f"{identity}, {_COST}, {_BY_BASIS}", f"WHERE NOT {IS_AGGREGATOR} GROUP BY 1, 2, 3 ORDER BY 1")
     # For each country, `from_series` counts the sessions that a time series priced, rather than the yearly mean.
     countries = _rows(
         db, f"country, {_COST}, count(nullif(from_series, 0)) AS from_series", "GROUP BY 1 ORDER BY co2e_g DESC"

@@ -26,24 +26,26 @@ IS_WASTED = "outcome NOT IN ('accepted', 'scored', 'delivered', 'unmasked', 'agg
 HAS_FAILED = f"outcome IN {FAILURES}"
 
 _COST = {"sessions": "1", "energy_j": "energy_j", "co2e_g": "co2e_g"}
-_COLUMNS = (
-    *("imputed", "download_bytes", "upload_bytes", "low_j", "high_j", "low_g", "high_g"),
+_OF_DEVICES = f"FILTER (WHERE NOT {IS_AGGREGATOR})"  # an aggregator's work counts as the server's
+_DEVICE_COLUMNS = (
+    *("imputed", "download_bytes", "upload_bytes"),
     *(f"{basis}_j" for basis in BASES),
     *(f"{phase}_s" for phase in PHASES),
 )
 # The SQL of each sum, by its name.
 _SUMS = {
-    **{column: f"total({column})" for column in _COLUMNS},
-    **{f"{part}_j": f"total({energy_j})" for part, energy_j in PARTS_J.items()},
-    **{f"{part}_g": f"total(({energy_j}) * g_per_kwh) / {J_PER_KWH}" for part, energy_j in PARTS_J.items()},
+    **{column: f"total({column})" for column in ("low_j", "high_j", "low_g", "high_g")},
+    **{column: f"total({column}) {_OF_DEVICES}" for column in _DEVICE_COLUMNS},
+    **{f"{part}_j": f"total({joules}) {_OF_DEVICES}" for part, joules in PARTS_J.items()},
+    **{f"{part}_g": f"total(({joules}) * g_per_kwh) {_OF_DEVICES} / {J_PER_KWH}" for part, joules in PARTS_J.items()},
     **{f"wasted_{name}": f"total({value}) FILTER (WHERE {IS_WASTED})" for name, value in _COST.items()},
     **{f"delivery_{name}": f"total({value}) FILTER (WHERE {IS_DELIVERY})" for name, value in _COST.items()},
     **{f"keepers_{name}": f"total({value}) FILTER (WHERE {IS_KEEPER})" for name, value in _COST.items()},
     **{f"aggregators_{name}": f"total({value}) FILTER (WHERE {IS_AGGREGATOR})" for name, value in _COST.items()},
     # The sessions whose own usage record shows that their device has neither a sensor nor a power profile. A browser's
-    # are left out, as its owner can do nothing about that, and so are an aggregator's.
-    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed AND runtime NOT LIKE 'web%' "
-    f"AND NOT {IS_AGGREGATOR})",
+    # are left out, as its owner can do nothing about that.
+    "unprofiled": "total(imputed_j > 0 AND measured_j + profile_j = 0 AND NOT imputed AND runtime NOT LIKE 'web%') "
+    + _OF_DEVICES,
 }
 
 

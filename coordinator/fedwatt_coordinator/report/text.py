@@ -151,7 +151,7 @@ def notes(summary: Summary) -> Iterator[str]:
         yield f"Devices that got the final model: {delivery['devices']:,}, for {cost} of the totals."
     if (aggregators := summary["aggregators"])["sessions"]:
         cost = f"{figure(aggregators['energy_j'])} J and {figure(aggregators['co2e_g'])} g"
-        yield f"The aggregators' work is {cost} of the totals."
+        yield f"The server's part also has the aggregators' work, of {cost}."
     if privacy := summary["privacy"]:
         yield from statement.details(privacy)
         if (keepers := privacy["keeper_cost"])["sessions"]:
