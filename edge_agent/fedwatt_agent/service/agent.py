@@ -186,7 +186,7 @@ class Agent:
             case Received(message=Call() | Census() as call):
                 self._dispatch(session.HasModels(self._worker.models.tags()))  # its owner may have removed one
                 self._dispatch(call)
-                if isinstance(call, Call):
+                if isinstance(call, Call) and not call.has_census:  # a newer coordinator sends a `Probe` for this
                     self._declines.forget_without_task()
             case Received(message=Probe(self._instance, retry) as probe) if retry:
                 self._declines.forget(retry)
