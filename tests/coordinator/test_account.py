@@ -398,6 +398,9 @@ def test_a_service_counts_each_of_its_runs_once_however_they_are_named(tmp_path)
         )
         assert account["standby"]["energy_j"] == pytest.approx(3 * HOUR_S * 10)
         assert account["sci"]["embodied_g"] == pytest.approx(5)
+    with ledger(folder.path / "before-the-service", server_cpu_s=100) as run:
+        run.session("a", "2025-12-01T01:00")
+    assert len(fedwatt.account(folder.path)["runs"]) == 3
 
 
 def test_an_aggregators_work_counts_as_the_servers_in_the_report_and_the_account(tmp_path):

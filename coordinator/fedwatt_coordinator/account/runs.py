@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 from fedwatt_coordinator.account.entries import printable
-from fedwatt_coordinator.daemon.folder import is_service_folder
+from fedwatt_coordinator.daemon.folder import OWN_FOLDER, is_service_folder
 from fedwatt_coordinator.store.database import DATABASE_FILE, NoRunError, reading
 from fedwatt_wire import FedwattError
 
@@ -45,8 +45,8 @@ def _run_folders(path: Path) -> list[Path]:
             runs.append(Path(parent))
         is_end = DATABASE_FILE in files or os.path.realpath(parent) in seen  # a link may lead back up
         folders[:] = [] if is_end else sorted(folders)
-        if is_service_folder(Path(parent)):  # elsewhere it may hold the trial run of a submission
-            folders[:] = [name for name in folders if name == "runs"]
+        if is_service_folder(Path(parent)):  # its own subfolder may hold the trial run of a submission
+            folders[:] = [name for name in folders if name != OWN_FOLDER]
         seen.add(os.path.realpath(parent))
         if len(seen) > MAX_FOLDERS:
             raise FedwattError(
