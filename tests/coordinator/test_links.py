@@ -141,7 +141,7 @@ def test_a_link_with_a_dataset_or_tags_raises_the_format_again(fedwatt):
     assert "for links" in fedwatt("enroll", "a", "--tag", "lab", status=2)
     fedwatt("enroll", "a", "--link", "--dataset", " Photos", "--tag", "Lab, east")
     register = fedwatt.folder.register()
-    assert (register.format, register.links[0].dataset, register.links[0].tags) == (5, "photos", ("east", "lab"))
+    assert (register.format, register.links[0].dataset, register.links[0].tags) == (4, "photos", ("east", "lab"))
 
 
 def test_status_and_revoke_know_links_invitations_and_browsers(fedwatt):

@@ -12,13 +12,7 @@ from fedwatt_agent.data.names import checked_tags
 from fedwatt_coordinator.fleet.authority import Authority
 from fedwatt_coordinator.fleet.links import MAX_INVITED_DEVICES, code_sha256, new_code
 from fedwatt_coordinator.fleet.page import Page
-from fedwatt_coordinator.fleet.register import (
-    FORMAT_WITH_CODES,
-    FORMAT_WITH_LINK_DATA,
-    IssuedCode,
-    IssuedLink,
-    Register,
-)
+from fedwatt_coordinator.fleet.register import IssuedCode, IssuedLink, Register
 from fedwatt_wire import FedwattError
 from fedwatt_wire.enrollment.code import GRACE_S, Code, compressed
 from fedwatt_wire.enrollment.messages import to_base64
@@ -68,14 +62,12 @@ def with_codes(
         for name in new_names(register, typed, over_websockets)
     }
     register = register.withdrawing(codes)
-    if as_aggregators:
-        register = register.allowing_aggregators()
     # Forget the codes that can no longer log in.
     kept = [code for code in register.codes if code.expires_unix_s + GRACE_S > time.time()]
     for name, code in codes.items():
         public_key = to_base64(compressed(code.key.public_key()))
         kept.append(IssuedCode(code.user, public_key, name, expires_unix_s, as_aggregators))
-    return replace(register, codes=tuple(kept), format=max(register.format, FORMAT_WITH_CODES)), codes
+    return replace(register, codes=tuple(kept)), codes
 
 
 def with_links(
@@ -95,8 +87,6 @@ def with_links(
     codes, page = {name: new_code() for name in new_names(register, typed)}, register.page or Page()
     register = register.withdrawing(codes).with_page(page)
     dataset, tags = check_name("--dataset", dataset.strip()).lower(), checked_tags(tags)
-    if dataset != DEFAULT_DATASET or tags:
-        register = replace(register, format=max(register.format, FORMAT_WITH_LINK_DATA))
     issued = (
         IssuedLink(code_sha256(code), name, expires_unix_s, devices, dataset=dataset, tags=tags)
         for name, code in codes.items()

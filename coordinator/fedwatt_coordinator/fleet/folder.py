@@ -137,8 +137,6 @@ class FleetFolder:
                 members.append(
                     Member(name, user, f"{issued.certificate.serial_number:x}", is_aggregator=as_aggregators)
                 )
-            if as_aggregators:
-                register = register.allowing_aggregators()
             self._save(replace(register.withdrawing(paths), members=(*register.members, *members)))
         return paths
 
@@ -222,6 +220,7 @@ class FleetFolder:
             raise FedwattError(f"{path}: damaged; restore it from a copy") from None
 
     def _save(self, register: Register) -> None:
+        register = register.in_needed_format()
         text = to_json(register, indent=1).encode()
         self._parsed = text, register  # first, so that no other thread has to parse it
         self.write(self.register_file, text)

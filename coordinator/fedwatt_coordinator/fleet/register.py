@@ -14,10 +14,9 @@ from fedwatt_wire.messages import DEFAULT_DATASET, Name
 from fedwatt_wire.schema import Count, PositiveCount, Rule, Sha256, matching, omit_if_default
 
 # The versions of the file's layout. Format 2 adds codes and renewed certificates, format 3 the page, links and
-# browsers, format 4 aggregators, and format 5 a link's dataset and tags. A fleet keeps its format until it needs a
-# later one, so that until then older releases can still manage it.
-FORMAT_WITH_CODES, FORMAT_WITH_LINKS, FORMAT_WITH_AGGREGATORS, FORMAT_WITH_LINK_DATA = 2, 3, 4, 5
-FLEET_FORMAT = FORMAT_WITH_LINK_DATA  # the latest
+# browsers, and format 4 aggregators and a link's dataset and tags. A fleet keeps its format until it needs a later one,
+# so that until then older releases can still manage it.
+FLEET_FORMAT = 4  # the latest
 
 
 def new_user(name: str) -> str:
@@ -178,15 +177,18 @@ class Register:
         members = (replace(member, is_revoked=True) if member.user in users else member for member in self.members)
         return replace(self, members=tuple(members))
 
-    def allowing_aggregators(self) -> "Register":
-        """Return the register in a format that older releases refuse, as they would make devices of its aggregators."""
-        return replace(self, format=max(self.format, FORMAT_WITH_AGGREGATORS))
+    def in_needed_format(self) -> "Register":
+        """Return the register with its format raised so far that a release which would misread it refuses it."""
+        has_aggregators = any(each.is_aggregator for each in self.members + self.codes)
+        has_link_data = any(link.dataset != DEFAULT_DATASET or link.tags for link in self.links)
+        needed = 4 if has_aggregators or has_link_data else 3 if self.page else 2 if self.codes else 1
+        return replace(self, format=max(self.format, needed))
 
     def with_page(self, page: Page | None) -> "Register":
         """Return the register with these settings for its page, or with no page."""
         if page and page.address[1] in (self.port, self.wss_port):
             raise FedwattError(f"the broker has port {page.address[1]}; choose another with `fedwatt init --page-port`")
-        return replace(self, page=page, format=max(self.format, FORMAT_WITH_LINKS) if page else self.format)
+        return replace(self, page=page)
 
     def url(self, over_websockets: bool = False, host: str | None = None) -> str:
         """Return the broker's URL, by default at the first host."""
