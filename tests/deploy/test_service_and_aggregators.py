@@ -12,6 +12,7 @@ from tests.deploy.machines import DEPLOY, compose_services, need, succeeded, wri
 from tests.support.brokers import free_port
 from tests.support.fleet import BIN, Fleet, rows_of
 from tests.support.samples import blobs
+from tests.support.secured import doctor
 from tests.support.waiting import is_gone, until
 
 HOME = "/var/lib/fedwatt"
@@ -110,7 +111,7 @@ def test_the_containers_train_and_each_replica_takes_an_identity_of_its_own(tmp_
 
     with closing(Fleet(tmp_path, None, mlp_bundle.folder)) as fleet:
         fleet.spawn(container("broker", "fedwatt", "init", "--host", "127.0.0.1")).ends()
-        fleet.operate("enroll", "a", "b")
+        fleet.operate("enroll", "a", "b", "c")
         fleet.operate("enroll", "one", "two", "--aggregator", "--out", "aggregators")
         health_check = container("coordinator", *services["coordinator"]["healthcheck"]["test"][1:])
         assert fleet.spawn(health_check).wait() != 0
@@ -125,6 +126,7 @@ def test_the_containers_train_and_each_replica_takes_an_identity_of_its_own(tmp_
         assert "no identity is free" in surplus.output
 
         service.says("serving the tasks")
+        assert doctor(tmp_path, "c")[1]["coordinator"]["status"] == "ok", "a service answers before it has a task"
         fleet.spawn(container("coordinator", "fedwatt", "submit", "task.toml", "--name", "first")).ends()
         service.says("first: running")
         until(lambda: "version 2:" in (tmp_path / "farm/logs/first.log").read_text(), 120)

@@ -38,7 +38,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.enrollment.renewal import Renewer
 from fedwatt_wire.identity import Identity, date_of, is_exposed
 from fedwatt_wire.link import Link, Received
-from fedwatt_wire.messages import DEFAULT_DATASET, Call, Device, Hello, Power
+from fedwatt_wire.messages import DEFAULT_DATASET, Call, Device, Hello, Power, Release
 from fedwatt_wire.planning import Alive
 
 # How long to wait for a coordinator's answer, and for a message that this device sends to itself.
@@ -233,8 +233,9 @@ def _broker(options: Options) -> Iterator[Check]:
     name = name or f"doctor-{secrets.token_hex(4)}"
     with closing(Link(broker, topics, f"{topics.fleet}.{name}", name)) as link:
         link.open(reconnects=False)  # or this and a running agent of that name would keep evicting each other
-        link.send(name, Hello(_PLACEHOLDER_DEVICE))  # with no run, a coordinator answers but assigns no work
-        is_served = _receives(link, Call, ANSWER_WITHIN_S)  # a `Call` is the coordinator's request to check in
+        # With no run, it gets no work. A task calls it to its run, and a service without one for it ends its "session".
+        link.send(name, Hello(_PLACEHOLDER_DEVICE, session="doctor"))
+        is_served = _receives(link, (Call, Release), ANSWER_WITHIN_S)
         # MQTT 3.1.1 does not report a message that the access rules drop, so the device tests them by writing to
         # itself, which needs no coordinator. It does so only if it is enrolled, as fedwatt's own rules allow this.
         # Another broker may forbid it, or hang up for it.
@@ -254,7 +255,9 @@ def _broker(options: Options) -> Iterator[Check]:
         yield Check("coordinator", "ok", f"one is serving the fleet {topics.fleet!r}")
     else:
         hint = "" if broker.is_enrolled else ", or check --fleet and the access rules"
-        yield Check("coordinator", "note", f"none answers; start `fedwatt serve`{hint}")
+        if not broker.is_enrolled and "." in topics.fleet + name:
+            hint += ". Some brokers, such as RabbitMQ, pass on no message from a name with a dot"
+        yield Check("coordinator", "note", f"none answers; start `fedwatt serve` or `fedwatt service`{hint}")
 
 
 def _certificate(identity: Identity, broker: Broker) -> Iterator[Check]:
@@ -271,7 +274,7 @@ def _certificate(identity: Identity, broker: Broker) -> Iterator[Check]:
         yield Check("certificate", "ok", found)
 
 
-def _receives(link: Link, kind: type, within_s: float) -> bool:
+def _receives(link: Link, kind: type | tuple[type, ...], within_s: float) -> bool:
     """Wait for a message of this kind, and return whether one came in time."""
     deadline_s = time.monotonic() + within_s
     while (left_s := deadline_s - time.monotonic()) > 0:
