@@ -159,6 +159,28 @@ def test_a_revoked_device_stays_so_or_the_operator_is_told(folder, tmp_path):
     assert (tmp_path / "far/aggregators/local-1.fedwatt").is_file()
 
 
+def test_the_fleet_can_be_restored_to_a_folder_of_its_own_or_stay_there(folder, tmp_path):
+    (fleet := FleetFolder(tmp_path / "fleet")).init("lab", ["localhost"], 8883, None)
+    fleet.enroll(["a"], tmp_path)
+    folder.note_fleet_dir(fleet.path)
+    back_up(folder, file := tmp_path / "backup")
+    fleet.revoke(["a"])
+    files = files_of(fleet.path)
+    assert "backup: a." in cli("restore", file, "--dir", tmp_path / "one", "--fleet-dir", fleet.path).stdout
+    shutil.rmtree(fleet.path)
+    assert restore(file, tmp_path / "two", fleet.path).revoked_since is None
+    assert (files_of(fleet.path), list(fleet.register().devices)) == (files, ["a"])
+    for name in "one", "two":
+        assert ServiceFolder(tmp_path / name).fleet_dir == fleet.path
+        assert not files & files_of(tmp_path / name)
+
+    FleetFolder(tmp_path / "other").init("lab", ["localhost"], 8883, None)
+    for name, words in ("other", "move it away"), ("one", "give a new --fleet-dir"):
+        with pytest.raises(FedwattError, match=words):
+            restore(file, tmp_path / "three", tmp_path / name)
+        assert not (tmp_path / "three").exists()
+
+
 def test_what_a_killed_backup_or_restore_has_left_is_cleared_by_the_next(folder, tmp_path, monkeypatch):
     (out := tmp_path / "out").mkdir()
     with monkeypatch.context() as patch:

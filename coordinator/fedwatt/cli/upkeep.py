@@ -46,38 +46,46 @@ def backup(folder: Path, out: Path, as_json: bool) -> None:
         )
 
 
-def _fleet_news(restored: "Restored", folder: Path) -> str:
+def _fleet_news(restored: "Restored", fleet_dir: Path) -> str:
     """Say what became of the changes to the fleet since the backup."""
     if restored.revoked_since is None:
         return (
             f"The fleet is as it was at {date_of(restored.created_unix_s)}. Any device, code or link that was revoked "
-            f"or used up since is valid again: run `fedwatt revoke --fleet-dir {folder}` for each before you start "
-            "the service."
+            f"or used up since is valid again: run `fedwatt revoke --fleet-dir {fleet_dir}` for each before you "
+            "start the service."
         )
     revoked = f" Revoked since the backup: {', '.join(restored.revoked_since)}." if restored.revoked_since else ""
     return (
-        f"The original fleet folder is still there, so it was copied as it is now.{revoked} "
-        f"From now on, enrol and revoke with --fleet-dir {folder}."
+        f"The original fleet folder is still there, so it was taken as it is now.{revoked} "
+        f"From now on, enrol and revoke with --fleet-dir {fleet_dir}."
     )
 
 
 @click.command()
 @click.argument("file", type=PATH)
 @dir_option
+@click.option(
+    "--fleet-dir",
+    type=PATH,
+    envvar="FEDWATT_FLEET_DIR",
+    show_envvar=True,
+    help="Where the fleet goes, or still is. [default: --dir]",
+)
 @json_option
-def restore(file: Path, folder: Path, as_json: bool) -> None:
+def restore(file: Path, folder: Path, fleet_dir: Path | None, as_json: bool) -> None:
     """Make a service's folder, which must be new or empty, from a backup. `fedwatt service` then resumes its tasks."""
     require("coordinator")
     from fedwatt_coordinator.report.formatting import counted
     from fedwatt_coordinator.upkeep import restore as restoring
 
     with interruptible():
-        restored = restoring.restore(file.expanduser(), folder)
+        restored = restoring.restore(file.expanduser(), folder, fleet_dir)
     if as_json:
         print_json(asdict(restored))
     else:
         click.echo(f"Restored {counted(len(restored.tasks), 'task')} as of {date_of(restored.created_unix_s)}.")
-        click.echo(f"Stop the original service if it is running. Then `fedwatt service --dir {folder}` resumes them.")
+        options = f"--dir {folder}" + (f" --fleet-dir {fleet_dir}" if fleet_dir and restored.has_fleet else "")
+        click.echo(f"Stop the original service if it is running. Then `fedwatt service {options}` resumes them.")
     for name, reason in restored.held.items():
         click.echo(f"{name} is paused: {reason}.", err=as_json)
     if restored.missing_charges:
@@ -87,7 +95,7 @@ def restore(file: Path, folder: Path, as_json: bool) -> None:
             err=as_json,
         )
     if restored.has_fleet:
-        click.echo(_fleet_news(restored, folder), err=as_json)
+        click.echo(_fleet_news(restored, fleet_dir or folder), err=as_json)
 
 
 @click.command()

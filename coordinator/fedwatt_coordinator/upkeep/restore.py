@@ -23,6 +23,7 @@ from fedwatt_coordinator.upkeep.archive import fleet_contents, reading_archive
 from fedwatt_coordinator.upkeep.private_tasks import hold_private_tasks, missing_charges
 from fedwatt_coordinator.upkeep.turns import scratch_folder, turn_at
 from fedwatt_wire import FedwattError
+from fedwatt_wire.files import write_atomically
 from fedwatt_wire.messages import NAME
 
 STAGING_FOLDER = ".restoring"
@@ -48,10 +49,14 @@ class Restored:
     revoked_since: list[str] | None
 
 
-def restore(file: Path, target: Path) -> Restored:
-    """Restore a backup into the new or empty folder `target`. After an error, nothing is left there."""
+def restore(file: Path, target: Path, fleet_dir: Path | None = None) -> Restored:
+    """Restore a backup into the new or empty folder `target`. After an error, nothing is left there.
+
+    The fleet goes there too, or else to `fleet_dir`. If that has the fleet already, it stays as it is.
+    """
     target = target.expanduser().absolute()
-    with reading_archive(file) as archive, _staging(target) as staging:
+    fleet_dir = None if fleet_dir is None or fleet_dir.resolve() == target.resolve() else fleet_dir.absolute()
+    with reading_archive(file) as archive, _staging(target, "--dir") as staging:
         if archive.size_bytes > shutil.disk_usage(staging).free:
             size_mb = archive.size_bytes / 1e6
             raise FedwattError(f"{target}: the backup needs {size_mb:,.0f} MB; free some space, or give another --dir")
@@ -59,9 +64,9 @@ def restore(file: Path, target: Path) -> Restored:
         header = archive.header
         try:
             folder = _checked(staging)
-            folder.note_fleet_dir(staging if header.fleet_folder else None)
+            folder.note_fleet_dir((fleet_dir or staging) if header.fleet_folder else None)
             held, charges = hold_private_tasks(folder), missing_charges(folder)
-            revoked = _take_later_fleet(staging, Path(header.fleet_folder)) if header.fleet_folder else None
+            revoked = _place_fleet(staging, Path(header.fleet_folder), fleet_dir) if header.fleet_folder else None
         except FedwattError as error:
             raise FedwattError(str(error).replace(f"{staging}/", f"{file}: ")) from None
         tasks = [entry.name for entry in folder.queue.entries()]
@@ -71,13 +76,13 @@ def restore(file: Path, target: Path) -> Restored:
 
 
 @contextmanager
-def _staging(target: Path) -> Iterator[Path]:
+def _staging(target: Path, option: str) -> Iterator[Path]:
     """Yield a folder whose contents move into `target` when the block ends. It is inside, as that may be a volume."""
     if target.exists() and target.stat().st_uid != os.geteuid():  # its owner could not use the files
         raise FedwattError(
             f"{target}: it belongs to another user; run this as the user of the service, who must own it"
         )
-    not_empty = FedwattError(f"{target}: it is not an empty folder, and restore never overwrites; give a new --dir")
+    not_empty = FedwattError(f"{target}: it is not an empty folder, and restore never overwrites; give a new {option}")
     if target.exists() and not target.is_dir():
         raise not_empty
     made = [path for path in (target, *target.parents) if not path.exists()]
@@ -115,6 +120,33 @@ def _checked(path: Path) -> ServiceFolder:
         return folder
 
 
+def _place_fleet(staging: Path, original: Path, fleet_dir: Path | None) -> list[str] | None:
+    """Bring the unpacked fleet up to date, and move it to `fleet_dir` if that is given. Return `revoked_since`."""
+    if fleet_dir is None:
+        return _take_later_fleet(staging, original)
+    is_there = FleetFolder(fleet_dir).register_file.exists()
+    revoked = _take_later_fleet(staging, fleet_dir if is_there else original)
+    contents = fleet_contents(FleetFolder(staging))
+    if not is_there:
+        with _staging(fleet_dir, "--fleet-dir") as place:
+            _write_fleet(contents, place)
+    elif revoked is None:
+        raise FedwattError(f"{fleet_dir}: its fleet is damaged, another, or older than the backup's; move it away")
+    for name in {path.parts[0] for path in contents}:
+        if (staging / name).is_dir():
+            shutil.rmtree(staging / name)
+        else:
+            (staging / name).unlink()
+    return revoked
+
+
+def _write_fleet(contents: dict[Path, bytes | None], folder: Path) -> None:
+    for name, data in contents.items():
+        (folder / name if data is None else folder / name.parent).mkdir(0o700, exist_ok=True)
+        if data is not None:
+            write_atomically(folder / name, data, 0o600)
+
+
 def _take_later_fleet(path: Path, original_path: Path) -> list[str] | None:
     """Take the original fleet's files as they are now, and return the devices that it has revoked since the backup.
 
@@ -128,10 +160,7 @@ def _take_later_fleet(path: Path, original_path: Path) -> list[str] | None:
             return None
     except (FedwattError, OSError):
         return None
-    for name, data in contents.items():
-        (path / name if data is None else path / name.parent).mkdir(0o700, exist_ok=True)
-        if data is not None:
-            fleet.write(path / name, data)
+    _write_fleet(contents, path)
     return sorted(later.revoked - register.revoked)
 
 
