@@ -32,14 +32,15 @@ class PlanningFleet:
     def __init__(self, folder, bundle, stack):
         self.folder, self.bundle, self.stack = folder, bundle, stack
         self.now_s, self.mail, self.mute = 0.0, deque(), set()
-        self.planners, self.windows, self.tasks = {}, {}, {}
+        self.planners, self.windows, self.tasks, self.planned = {}, {}, {}, []
 
-    def add_task(self, name, devices, **keys):
+    def add_task(self, name, devices, unusable="", **keys):
         series = self.folder / "past.csv"  # so all hours of the day count at the yearly mean
         series.write_text("time,carbon_intensity\n2020-01-01T00:00Z,50\n2020-01-01T01:00Z,50")
         task = Task(str(self.bundle.folder), carbon={"intensity": [f"FR={series}"]}, **keys)
         run = self.stack.enter_context(closing(ServedRun(task, self.folder / name)))
-        scheduler = Scheduler(run, dict.fromkeys(devices, DEVICE), lambda _: None, ServiceCalendar(self.folder))
+        online = dict.fromkeys(devices + unusable, DEVICE)
+        scheduler = Scheduler(run, online, self.planned.append, ServiceCalendar(self.folder))
         self.tasks[name] = self.stack.enter_context(closing(scheduler)), devices
         for device in devices:
             self.planners.setdefault(device, Planner(self, device, lambda place, d=device: self.input_for(d, place)))
@@ -67,8 +68,8 @@ class PlanningFleet:
     def run(self, seconds):
         for _ in range(seconds):
             self.now_s += 1
-            for scheduler, _ in self.tasks.values():
-                for device in scheduler.outdated():
+            for scheduler, devices in self.tasks.values():
+                for device in sorted({*scheduler.outdated()} & {*devices}):
                     scheduler.admits(device, self.hello(device))
                 self.post(scheduler.tick())
             assert len({message.plan for *_, message in self.mail if isinstance(message, Place)}) <= 1
@@ -112,6 +113,16 @@ def test_each_task_has_its_quorum_under_the_lowest_cap_and_each_device_one_windo
         assert day.total.tolist() == fleet.load("abcdef").tolist()
         assert day.total.max() <= day.cap == 4
         fleet.now_s += DAY_S
+
+
+@pytest.mark.parametrize("jump_s", [DAY_S, -9 * DAY_S])
+def test_a_new_day_is_planned_for_only_the_usable_devices_also_after_the_clock_is_put_back(fleet, monkeypatch, jump_s):
+    fleet.add_task("one", "ab", unusable="xy", schedule={})
+    fleet.run(10)
+    monkeypatch.setattr(time, "time", lambda wall=time.time: wall() + jump_s)
+    fleet.run(10)
+    assert [len(windows) for windows in fleet.windows.values()] == [2, 2]
+    assert {planned.devices for planned in fleet.planned} == {2}
 
 
 def test_other_tasks_devices_count_towards_the_cap_but_not_the_quorum(fleet):

@@ -47,7 +47,8 @@ class FleetDay:
 
     @property
     def is_over(self) -> bool:
-        return time.time() >= self.start_unix_s + DAY_S
+        """Whether it has ended, or lies well ahead as the clock was wrong when it began."""
+        return not -SLOT_S < time.time() - self.start_unix_s < DAY_S
 
     @property
     def total(self) -> Array:

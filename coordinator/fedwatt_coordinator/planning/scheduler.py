@@ -119,7 +119,7 @@ class Scheduler:
             self._calendar.write(day)
             self._calendar.unlock()
         if day.name != name:
-            self._attempts, self._waiting_since_s = Counter(), dict.fromkeys(self._devices, 0.0)
+            self._attempts, self._waiting_since_s = Counter(), {}
         if day != self._day:
             self._follow(day)
         return day.name != name

@@ -57,12 +57,13 @@ class Eligibility:
     def check_in(self, device: str, hello: Hello) -> str:
         """Record a check-in, and return the device's state."""
         self.hellos[device], is_capable = hello, not self.lacking(hello.capabilities)
-        is_in_window = self._scheduler is None or (is_capable and self._scheduler.admits(device, hello))
         refusal = self._refusal(device) if is_capable else ""
+        is_usable = is_capable and not refusal  # any other device must not count towards a schedule's quotas
+        is_in_window = self._scheduler is None or (is_usable and self._scheduler.admits(device, hello))
         state = self._state_of(device, hello, refusal, is_in_window=is_in_window)
         self._roster.check_in(device, priced(hello.device), state)
         self._run.parts.context.devices[device] = self._roster.online[device]
-        if self._private and is_capable and not refusal:
+        if self._private and is_usable:
             self._private.count(device)
         self._dispatch(events.CheckedIn(device) if state == READY else events.Left(device))
         self._deliveries.check_in(device, hello, is_in_window=is_in_window)
