@@ -44,7 +44,8 @@ class Service:
         folder = ServiceFolder(self._path, create=True)
         entry = submitting.submit(folder, task, name, replaces=replace)
         others = {other.name: other.task for other in folder.queue.entries() if other.name != entry.name}
-        return asdict(listed(folder, entry)) | {"privacy": spending_of(task, others)}
+        runs_done = entry.number if entry.state == "waiting" else entry.number - 1
+        return asdict(listed(folder, entry)) | {"privacy": spending_of(task, others, runs_done)}
 
     def tasks(self) -> list[dict[str, Any]]:
         """Return all the tasks, in the order in which they were submitted."""

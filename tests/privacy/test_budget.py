@@ -8,8 +8,11 @@ from random import Random
 
 import pytest
 
+from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.submitting import submit
 from fedwatt_coordinator.privacy.budget import Budget, check_task, spending_of
 from fedwatt_coordinator.privacy.totals import TOTALS_FILE, Totals, read_max_epsilon, read_totals
+from fedwatt_coordinator.run.starting import earlier_mu
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_privacy.accounting import epsilon_for, mu_for
 from fedwatt_wire import FedwattError
@@ -64,7 +67,7 @@ def test_a_hold_keeps_another_run_out_only_while_its_own_is_served(tmp_path):
         with served(tmp_path, "first", private(2)) as first:
             assert not first.refusal("held")
             assert trains(first, "spent")
-            assert second.refusal("held") and second.refusal("spent")
+            assert "others" in second.refusal("held") and "this run would" in second.refusal("spent")
             assert not second.reconsidered()
         assert second.reconsidered() == {"held"}
         assert not second.refusal("held")
@@ -124,6 +127,19 @@ def test_restoring_a_backup_forgets_nothing_that_was_spent_since(tmp_path):
         assert budget.refusal("a")
 
 
+def test_runs_without_noise_make_one_charge_which_a_restore_keeps(tmp_path):
+    live, restored = tmp_path / "live", tmp_path / "restored"
+    start_service(live)
+    shutil.copytree(live, restored)
+    for run in "one", "two":
+        with served(live, run, Task("bundle")) as budget:
+            assert trains(budget, "a")
+    start_service(restored)
+    assert read_totals(restored)["a"].unprotected == ("default",)
+    with closing(Totals(restored)) as totals, totals.transaction() as db:
+        assert db.execute("SELECT count(*) FROM charges").fetchone() == (1,)
+
+
 def test_the_total_is_kept_until_it_is_lifted_and_training_without_noise_is_recorded(tmp_path):
     assert (read_max_epsilon(tmp_path), read_totals(tmp_path)) == (None, {})
     for given, kept in (4, 4), (None, 4), (math.inf, None):
@@ -164,16 +180,21 @@ def test_a_private_task_repeats_only_so_often_and_states_its_total():
         private(2, repeat={"every": "1d"})
     task, plain = private(2, repeat={"every": "1d", "times": 4}), Task("bundle")
     assert f"4 runs together spend epsilon {together(2, 2, 2, 2):.3g}" in spending_of(task, {})
+    assert f"2 remaining runs together spend epsilon {together(2, 2):.3g}" in spending_of(task, {}, runs_done=2)
     assert "nothing bounds" in spending_of(plain, {"other": task})
     assert spending_of(plain, {"other": private(2, dataset="photos")}) is None
 
 
 @pytest.mark.slow
-def test_a_report_counts_the_runs_that_led_to_its_starting_weights(lab):
+def test_a_report_counts_the_runs_that_led_to_its_starting_weights(lab, tmp_path, mlp_bundle):
     keys, reports = {"stop": {"max_versions": 1}, "simulation": {"devices": 2}}, []
     for epsilon in 1, 2, 3:
         start = {"start_from": str(lab.run)} if lab.run else {}
         reports.append(lab.simulate(privacy={"epsilon": epsilon}, **keys, **start)["privacy"])
     totals = [report["epsilon_with_earlier_runs"] for report in reports]
     assert totals == [None, pytest.approx(together(1, 2)), pytest.approx(together(1, 2, 3))]
-    assert f"together with those have epsilon {totals[2]:.3g}" in reports[2]["guarantee"]
+    assert f"together add epsilon {totals[2]:.3g}" in reports[2]["guarantee"]
+
+    folder = ServiceFolder(tmp_path / "dir", create=True)  # which copies the weights
+    entry = submit(folder, Task(mlp_bundle.folder, start_from=lab.run, privacy={"epsilon": 1}), "next")
+    assert epsilon_for(earlier_mu(folder.task_of(entry)), 1e-5) == pytest.approx(totals[2])

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedwatt_coordinator.run.starting import MU_KEY, earlier_mu
 from fedwatt_coordinator.simulation.inputs import entries_of
 from fedwatt_coordinator.store.model_file import state_dict_of
 from fedwatt_coordinator.store.tensor_file import write_tensors
@@ -118,7 +119,7 @@ def copy_inputs(task: Task, bundle: Bundle, weights: Sequence[Array], folder: Pa
     copied = map_paths(replace(task, start_from=None), planned)
     _copy(sources, folder)
     if task.start_from:
-        write_tensors(folder / START_FILE, state_dict_of(bundle, weights), {})
+        write_tensors(folder / START_FILE, state_dict_of(bundle, weights), {MU_KEY: repr(earlier_mu(task))})
         copied = replace(copied, start_from=START_FILE)
     _sync(folder)
     return copied

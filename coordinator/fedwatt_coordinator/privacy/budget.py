@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from fedwatt_coordinator.privacy.planning import runs_of
 from fedwatt_coordinator.privacy.totals import Charge, Totals
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_privacy.accounting import DEFAULT_DELTA, is_within, mu_for, total_epsilon
@@ -23,6 +22,11 @@ def mu_of_task(task: Task) -> float:
     if not (task.privacy and task.privacy.epsilon):
         return 0.0
     return mu_for(task.privacy.epsilon, task.privacy.delta or DEFAULT_DELTA)
+
+
+def runs_of(task: Task) -> int:
+    """Return how many runs a task with differential privacy has. It cannot repeat without end."""
+    return (task.repeat and task.repeat.times) or 1
 
 
 def _epsilon_of(task: Task, runs: int) -> float:
@@ -50,13 +54,18 @@ def check_task(task: Task, max_epsilon: float | None) -> None:
         )
 
 
-def spending_of(task: Task, others: Mapping[str, Task]) -> str | None:
-    """Say what privacy a task costs, given a service's `others` by name. Return None if no guarantee is concerned."""
+def spending_of(task: Task, others: Mapping[str, Task], runs_done: int = 0) -> str | None:
+    """Say what privacy a task costs, given a service's `others` by name. Return None if no guarantee is concerned.
+
+    Its first `runs_done` runs are left out, as they may have had other settings.
+    """
     sentences = []
-    if mu_of_task(task):
-        runs = f"Its {runs_of(task):,} runs together spend" if runs_of(task) > 1 else "It spends"
-        epsilon = _epsilon_of(task, runs_of(task))
+    if mu_of_task(task) and (count := runs_of(task) - runs_done) > 0:
+        runs = f"Its {count:,} {'remaining ' if runs_done else ''}runs together spend" if count > 1 else "It spends"
+        epsilon = _epsilon_of(task, count)
         sentences.append(f"{runs} epsilon {epsilon:.3g} at delta {DEFAULT_DELTA:g} on each device that takes part.")
+        if runs_done:
+            sentences.append("That adds to what its earlier runs have spent, which `fedwatt devices` shows.")
     for name, other in others.items():
         if other.dataset == task.dataset and bool(mu_of_task(other)) != bool(mu_of_task(task)):
             sentences.append(
@@ -78,7 +87,7 @@ class Budget:
     def __init__(self, service_dir: Path, task: Task, run: str, folder: Path) -> None:
         self._totals, self._run, self._folder = Totals(service_dir), run, os.fsencode(folder.absolute())
         self._mu, self.max_epsilon = mu_of_task(task), self._totals.max_epsilon
-        self._unprotected = "" if self._mu else task.dataset
+        self._charge = Charge("", run, self._mu, "") if self._mu else Charge("", "", 0.0, task.dataset)
         self.refused: dict[str, str] = {}
         self._admitted: set[str] = set()
         self._rivals: defaultdict[bytes, set[str]] = defaultdict(set)  # the refused devices that other folders hold
@@ -105,7 +114,7 @@ class Budget:
         """Charge the run to a device that has no `refusal`. Call `save` before it is told to train."""
         if device not in self._charged:
             self._charged.add(device)
-            self._unsaved.append(Charge(device, self._run, self._mu, self._unprotected))
+            self._unsaved.append(self._charge._replace(device=device))
 
     def save(self) -> None:
         if self._unsaved:
@@ -130,8 +139,9 @@ class Budget:
                 db.execute("REPLACE INTO holds VALUES (?, ?, ?, ?)", (device, self._run, self._mu, self._folder))
                 self._admitted.add(device)
                 return
+        runs_meant = "this run and the others that count on it" if rivals else "this run"
         self.refused[device] = (
-            f"this run would bring its epsilon to {epsilon:.3g}, above the fleet's total of {limit:g}"
+            f"{runs_meant} would bring its epsilon to {epsilon:.3g}, above the fleet's total of {limit:g}"
         )
         for folder in rivals:
             self._rivals[folder].add(device)

@@ -18,7 +18,6 @@ class Plan:
         noise_ratio: The L2 norm of all the noise in the weights, over the furthest that the updates can move them.
         server_lr: The server optimiser's rate, if that was derived.
         earlier_mu: The mu, together, of the runs with differential privacy that led to the starting weights.
-        repeats: How many runs the task has in all.
     """
 
     terms: Terms
@@ -30,7 +29,6 @@ class Plan:
     noise_ratio: float | None = None
     server_lr: float | None = None
     earlier_mu: float = 0.0
-    repeats: int = 1
 
 
-omit_if_default(Plan, "earlier_mu", "repeats")
+omit_if_default(Plan, "earlier_mu")

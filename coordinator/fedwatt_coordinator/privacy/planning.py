@@ -48,11 +48,6 @@ def wanted_goal(task: Task) -> int:
     return server.aggregation_goal or max(usual, devices_to_start(task))
 
 
-def runs_of(task: Task) -> int:
-    """Return how many runs a task with differential privacy has. It cannot repeat without end."""
-    return (task.repeat and task.repeat.times) or 1
-
-
 def make_plan(task: Task, shared: Manifest, devices: int, keepers: tuple[str, ...] = (), available: int = 0) -> Plan:
     """Plan a task for a fleet of this many `devices`, of which at most `available` can train at once, if that is known.
 
@@ -98,7 +93,6 @@ def make_plan(task: Task, shared: Manifest, devices: int, keepers: tuple[str, ..
         delta=delta,
         noise_ratio=noise_steps / mechanism.versions,
         server_lr=_server_lr(task, step / clip_norm),
-        repeats=runs_of(task),
     )
 
 

@@ -23,7 +23,7 @@ def figures_of(plan: Plan) -> dict[str, Any]:
         "delta": plan.delta,
         "clip_norm": clip_norm,
         **dict.fromkeys((*_NOISE_FIGURES, "max_versions", "epsilon_if_swapped", "noise_std", "is_large_enough")),
-        **dict.fromkeys(("epsilon_with_earlier_runs", "epsilon_of_all_repeats")),
+        "epsilon_with_earlier_runs": None,
         **{key: getattr(plan, key) for key in ("devices", "goal", "min_devices", "noise_ratio", "server_lr")},
         "masking": masking is not None,
         "keepers": list(map(keeper_name, masking.keepers)) if masking else [],
@@ -43,13 +43,11 @@ def figures_of(plan: Plan) -> dict[str, Any]:
             figures["epsilon_with_earlier_runs"] = epsilon_for(
                 math.hypot(mu_of(mechanism), plan.earlier_mu), plan.delta
             )
-        if plan.repeats > 1:
-            figures["epsilon_of_all_repeats"] = epsilon_for(mu_of(mechanism) * math.sqrt(plan.repeats), plan.delta)
     return figures | {"guarantee": _guarantee(figures)}
 
 
 def _guarantee(figures: Figures) -> str:
-    """Return the guarantee in one sentence, and in more if the run is one of several."""
+    """Return the guarantee in one sentence, and in two if the run continues others."""
     keepers = f"unless all the keepers ({', '.join(figures['keepers'])}) side with it"
     if figures["epsilon"] is None:
         return (
@@ -66,9 +64,10 @@ def _guarantee(figures: Figures) -> str:
         f"out), {against}."
     )
     if epsilon := figures["epsilon_with_earlier_runs"]:
-        sentence += f" They build on earlier runs, and together with those have epsilon {epsilon:.3g}."
-    if epsilon := figures["epsilon_of_all_repeats"]:
-        sentence += f" All of the task's repeats together have epsilon {epsilon:.3g}."
+        sentence += (
+            f" They continue a series of private runs, which together add epsilon {epsilon:.3g} to whatever the first "
+            "one's starting weights reveal."
+        )
     return sentence
 
 

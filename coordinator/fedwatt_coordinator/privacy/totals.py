@@ -42,7 +42,11 @@ _ADD_CHARGE = "INSERT OR IGNORE INTO charges VALUES (?, ?, ?, ?)"
 
 
 class Charge(NamedTuple):
-    """A device has trained for a run. Without differential privacy, `mu` is 0 and `unprotected` is its dataset."""
+    """A device has trained for a run.
+
+    Without differential privacy, `mu` is 0, `unprotected` is the dataset, and `run` is empty. So a task that repeats
+    without end adds only one charge to each device.
+    """
 
     device: str
     run: str
@@ -120,8 +124,7 @@ class Totals:
         with self.transaction(is_durable=True) as db:
             db.executemany(_ADD_CHARGE, charges)
             db.executemany("DELETE FROM holds WHERE device = ? AND run = ?", [charge[:2] for charge in charges])
-        if private := [charge for charge in charges if charge.mu]:
-            self._add_to_copy(private)
+        self._add_to_copy(charges)
 
     def start_service(self, max_epsilon: float | None) -> None:
         """Merge the copy, and set the fleet's total. None keeps the stored total, and infinity lifts it."""

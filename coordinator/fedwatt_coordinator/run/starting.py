@@ -31,6 +31,7 @@ from fedwatt_wire.manifest import MANIFEST_FILE, Array, Manifest, Tensor, parse_
 
 log = logging.getLogger(__name__)
 
+MU_KEY = "fedwatt_earlier_mu"  # in the metadata of a service's copy of the starting weights
 _KINDS = "give a run folder, an adapter folder or a .safetensors file"
 _IN_PYTORCH = "or load those weights into the model in PyTorch, and export it"
 # The settings of an adapter that change what its tensors mean, though not their shapes.
@@ -183,10 +184,12 @@ def _load(path: Path, bundle: Bundle) -> list[Array]:
 def earlier_mu(task: Task) -> float:
     """Return the mu, together, of the runs with differential privacy that led to the task's starting weights.
 
-    Only a run folder tells that. Weights from anywhere else give 0.
+    A run folder tells that, as does a service's copy of its weights. Weights from anywhere else give 0.
     """
-    if not (task.start_from and (folder := _run_of(Path(task.start_from).absolute()))):
+    if not task.start_from:
         return 0.0
+    if not (folder := _run_of(path := Path(task.start_from).absolute())):
+        return float(read_metadata(path).get(MU_KEY, 0))
     with reading(folder) as db:
         plan = stored_plan(db)
     return math.hypot(plan.earlier_mu, mu_of(plan.terms.mechanism)) if plan and plan.terms.mechanism else 0.0

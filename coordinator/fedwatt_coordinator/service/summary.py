@@ -59,5 +59,6 @@ def _protection(task: Task) -> str | None:
         return None
     return (
         f"Noise is added, so that the trained model reveals little about any one device (epsilon "
-        f"{task.privacy.epsilon:g}). The operator's server sees your changes before it adds that noise."
+        f"{task.privacy.epsilon:g}). Each further run that you join reveals a little more. The operator's server sees "
+        "your changes before it adds that noise."
     )
