@@ -1,8 +1,12 @@
 """Real agents that are quiet while they are idle, behind a real broker."""
 
 import signal
+import time
 from contextlib import closing
 
+import fedwatt
+from fedwatt_agent.planning.availability import AvailabilityHistory
+from fedwatt_agent.service import agent
 from tests.golden.listener import Listener
 from tests.support.samples import blobs
 from tests.support.service import Service
@@ -30,3 +34,15 @@ def test_a_device_that_is_gone_without_a_will_costs_a_round_nothing_and_returns_
     service.reaches("second", "finished")
     accepted = service.rows("second", "SELECT device FROM sessions WHERE outcome = 'accepted' ORDER BY device")
     assert accepted == [{"device": "a"}, {"device": "b"}]
+
+
+def test_a_quiet_device_checks_in_when_its_hours_begin(fleet, mosquitto, monkeypatch, tmp_path):
+    monkeypatch.setattr(agent, "READ_CLOCK_EVERY_S", 0.1)
+    monkeypatch.setattr(AvailabilityHistory, "allows", lambda *_: False)
+    Service(fleet).start()
+    device = fedwatt.Agent(blobs(20, 0), broker=mosquitto.url, name="a", state=tmp_path / "a", sensors=False)
+    with closing(Listener(mosquitto.port)) as listener, device:
+        until(lambda: device._running[0]._logic.wake_s > time.monotonic() + 100)  # it is quiet
+        hellos = listener.count("a/hello")
+        monkeypatch.setattr(AvailabilityHistory, "allows", lambda *_: True)
+        until(lambda: listener.count("a/hello") > hellos, 60)

@@ -52,6 +52,8 @@ from fedwatt_wire.transfer import Outbound
 
 log = logging.getLogger(__name__)
 
+READ_CLOCK_EVERY_S = 15.0  # as no message says that a green window or the owner's hours begin or end
+
 
 class Agent:
     """A device: it connects to the broker and trains whenever it is asked and able.
@@ -153,7 +155,7 @@ class Agent:
             while not self._link.is_stopped and not self._fatal:
                 self._follow_availability()
                 wake_s = min(self._logic.wake_s, self._planner.wake_s, self._declines.wake_s, self._unload_s)
-                wait_s = wake_s - time.monotonic()
+                wait_s = min(wake_s - time.monotonic(), READ_CLOCK_EVERY_S)
                 for event in self._link.poll(min(wait_s, busy_poll_s) if self._current else wait_s):
                     self._receive(event)
                 self._advance()
