@@ -81,8 +81,6 @@ def aggregating(
     """
     if not 0 <= number <= MAX_LOCAL_AGGREGATORS:
         raise FedwattError(f"aggregators must be from 0 to {MAX_LOCAL_AGGREGATORS}, not {number}")
-    if not number:
-        return nullcontext()
     require("coordinator")
     from fedwatt_coordinator.aggregator.local import local_aggregators
 

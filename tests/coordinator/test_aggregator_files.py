@@ -9,7 +9,7 @@ from fedwatt_coordinator.service.remote.exchange import Exchange
 from fedwatt_wire.aggregators import MAX_ENTRIES, MAX_KEPT, Layout, Order, Orders, Progress, Report, Work
 from fedwatt_wire.envelope import decode, encode
 from fedwatt_wire.files import blob_of
-from fedwatt_wire.messages import CHUNK_BYTES, Chunk
+from fedwatt_wire.messages import CHUNK_BYTES, Blob, Chunk
 from tests.support.samples import BLOB
 
 
@@ -39,6 +39,18 @@ def test_files_arrive_whole_from_the_fallback_over_a_link_that_loses_and_damages
     fetcher.fetch(latest, "source")
     fetcher.retain({needed.sha256}, spare=1)
     assert {path.name for path in (tmp_path / "fetcher").iterdir()} == {needed.sha256, latest.sha256}
+
+
+def test_a_relay_gets_time_to_fetch_a_large_file_itself_unless_it_is_replaced(tmp_path):
+    fetcher = Exchange("run", tmp_path)
+    fetcher.fetch(Blob("0" * 64, 6_600_000), "relay", fallback="source")
+
+    def asked_at(now_s):
+        return [receiver for receiver, _ in fetcher.messages(lambda: True, now_s)]
+
+    assert asked_at(0) == asked_at(6_600_000 / 500_000) == ["relay"]
+    fetcher.fall_back()
+    assert asked_at(20) == ["source"]
 
 
 @pytest.mark.parametrize("fate", ["shared", "cleared", "no folder"])

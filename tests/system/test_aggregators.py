@@ -4,12 +4,14 @@ import hashlib
 import resource
 import shutil
 import stat
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import psutil
 import pytest
 
+from fedwatt_agent.cli.access import Access
+from fedwatt_coordinator.aggregator import local
 from fedwatt_wire.identity import Identity
 from tests.support.aggregators import change_of, constant_delta
 from tests.support.brokers import Mosquitto, free_port
@@ -179,11 +181,29 @@ def test_in_a_secured_fleet_aggregators_have_identities_and_few_rights(tmp_path,
         [child] = psutil.Process(coordinator.pid).children()
         coordinator.kill()
         until(lambda: is_gone(child))
-        assert not any(fleet.run.glob("aggregators/*/runs"))
+        assert [*fleet.run.glob("aggregators/*/runs"), *fleet.run.glob("aggregators/_shared-*")] == []
         assert fleet.outcomes().keys() <= {"accepted", "running", "discarded"}
         fleet.operate("revoke", "far")
         assert not client("far.fedwatt").is_in
         assert "Traceback" not in fleet.output
+
+
+def test_a_local_aggregator_that_hangs_is_replaced_and_old_updates_are_deleted(mosquitto, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "HUNG_S", 3.0)
+    stale = [tmp_path / "aggregators" / each for each in ("local-7/runs/run", "_shared-run")]
+    for folder in stale:
+        folder.mkdir(parents=True)
+
+    def running():
+        children = [child for child in psutil.Process().children() if not is_gone(child)]
+        with suppress(psutil.NoSuchProcess):
+            return [child for child in children if "--local" in child.cmdline()]
+
+    with local.local_aggregators(1, tmp_path, Access(mosquitto.url, None, None, None, None, 60, False), None):
+        assert not any(folder.exists() for folder in stale)
+        [hung] = until(running)
+        hung.suspend()
+        until(lambda: is_gone(hung) and running())
 
 
 def test_a_second_coordinator_is_turned_away_before_it_starts_any_aggregator(fleet):

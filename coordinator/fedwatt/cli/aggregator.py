@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -80,4 +81,10 @@ def aggregator(
     if is_local:
         console.stop_with_parent(process.stop)
     with console.stopping_on_signals(process.stop):
-        process.run(on_start=lambda: click.echo("started") if is_local else None)
+        process.run(on_beat=_tell_parent if is_local else lambda: None)
+
+
+def _tell_parent() -> None:
+    """Show the coordinator that this process does not hang."""
+    with suppress(BrokenPipeError):  # it has ended, so this process is about to
+        os.write(1, b".")

@@ -47,6 +47,7 @@ class CarriedRun:
             shutil.rmtree(stale, ignore_errors=True)
         self._files.mkdir()
         self.exchange = Exchange(orders.run, self._files, shared)
+        self._relay = orders.relay
         self.manifest: Manifest | None = None
         self.bundle, self.bundle_bytes = dict[str, Blob](), 0
         self.ended: dict[int, Progress] = {}
@@ -63,10 +64,14 @@ class CarriedRun:
         """Delete all that it has for the run."""
         for future in self._running.values():
             future.cancel()
+        self.exchange.remove_shared()
         shutil.rmtree(self._folder.parent, ignore_errors=True)
 
     def follow(self, orders: Orders, open_numbers: Iterable[int], weights: Iterable[Blob]) -> None:
         """Take on new jobs, and drop what is no longer needed. The open sessions have these numbers and weights."""
+        if orders.relay != self._relay:  # the last may have died
+            self._relay = orders.relay
+            self.exchange.fall_back()
         kept = set(orders.kept)
         self.spool.retain(kept)
         self.ended = {number: progress for number, progress in self.ended.items() if number in kept}
@@ -82,8 +87,8 @@ class CarriedRun:
 
     def fetch(self, blob: Blob) -> Location | None:
         """Return a file of the coordinator's, or begin to download it, through the relay if that is another."""
-        if (relay := self.orders.relay) and relay != self._address:
-            return self.exchange.fetch(blob, relay, fallback=COORDINATORS)
+        if self._relay and self._relay != self._address:
+            return self.exchange.fetch(blob, self._relay, fallback=COORDINATORS)
         return self.exchange.fetch(blob, COORDINATORS)
 
     def serve(self, peer: str, fetch: Fetch) -> None:

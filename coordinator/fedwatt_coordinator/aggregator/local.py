@@ -1,7 +1,8 @@
-"""Runs aggregators on the coordinator's machine, as child processes that are restarted if they die."""
+"""Runs aggregators on the coordinator's machine, as child processes that are restarted if they die or hang."""
 
 import logging
 import os
+import selectors
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from fedwatt_common import logs
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.page import LOOPBACK
 from fedwatt_coordinator.fleet.supervisor import await_broker
-from fedwatt_coordinator.service.remote.exchange import LOCAL_FOLDER
+from fedwatt_coordinator.service.remote.exchange import LOCAL_FOLDER, shared_folder
 from fedwatt_wire import FedwattError
 from fedwatt_wire.identity import SUFFIX
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 IDENTITIES_FOLDER = "aggregators"  # in a fleet's folder
 MIN_RESTART_S, MAX_RESTART_S = 0.25, 30.0  # the wait doubles each time that one ends within the longer time
 MAX_FIRST_TRIES = 3
+HUNG_S = 60.0  # without a sign of life on its standard output, after which one is killed
 STOP_S = 2.0  # after which one that has been told to stop is killed
 
 
@@ -34,8 +36,15 @@ def local_aggregators(number: int, parent: Path, access: Access, fleet: FleetFol
     """Run `number` aggregators for the length of a `with` block, with their folders in `parent`.
 
     They connect as the coordinator does by `access`, or with identities of their own from the `fleet`. The block begins
-    once all have tried to connect, so that they share the first round.
+    once all have tried to connect, so that they share the first round. First, any updates and sums that an earlier
+    coordinator's aggregators have left in `parent` are deleted.
     """
+    for pattern in Path(LOCAL_FOLDER, "local-*", "runs"), shared_folder(Path(LOCAL_FOLDER), "*"):
+        for stale in parent.glob(str(pattern)):
+            shutil.rmtree(stale, ignore_errors=True)
+    if not number:
+        yield
+        return
     names = list(islice(_names(fleet), number))
     # The URL is no argument, as it may hold a password.
     url = access.broker or (fleet.register().url(host=LOOPBACK) if fleet else "")
@@ -136,8 +145,13 @@ class _Child:
             except OSError as error:
                 return f"could not be run ({error.strerror})"
             self._process = process
-        with process:
-            if process.stdout and process.stdout.readline():
+        with process, selectors.PollSelector() as output:
+            assert process.stdout
+            output.register(process.stdout, selectors.EVENT_READ)
+            while os.read(process.stdout.fileno(), 1024):
                 self._has_started = True
                 self._is_settled.set()
+                if not output.select(HUNG_S):
+                    process.kill()
+                    return f"has hung for {HUNG_S:g} s"
             return f"has ended with status {process.wait()}"

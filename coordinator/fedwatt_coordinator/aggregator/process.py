@@ -67,18 +67,26 @@ class Aggregator:
         """Make `run` return. Safe from any thread and from a signal handler."""
         self._link.stop()
 
-    def run(self, on_start: Callable[[], None] = lambda: None) -> None:
-        """Serve until `stop` is called, and then delete all files. `on_start` follows the first try to connect."""
+    def run(self, on_beat: Callable[[], None] = lambda: None) -> None:
+        """Serve until `stop` is called, and then delete all files.
+
+        `on_beat` is called after the first try to connect, and then every few seconds.
+        """
         self._prepare_folder()
         taken = "another aggregator is using this folder; stop it, or give each its own --state"
         with lock_folder(self._folder, taken), closing(self._link):
             self._connect()
-            on_start()
             self._cpu_s = time.thread_time()
             while not self._link.is_stopped:
                 self._step()
+                if time.monotonic() >= self._beat_s:
+                    self._beat()
+                    on_beat()
+                self._report()
             self._link.send(self._address, Bye())
             self._worker.shutdown(cancel_futures=True)
+            for run in self._runs.values():
+                run.close()
             shutil.rmtree(self._runs_folder, ignore_errors=True)
 
     def _prepare_folder(self) -> None:
@@ -99,7 +107,7 @@ class Aggregator:
             self._link.keep_trying()
 
     def _step(self) -> None:
-        """Handle the messages that come, and send what is due. After an error, have the sessions placed elsewhere."""
+        """Handle the messages that come, and move the work on. After an error, have the sessions placed elsewhere."""
         timeout_s = POLL_S if self._runs else self._beat_s - time.monotonic()
         if any(run.news or run.unknown for run in self._runs.values()):
             timeout_s = REPORT_EVERY_S / 2
@@ -114,9 +122,6 @@ class Aggregator:
                 self._sessions.refuse(served)
             for run in self._runs.values():
                 run.fail_jobs(fault)
-        if time.monotonic() >= self._beat_s:
-            self._beat()
-        self._report()
 
     def _receive(self, event: Connected | Received) -> None:
         if isinstance(event, Connected):

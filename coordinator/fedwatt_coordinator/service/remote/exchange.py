@@ -5,6 +5,7 @@ want. Taking a file from there costs no copy and no hash. Any file that is not t
 """
 
 import os
+import shutil
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from fedwatt_wire.messages import Blob, Chunk
 from fedwatt_wire.transfer import Inbound, Outbound
 
 MAX_DOWNLOADS = 4  # under way at once; their chunks in flight come to 15 MiB
-FALL_BACK_S = 5.0  # without a chunk from a download's source
+# A relay sends nothing until it has the whole file. So it may be silent for this time, plus the file's at this rate.
+FALL_BACK_S, SLOW_BYTES_PER_S = 5.0, 250_000
 LOCAL_FOLDER = "aggregators"  # in a service's or a run's folder, for the aggregators that its coordinator has started
 
 
@@ -34,6 +36,9 @@ class _Download:
     inbound: Inbound | None = None  # once it is under way
     moved_s: float = 0.0
     waiting: dict[str, Callable[[], None]] = field(default_factory=dict)
+
+    def fall_back(self) -> None:
+        self.source, self.fallback = self.fallback or self.source, None
 
 
 class Exchange:
@@ -64,11 +69,16 @@ class Exchange:
                 os.link(file.path, self._shared / file.blob.sha256)
 
     def clear_shared(self) -> None:
-        """Empty the shared folder. Only the coordinator does this."""
+        """Make the shared folder anew. Only the coordinator does this."""
+        self.remove_shared()
         if self._shared:
-            with suppress(OSError):
-                for path in self._shared.iterdir():
-                    path.unlink()
+            with suppress(OSError):  # its parent exists only if this coordinator has started aggregators
+                self._shared.mkdir(0o700)
+
+    def remove_shared(self) -> None:
+        """Delete the shared folder. Any party that leaves the run does this, as a partial sum is private data."""
+        if self._shared:
+            shutil.rmtree(self._shared, ignore_errors=True)
 
     def fetch(self, blob: Blob, source: str, fallback: str | None = None) -> Location | None:
         """Return a file if it is here. Otherwise download it from `source` or, if that is silent, from `fallback`."""
@@ -80,6 +90,11 @@ class Exchange:
         elif blob.sha256 not in self._downloads:
             self._downloads[blob.sha256] = _Download(blob, source, fallback)
         return file
+
+    def fall_back(self) -> None:
+        """Move all downloads to their fallbacks."""
+        for download in self._downloads.values():
+            download.fall_back()
 
     def when_fetched(self, blob: Blob, asker: str, action: Callable[[], None]) -> None:
         """Call `action` once a download is whole. Only each asker's first counts, as its later requests are repeats."""
@@ -102,7 +117,8 @@ class Exchange:
             for action in download.waiting.values():
                 action()
         elif download.inbound.is_complete:
-            download.inbound, download.source = None, download.fallback or download.source
+            download.inbound = None
+            download.fall_back()
         return True
 
     def retain(self, needed: Container[str], spare: int = 0) -> None:
@@ -119,8 +135,8 @@ class Exchange:
             if download.inbound is None:
                 path = self._folder / f"{download.blob.sha256}.part"
                 download.inbound, download.moved_s = Inbound(download.blob, path), now_s
-            if download.fallback and now_s - download.moved_s > FALL_BACK_S:
-                download.source, download.fallback = download.fallback, None
+            if now_s - download.moved_s > FALL_BACK_S + download.blob.size_bytes / SLOW_BYTES_PER_S:
+                download.fall_back()
             download.inbound.hurry()  # no backoff, as a server that comes back is needed at once
             if want := download.inbound.want(now_s):
                 yield download.source, Fetch(self._run, want, download.blob.size_bytes)

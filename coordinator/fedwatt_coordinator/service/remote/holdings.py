@@ -210,4 +210,4 @@ class Holdings:
         )
 
     def _waited_s(self, since_s: float) -> float:
-        return self._now_s() - max(since_s, self._pool.offline_s)
+        return self._now_s() - max(since_s, self._pool.deaf_s)

@@ -53,6 +53,9 @@ class Peer:
             return 0
         return max(min(self.status.capacity - self.load, MAX_KEPT - len(self.kept) - len(self.unsent)), 0)
 
+    def has_fault(self, now_s: float) -> bool:
+        return bool(self.status.fault) or now_s < self.avoided_until_s
+
     def ask(self, entry: Order | Job) -> None:
         """Send an order or a job, and repeat it until it is `answered`."""
         self.asked[entry.number], self.unsent[entry.number] = entry, None
@@ -75,13 +78,13 @@ class Pool:
     Attributes:
         peers: All that have been heard, by address.
         numbers: Numbers placements and jobs.
-        offline_s: When the coordinator itself was last without its broker. No wait counts from before then.
+        deaf_s: When the coordinator itself was last without its broker, or stalled. No wait counts from before then.
     """
 
     def __init__(self, run: str, instance: str, layout: Layout) -> None:
         self._run, self._instance, self._layout = run, instance, layout
         self.peers: dict[str, Peer] = {}
-        self.numbers, self._sequence, self.offline_s = count(1), count(1), 0.0
+        self.numbers, self._sequence, self.deaf_s = count(1), count(1), 0.0
 
     @property
     def alive(self) -> list[Peer]:
@@ -105,7 +108,7 @@ class Pool:
         peer.others_sessions = sum(sessions for run, sessions in status.sessions.items() if run != self._run)
 
     def silent(self, now_s: float) -> list[Peer]:
-        return [peer for peer in self.alive if now_s - max(peer.heard_s, self.offline_s) > SILENCE_S]
+        return [peer for peer in self.alive if now_s - max(peer.heard_s, self.deaf_s) > SILENCE_S]
 
     def choose(self, now_s: float) -> Peer | None:
         """Return the aggregator for one more session, or None if none has room."""
@@ -118,8 +121,11 @@ class Pool:
         peer.avoided_until_s = now_s + AVOID_S
 
     def orders(self, now_s: float) -> Iterator[tuple[str, Orders]]:
-        """Yield the orders that are due, each with its aggregator's address. The first is the relay."""
-        peers = sorted(self.in_use, key=lambda peer: bool(peer.status.fault) or now_s < peer.avoided_until_s)
+        """Yield the orders that are due, each with its aggregator's address.
+
+        The relay is an aggregator without a fault, and if possible one on the coordinator's machine.
+        """
+        peers = sorted(self.in_use, key=lambda peer: (peer.has_fault(now_s), peer.status.machine is not None))
         for peer in peers:
             if now_s >= (peer.due_s or 0.0):
                 peer.unsent, peer.is_changed, peer.due_s = dict.fromkeys(peer.asked), True, now_s + REPEAT_EVERY_S

@@ -2,9 +2,7 @@
 
 import logging
 import math
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fedwatt_coordinator.dispatch.ports import FleetPort
@@ -49,9 +47,9 @@ class RemoteSessions(Sessions):
         self._run, self._port, self._instance, self._now_s = run, port, instance, now_s
         local = tuple(sorted(run.split.local))
         layout = Layout(run.manifest_download[0], run.task.compression.upload, local, run.is_masked)
-        self._shared = shared_folder((run.service_dir or run.folder.path) / LOCAL_FOLDER, run.id)
+        shared = shared_folder((run.service_dir or run.folder.path) / LOCAL_FOLDER, run.id)
         self._shared_weights: Blob | None = None
-        self._pool, self._exchange = Pool(run.id, instance, layout), Exchange(run.id, run.folder.scratch, self._shared)
+        self._pool, self._exchange = Pool(run.id, instance, layout), Exchange(run.id, run.folder.scratch, shared)
         self._holdings = run.aggregators = Holdings(run, self._pool, self._exchange, now_s, port.wake)
         self._costs = Costs(run, instance)
         self._bundle_files = locations(run.bundle.manifest, run.bundle.folder)
@@ -125,13 +123,10 @@ class RemoteSessions(Sessions):
 
     def messages(self) -> Iterator[tuple[str, Message]]:
         now_s = self._now_s()
-        if not self._port.status.is_online:
-            self._pool.offline_s = now_s
+        if not self._port.status.is_online or now_s > self._check_s + SILENCE_S / 2:
+            self._pool.deaf_s = now_s
         if self._mustered_s == math.inf:
             self._mustered_s = now_s
-            shutil.rmtree(self._shared, ignore_errors=True)
-            with suppress(OSError):  # its parent exists only if this coordinator has started aggregators
-                self._shared.mkdir(0o700)
             yield AGGREGATORS, Muster()
         if self._owing is None:
             if now_s >= self._check_s:
@@ -157,7 +152,7 @@ class RemoteSessions(Sessions):
     def close(self) -> None:
         self._holdings.close()
         self._costs.enter(self._now_s(), is_last=True)
-        shutil.rmtree(self._shared, ignore_errors=True)
+        self._exchange.remove_shared()
 
     def _check(self, now_s: float) -> None:
         """Take sessions from the aggregators that are silent or do not confirm them, and enter costs that are due."""
@@ -165,9 +160,7 @@ class RemoteSessions(Sessions):
         for peer in pool.silent(now_s):
             self._on_gone(peer, "is silent")
         unconfirmed = [each for each in self._placements.values() if not each.session.is_served]
-        late = [
-            each for each in unconfirmed if each.peer.heard_s > max(each.placed_s, pool.offline_s) + CONFIRM_WITHIN_S
-        ]
+        late = [each for each in unconfirmed if each.peer.heard_s > max(each.placed_s, pool.deaf_s) + CONFIRM_WITHIN_S]
         for peer in {placement.peer for placement in late}:
             pool.blame(peer, "it does not take on its sessions; see its output", now_s)
         for placement in late:
