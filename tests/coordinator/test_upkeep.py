@@ -394,6 +394,8 @@ def test_pruning_keeps_the_ledgers_and_all_that_a_task_still_needs(folder, add_t
     prune(folder, Policy(0, includes_models=True))
     assert [path.parent.name for path in folder.runs.glob("*/model.safetensors")] == ["repeated@3"]
     assert {run: summarise(run) for run in reports} == reports
+    with pytest.raises(FedwattError, match="prune --models"):
+        latest_state_dict(folder.runs / "repeated")
     assert train(folder, "repeated", 1, "max_versions").version == 1
     prune(folder, Policy(0, includes_models=True))
     assert checkpoints(folder) == {name: [] for name in checkpoints(folder)} | unfinished | {"repeated@4": [1]}

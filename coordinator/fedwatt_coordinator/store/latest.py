@@ -46,6 +46,10 @@ def _from_checkpoint(folder: Path) -> dict[str, Array]:
         if db.execute("SELECT simulation FROM run").fetchone()[0]:
             problem = "a simulation writes it only as it ends; wait for that, or simulate again"
             raise FedwattError(f"{folder / MODEL_FILE}: {problem}")
+    if not any(folder.glob("checkpoints/*.weights")):
+        raise FedwattError(
+            f"{folder}: it has no {MODEL_FILE} and no checkpoint, as after `fedwatt prune --models`; restore a backup"
+        )
     bundle = Bundle.open(folder / "bundle")
     # Look the version up just before its file is read, as a live run soon deletes its older checkpoints.
     with reading(folder) as db:
