@@ -1,5 +1,6 @@
 """Aggregators in threads of the test, so that their messages, sums and subscriptions can be made to fail."""
 
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,13 +36,14 @@ class Rig:
         self.threads = stack.enter_context(ThreadPoolExecutor(12))
 
     def aggregator(self, name, url=None, max_sessions=10, **options):
+        """Start an aggregator, and return a context that stops it."""
         route = Broker.parse(url or self.fleet.url), Topics()
         made = process.Aggregator(name, self.fleet.folder / name, None, *route, max_sessions, **options)
-        started = threading.Event()
-        self._stack.callback(self.threads.submit(made.run, started.set).result)
-        self._stack.callback(made.stop)
+        started, running = threading.Event(), self._stack.enter_context(ExitStack())
+        running.callback(self.threads.submit(made.run, started.set).result)
+        running.callback(made.stop)
         assert started.wait(30)
-        return made
+        return running
 
     def serve(self, versions, devices=tuple(VALUES)):
         server = {"concurrency": len(devices), "aggregation_goal": len(devices), "max_norm_ratio": 0}
@@ -143,6 +145,29 @@ def test_a_version_is_made_without_the_updates_of_an_aggregator_that_stays_silen
         silenced += silenced or [path.parts[-6] for path in rig.fleet.folder.glob("?/runs/*/*/updates/*_*")]
     run.result(60)
     assert [rig.fleet.sessions(name)[0]["outcome"] for name in "ab"] == ["discarded", "accepted"]
+    rig.assert_ledger_explains_weights(mlp_bundle)
+
+
+@pytest.mark.parametrize("fate", ["kept", "deleted", "damaged"])
+def test_a_held_update_is_recovered_after_a_crash_or_else_left_out(rig, mlp_bundle, fate):
+    fleet, aggregators = rig.fleet, {name: rig.aggregator(name) for name in "xy"}
+    a, b, run = fleet.puppet("a"), fleet.puppet("b"), rig.serve(1, "ab")
+    first, second = a.expect("assign"), b.expect("assign")
+    assert a.upload(first, constant_delta(first, VALUES["a"]))["verdict"] == "received"
+    [update] = fleet.folder.glob("?/runs/*/*/updates/*_*")
+    runs, copy = update.parents[3], fleet.folder / "copy"
+    shutil.copytree(update.parent, copy)
+    aggregators[runs.parent.name].close()
+    assert not runs.exists()
+    if fate != "deleted":  # as a crash would have left it
+        shutil.copytree(copy, update.parent)
+    if fate == "damaged":
+        update.write_bytes(constant_delta(first, 1))
+    rig.aggregator(runs.parent.name)
+    assert b.upload(second, constant_delta(second, VALUES["b"]))["verdict"] == "received"
+    run.result(60)
+    outcomes = [fleet.sessions(name)[0]["outcome"] for name in "ab"]
+    assert outcomes == ["accepted" if fate == "kept" else "discarded", "accepted"]
     rig.assert_ledger_explains_weights(mlp_bundle)
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import resource
-import shutil
 import stat
 from contextlib import closing, suppress
 
@@ -30,11 +29,6 @@ def start_aggregators(fleet, *names, options=()):
     for process in started.values():
         process.says("is connected")
     return started
-
-
-def held_by(folder):
-    """Return the files of the whole updates in an aggregator's folder."""
-    return list(folder.glob("runs/*/*/updates/*_*"))
 
 
 @pytest.mark.skipif(not has_commit(RELEASE_0_1_0), reason=f"this checkout lacks the commit {RELEASE_0_1_0}")
@@ -82,7 +76,10 @@ def test_a_session_moves_on_when_its_aggregator_is_killed_in_download_training_o
 
     def kill_the_one_in_use():
         [name] = [name for name in aggregators if any((fleet.folder / name).glob("runs/*"))]
-        aggregators.pop(name).kill()
+        (killed := aggregators.pop(name)).kill()
+        killed.wait()
+        folder = fleet.folder / name
+        assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*"))} == {0o600, 0o700}
 
     assign = puppet.expect("assign")
     puppet.download(assign["manifest"])
@@ -103,30 +100,6 @@ def test_a_session_moves_on_when_its_aggregator_is_killed_in_download_training_o
     coordinator.ends()
     assert fleet.outcomes() == {"accepted": 1}
     assert change_of(fleet, mlp_bundle) == pytest.approx(0.25)
-
-
-@pytest.mark.parametrize("fate", ["kept", "deleted", "damaged"])
-def test_a_held_update_is_recovered_after_a_restart_or_else_left_out(fleet, mlp_bundle, fate):
-    fleet.task(server={"concurrency": 2, "aggregation_goal": 2, "max_norm_ratio": 0}, stop={"max_versions": 1})
-    aggregators, a, b = start_aggregators(fleet, "x", "y"), fleet.puppet("a"), fleet.puppet("b")
-    coordinator = fleet.serve("--remote-aggregators")
-    first, second = a.expect("assign"), b.expect("assign")
-    assert a.upload(first, constant_delta(first, 0.25))["verdict"] == "received"
-    a.log(first)
-    [(holder, path)] = [(name, path) for name in aggregators for path in held_by(fleet.folder / name)]
-    assert (stat.S_IMODE(path.stat().st_mode), stat.S_IMODE((fleet.folder / holder).stat().st_mode)) == (0o600, 0o700)
-    aggregators[holder].kill()
-    aggregators[holder].wait()
-    if fate == "deleted":
-        shutil.rmtree(fleet.folder / holder)
-    elif fate == "damaged":
-        path.write_bytes(constant_delta(first, 0.125))
-    start_aggregators(fleet, holder)
-    assert b.upload(second, constant_delta(second, 0.5))["verdict"] == "received"
-    b.log(second)
-    coordinator.ends()
-    assert fleet.sessions("a")[0]["outcome"] == ("accepted" if fate == "kept" else "discarded")
-    assert change_of(fleet, mlp_bundle) == pytest.approx(0.375 if fate == "kept" else 0.5)
 
 
 def test_a_run_waits_for_an_aggregator_and_leaves_one_whose_disk_is_full(fleet):
