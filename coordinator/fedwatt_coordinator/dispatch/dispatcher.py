@@ -19,6 +19,7 @@ A message from a device goes to the task that it concerns:
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -33,6 +34,7 @@ from fedwatt_coordinator.dispatch.presence import Presence, Present
 from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
 from fedwatt_coordinator.dispatch.sharing import Sharing
+from fedwatt_coordinator.store.database import DELIVERY_MARK
 from fedwatt_wire import capabilities, messages
 from fedwatt_wire.aggregators import Fetch, Status
 from fedwatt_wire.broker import Broker
@@ -93,7 +95,8 @@ class Dispatcher:
         self._tasks: dict[str, Interest] = {}  # by run, the highest priority first
         self._tell: dict[str, Callable[[Notice], None]] = {}
         self._presence, self._probes, self._names = Presence(), Probes(self.link.send), Names()
-        self._sharing = Sharing(lambda run: self._tasks[run].priority, lambda run, name: self._tell[run](Turn(name)))
+        self._priorities: dict[str, float] = {}  # by run
+        self._sharing = Sharing(self._priorities.__getitem__, lambda run, name: self._tell[run](Turn(name)))
         self._unmatched = RandomOrder(())  # the devices yet to be matched with the tasks, since those last changed
         self._known_revoked: set[str] = set()
         self._objections: dict[str, dict[str, str]] = {}  # by run, and then by device
@@ -109,7 +112,7 @@ class Dispatcher:
     def attach(self, task: Interest, tell: Callable[[Notice], None]) -> None:
         """Begin to serve a task. `tell` queues a notice for it, and must not call the dispatcher."""
         self.cpu_share_s()
-        self._objections[task.run] = {}
+        self._objections[task.run], self._priorities[task.run] = {}, task.priority
         by_priority = sorted([*self._tasks.values(), task], key=lambda each: -each.priority)
         self._tasks, self._tell[task.run] = {each.run: each for each in by_priority}, tell
         for keeper in task.keepers if self._aggregators else ():
@@ -121,7 +124,7 @@ class Dispatcher:
     def detach(self, run: str) -> None:
         """Stop serving a task, and free its devices."""
         self.cpu_share_s()
-        del self._tasks[run], self._tell[run], self._objections[run]
+        del self._tasks[run], self._tell[run], self._objections[run], self._priorities[run]
         if self._aggregators:
             self._aggregators.forget(run)
         self._sharing.forget(run, time.monotonic())
@@ -130,6 +133,8 @@ class Dispatcher:
 
     def reserve(self, run: str, device: str, session: str) -> bool:
         """Reserve a device until the task sends `Release` for the session. If that fails, a `Turn` will follow."""
+        if DELIVERY_MARK in session:  # a task that only has its final model left to send goes first, so that it ends
+            self._priorities[run] = math.inf
         is_reserved = self._sharing.reserve(run, device, session)
         if is_reserved and (present := self._presence.get(device)):
             present.run = run
@@ -148,6 +153,10 @@ class Dispatcher:
     def pass_on(self, run: str, device: str) -> None:
         """Answer a `Turn`. This does nothing if the task has reserved the device since."""
         self._sharing.pass_on(run, device, time.monotonic())
+
+    def keep(self, run: str, device: str) -> None:
+        """Answer a `Turn` for a device that the task will soon reserve or pass on. See `Sharing.keep`."""
+        self._sharing.keep(run, device, time.monotonic())
 
     def object_to(self, run: str, device: str, reason: str) -> None:
         """Note why a task will not use a device, or with "" that it will. The device then counts as having declined."""

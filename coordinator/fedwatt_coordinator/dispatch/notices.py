@@ -69,7 +69,7 @@ class Restarted:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """A device that the task waited for is free. The task must reserve it, or pass it on."""
+    """A device that the task waited for is free. The task must reserve it, keep it, or pass it on."""
 
     device: str
 

@@ -51,6 +51,11 @@ class _PassOn:
 
 
 @dataclass(frozen=True, slots=True)
+class _Keep:
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
 class _ObjectTo:
     device: str
     reason: str
@@ -73,7 +78,7 @@ class _ChunksSent:
     count: int
 
 
-_Request = Interest | _Send | _Reserve | _PassOn | _ObjectTo
+_Request = Interest | _Send | _Reserve | _PassOn | _Keep | _ObjectTo
 _Answer = Notice | LinkStatus | _Reserved | _ChunksSent | _CpuShare
 
 
@@ -133,6 +138,9 @@ class PipePort:
 
     def pass_on(self, device: str) -> None:
         self._requests.append(_PassOn(device))
+
+    def keep(self, device: str) -> None:
+        self._requests.append(_Keep(device))
 
     def object_to(self, device: str, reason: str) -> None:
         self._requests.append(_ObjectTo(device, reason))
@@ -276,6 +284,8 @@ class TaskPipe:
                 self._answers.append(_Reserved(dispatcher.reserve_all(run, sessions)))
             case _PassOn(device):
                 dispatcher.pass_on(run, device)
+            case _Keep(device):
+                dispatcher.keep(run, device)
             case _ObjectTo(device, reason):
                 dispatcher.object_to(run, device, reason)
 

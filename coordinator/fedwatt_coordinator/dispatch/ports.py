@@ -72,6 +72,9 @@ class FleetPort(Protocol):
     def pass_on(self, device: str) -> None:
         """See `Dispatcher.pass_on`."""
 
+    def keep(self, device: str) -> None:
+        """See `Dispatcher.keep`."""
+
     def object_to(self, device: str, reason: str) -> None:
         """See `Dispatcher.object_to`."""
 
@@ -146,6 +149,9 @@ class DirectPort:
 
     def pass_on(self, device: str) -> None:
         self.dispatcher.pass_on(self._run, device)
+
+    def keep(self, device: str) -> None:
+        self.dispatcher.keep(self._run, device)
 
     def object_to(self, device: str, reason: str) -> None:
         self.dispatcher.object_to(self._run, device, reason)

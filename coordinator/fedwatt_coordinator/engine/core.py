@@ -110,6 +110,15 @@ class Engine:
         return self._scheduled_version == self._version
 
     @property
+    def devices_needed_next(self) -> int:
+        """How many free devices the next version will start with, if work towards it is under way. Otherwise 0."""
+        server, is_training = self._task.server, len(self._busy) > len(self._busy_offline)
+        awaits_other_tasks = self._round and self._awaits_other_tasks(self._round)
+        if self.is_finished or self._stop_reason or not (self._is_committing or is_training or awaits_other_tasks):
+            return 0
+        return server.max_concurrent - (len(self.leases) if self._policy.max_staleness else 0)
+
+    @property
     def versions_in_use(self) -> set[int]:
         """The versions from which updates may yet be aggregated."""
         return {lease.version for lease in (*self.leases.values(), *(lease for lease, _ in self._queued))}

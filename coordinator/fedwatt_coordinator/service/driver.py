@@ -31,6 +31,7 @@ from fedwatt_coordinator.service.remote.sessions import RemoteSessions
 from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import LocalSessions, Session, Sessions
+from fedwatt_coordinator.service.turns import Turns
 from fedwatt_coordinator.store.heartbeat import Phase
 from fedwatt_wire import messages
 from fedwatt_wire.envelope import Message
@@ -65,6 +66,7 @@ class Driver:
         self._outbox: list[tuple[str, Message]] = []
         self.deliveries = Deliveries(run, instance, sessions, intake, roster, self._queue, port.reserve)
         self._heart = HeartbeatWriter(run.db, engine, port, roster, sessions, self.deliveries.budget)
+        self._turns = Turns(engine, port.pass_on, port.keep)
         self._is_aggregating = False
         self._slow_actions: deque[events.Aggregate | events.AddScores | events.Finish] = deque()
         self._next_save_s = 0.0
@@ -158,14 +160,11 @@ class Driver:
         self._heart.beat()
         self._flush()
         self._port.set_needed(is_needed=self._is_serving)
-        notices = self._port.poll(timeout_s)
-        for notice in notices:
+        for notice in self._port.poll(timeout_s):
             self._receive(notice)
         if self._is_serving:
             self._act()
-        for notice in notices:
-            if isinstance(notice, Turn):  # if the device was of use, it is reserved by now
-                self._port.pass_on(notice.device)
+        self._turns.answer()
 
     def _act(self) -> None:
         """Do whatever is due by now."""
@@ -191,6 +190,7 @@ class Driver:
         for action in self._engine.handle(event, self.now_s()) if event else ():
             match action:
                 case events.Start(lease):
+                    self._turns.use(lease.device)
                     hello = self._eligibility.hellos[lease.device]
                     self._assignments.start(lease, self._roster.online[lease.device], hello)
                 case events.Release(lease):
@@ -310,6 +310,7 @@ class Driver:
                 self._contested.discard(device)
                 self.dispatch(events.Restarted(device))
             case Turn(device):
+                self._turns.offer(device)
                 self.dispatch(events.Freed(device))
                 self.deliveries.on_turn(device)
 
