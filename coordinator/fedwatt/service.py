@@ -9,20 +9,30 @@ from typing import Any
 from fedwatt.running import FilePath, prepare_task
 from fedwatt_coordinator.daemon import submitting
 from fedwatt_coordinator.daemon.folder import ServiceFolder, is_service_folder
+from fedwatt_coordinator.daemon.late_records import close_sessions
 from fedwatt_coordinator.daemon.listing import listed, listing
 from fedwatt_coordinator.daemon.process import STOP_WITHIN_S
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.privacy.budget import spending_of
 from fedwatt_coordinator.task import Task
+from fedwatt_coordinator.upkeep.removing import remove
 from fedwatt_wire.files import is_locked
 
 START_WITHIN_S = 3.0  # how long to wait for a service that is just starting to make its folder
+NOTICE_WITHIN_S = 1.0  # a running service has stopped a process by then, which may be yet to lock its run
 
 
 def _wait_until(condition: Callable[[], bool], timeout_s: float) -> None:
     deadline_s = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline_s:
         time.sleep(0.05)
+
+
+def _await_end(folder: ServiceFolder, entry: Entry) -> None:
+    """Wait until a task that was told to stop has left its run. A service that is down cannot close that run."""
+    _wait_until(lambda: not is_locked(folder.latest_run(entry)), 2 * STOP_WITHIN_S)
+    if not folder.is_served:
+        close_sessions(folder.latest_run(entry))
 
 
 class Service:
@@ -64,6 +74,18 @@ class Service:
         """Stop a task for good, and keep its run. This returns once its process has left the run."""
         return self._stop(name, Entry.cancelled)
 
+    def remove(self, name: str) -> dict[str, Any]:
+        """Take a finished, failed or cancelled task off the list, and free its name.
+
+        Its runs are kept under new names. The result has only its `name`, and their folders as `runs`.
+        """
+        folder = self._open()
+        entry = folder.queue.change(name, Entry.withdrawn)
+        if folder.is_served:
+            time.sleep(NOTICE_WITHIN_S)
+        _await_end(folder, entry)
+        return {"name": entry.name, "runs": list(map(str, remove(folder, entry)))}
+
     def _open(self) -> ServiceFolder:
         _wait_until(lambda: is_service_folder(self._path), START_WITHIN_S)
         return ServiceFolder(self._path)
@@ -71,5 +93,5 @@ class Service:
     def _stop(self, name: str, change: Callable[[Entry], Entry]) -> dict[str, Any]:
         folder = self._open()
         entry = folder.queue.change(name, change)
-        _wait_until(lambda: not is_locked(folder.latest_run(entry)), 2 * STOP_WITHIN_S)
+        _await_end(folder, entry)
         return asdict(listed(folder, entry))

@@ -15,8 +15,11 @@ import fedwatt
 from fedwatt_coordinator.daemon import supervisor
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.inputs import copy_inputs, files_of_part
+from fedwatt_coordinator.daemon.originals import Originals
 from fedwatt_coordinator.daemon.process import Outcome
 from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.engine.events import Lease
+from fedwatt_coordinator.report.projection import status
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.store.heartbeat import Activity
@@ -25,6 +28,7 @@ from fedwatt_coordinator.store.tensor_file import write_tensors
 from fedwatt_coordinator.task.loading import stored_form
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import to_json
+from tests.support.fleet import rows_of
 from tests.support.samples import blobs
 
 
@@ -50,6 +54,31 @@ def test_only_a_private_folder_is_used(tmp_path, folder):
     folder.queue.path.write_bytes(b"not a database" * 100)
     with pytest.raises(FedwattError, match="damaged"):
         ServiceFolder(folder.path)
+
+
+def test_a_folder_that_was_made_under_a_umask_of_002_is_closed_to_the_group(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "service.log").touch()
+    for path in tmp_path, tmp_path / "logs":
+        path.chmod(0o775)
+    ServiceFolder(tmp_path, create=True)
+    assert tmp_path.stat().st_mode & 0o777 == 0o755
+
+
+def test_a_task_is_cancelled_and_removed_while_the_service_is_down(folder, mlp_bundle):
+    service, task = fedwatt.Service(folder.path), fedwatt.Task(bundle=mlp_bundle.folder)
+    service.submit(task, "a")
+    with contextlib.closing(ServedRun(task, folder.run_path("a"))) as run:
+        run.db.add_session(Lease("s", "device", 0, 0, 0.0, 1.0, task.local), time.time())
+        run.db.commit()
+    assert "fedwatt tasks" in status(folder.run_path("a"))["condition"]["remedy"]
+    with pytest.raises(FedwattError, match="cancel it first"):
+        service.remove("a")
+    service.cancel("a")
+    [kept] = service.remove("A")["runs"]
+    assert rows_of(kept, "SELECT outcome FROM sessions") == [{"outcome": "interrupted"}]
+    assert (service.tasks(), [*folder.inputs.iterdir()]) == ([], [])
+    assert service.submit(task, "a")["version"] is None
 
 
 def test_a_refused_task_leaves_nothing(tmp_path, folder, mlp_bundle):
@@ -108,6 +137,13 @@ def test_photos_keep_their_classes_and_a_series_its_place(tmp_path, folder, mlp_
     assert sorted(path.name for path in photos.iterdir()) == ["bird", "cat", "dog"]
     assert (photos / "dog/a.jpg").read_text() == "photos/dog/a.jpg"
     assert (place, (folder.inputs / series).read_text()) == ("FR", "grid.csv")
+    originals = Originals(folder.inputs)
+    for text in "tomorrow", "":  # a file that is being overwritten is empty for a moment
+        (tmp_path / "grid.csv").write_text(text)
+        originals.refresh()
+    (tmp_path / "grid.csv").unlink()
+    originals.refresh()
+    assert (folder.inputs / series).read_text() == "tomorrow"
 
 
 def test_a_part_brings_the_files_that_it_mentions(tmp_path):
@@ -155,6 +191,12 @@ class Process:
     is_stopping = has_ended = has_hung = False
     outcome, cause, started_unix_s, run_path = None, "died", 0.0, Path()
 
+    def __init__(self, entry, stays_finished):
+        self.stays_finished = stays_finished
+
+    def trim_log(self):
+        pass
+
     def stop(self):
         self.is_stopping = self.has_ended = True
 
@@ -167,7 +209,7 @@ class Process:
 
 class Bench:
     def __init__(self, folder, max_tasks, *entries):
-        self.queue, self.supervisor = folder.queue, supervisor.Supervisor(folder, lambda _: Process(), max_tasks)
+        self.queue, self.supervisor = folder.queue, supervisor.Supervisor(folder, Process, max_tasks)
         for entry in entries:
             self.queue.put(entry.name, lambda _, entry=entry: entry)
 
@@ -229,3 +271,9 @@ def test_missed_repeats_make_one_run(folder):
     assert (entry.state, entry.number) == ("waiting", 2)
     assert entry.due_unix_s == pytest.approx(entry.first_started_unix_s + 11 * 3600, abs=0.01)
     assert folder.task_of(entry).start_from == str(folder.runs / "a")
+
+
+def test_a_repeat_does_not_wait_for_a_clock_that_was_wrong(folder):
+    entry = entry_of("a", repeat={"every": "1h"}).started(time.time() + 1000.5 * 3600).finished("done")
+    assert Bench(folder, 1, entry).running() == set()
+    assert folder.queue.get("a").due_unix_s == pytest.approx(entry.started_unix_s - 1000 * 3600, abs=0.01)

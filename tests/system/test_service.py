@@ -31,6 +31,12 @@ class Forks(fedwatt.Selector):
             print("it hangs")
         time.sleep(1000)
 """
+STOPS_ONCE = """
+def stop(version):
+    with open("calls", "a") as calls:
+        print(version.version, file=calls)
+        return version.version == 1
+"""
 
 
 @pytest.fixture
@@ -75,6 +81,27 @@ def test_tasks_run_side_by_side_and_repeat_and_one_that_fails_harms_no_other(ser
     assert {task["name"]: task["state"] for task in listed} == dict.fromkeys(["plain", "bad", "again"], "finished")
     service.process.terminate()
     service.process.ends()
+
+
+def test_a_device_that_was_off_gets_the_final_model_when_it_returns(service, fleet):
+    (fleet.folder / "stops.py").write_text(STOPS_ONCE)
+    service.submit("one", **short(9, callbacks=["stops.py:stop"]))
+    service.start().says("serving")
+    away = fleet.puppet("b", idle="on battery")
+    until(lambda: service.rows("one", "SELECT * FROM devices"))
+    away.send("bye", {})
+    until(lambda: service.rows("one", "SELECT * FROM devices WHERE state = 'offline'"))
+    for name in "ab":
+        fleet.data(name, *blobs(64, 0))
+    fleet.agent("a")
+    finished = service.reaches("one", "finished")
+    fleet.agent("b")
+    until(lambda: service.rows("one", "SELECT * FROM sessions WHERE device = 'b' AND outcome = 'delivered'"))
+    assert service.task("one") == finished
+    [kept] = service.api.remove("one")["runs"]
+    report = fedwatt.Run(kept).report()
+    assert (report["versions"], report["stop_reason"]) == (1, finished["detail"])
+    assert (service.folder / "calls").read_text().count("1") == 1
 
 
 def test_a_stopped_run_takes_a_late_usage_record_once_and_resumes(service, fleet):

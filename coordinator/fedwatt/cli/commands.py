@@ -25,7 +25,8 @@ from fedwatt_common import console, logs
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
-        *(service.service, service.submit, service.tasks, service.pause, service.resume, service.cancel),
+        *(service.service, service.submit, service.tasks),
+        *(service.pause, service.resume, service.cancel, service.remove),
         *(inventory.devices, upkeep.backup, upkeep.restore, upkeep.prune),
         *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, setup_page.setup_page),
         *(keeper.keeper, aggregator.aggregator),

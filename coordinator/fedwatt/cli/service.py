@@ -1,4 +1,4 @@
-"""Commands for a service: `service` itself, and `submit`, `tasks`, `pause`, `resume` and `cancel`."""
+"""Commands for a service: `service` itself, and `submit`, `tasks`, `pause`, `resume`, `cancel` and `remove`."""
 
 import math
 import sys
@@ -176,3 +176,15 @@ def resume(name: str, folder: Path, as_json: bool) -> None:
 def cancel(name: str, folder: Path, as_json: bool) -> None:
     """Stop a service's task for good. Its run is kept."""
     show(fedwatt.Service(folder).cancel(name), _print_task, as_json)
+
+
+def _print_removed(removed: dict[str, Any]) -> None:
+    kept = f" Its runs are kept, the latest in {removed['runs'][-1]}" if removed["runs"] else ""
+    click.echo(f"{removed['name']} is removed.{kept}")
+
+
+@click.command()
+@_one_task
+def remove(name: str, folder: Path, as_json: bool) -> None:
+    """Take a task that has ended off a service's list, and free its name. Its runs are kept under new names."""
+    show(fedwatt.Service(folder).remove(name), _print_removed, as_json)

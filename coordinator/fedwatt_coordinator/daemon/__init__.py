@@ -14,4 +14,7 @@ special case.
 
 A task's process (`child.py`) is the coordinator of `fedwatt serve`, which reaches the devices through a pipe to the
 service's dispatcher. It alone runs the user's code, and it dies with the service.
+
+Devices may return after a run has ended, with a usage record (`late_records.py`) or without its model
+(`late_models.py`).
 """

@@ -6,6 +6,7 @@ was stopped from outside. What it prints goes to the task's log.
 
 import logging
 import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -16,12 +17,15 @@ from fedwatt_common.allocator import use_one_heap
 from fedwatt_common.console import stopping_on_signals
 from fedwatt_common.user_code import summary
 from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.originals import Originals
 from fedwatt_coordinator.daemon.process import Job, Outcome
 from fedwatt_coordinator.dispatch.pipes import PipePort
 from fedwatt_coordinator.service.coordinator import TaskCoordinator
 from fedwatt_wire import FedwattError
 
 log = logging.getLogger("fedwatt_coordinator.daemon.child")  # as `__name__` is "__main__"
+
+_ANOTHER_OUT = re.compile("choose (a new folder for|another) --out")  # advice that only a user of `serve` can follow
 
 
 def _serve(job: Job, port: PipePort) -> str | None:
@@ -30,6 +34,7 @@ def _serve(job: Job, port: PipePort) -> str | None:
     entry = folder.queue.get(job.name)
     out = folder.latest_run(entry)
     log.info("serving %s, on %s", out, time.strftime("%Y-%m-%d"))
+    Originals(folder.inputs / entry.inputs).follow()
     coordinator = TaskCoordinator(
         folder.task_of(entry),
         out,
@@ -38,6 +43,7 @@ def _serve(job: Job, port: PipePort) -> str | None:
         service_dir=folder.path,
         is_broker_new=job.is_broker_new,
         summary_path=job.summary_path,
+        stays_finished=job.stays_finished,
     )
     with stopping_on_signals(coordinator.stop):
         return coordinator.serve()
@@ -47,8 +53,9 @@ def _outcome_of(job: Job, port: PipePort) -> Outcome | None:
     try:
         reason = _serve(job, port)
     except FedwattError as error:
-        log.error("%s", error)
-        return Outcome(str(error), has_failed=True)
+        message = _ANOTHER_OUT.sub("submit the task under a new name", str(error))
+        log.error("%s", message)
+        return Outcome(message, has_failed=True)
     except BaseException as error:  # a user's part may also raise SystemExit
         log.exception("the task has failed")
         return Outcome(summary(error), has_failed=True)

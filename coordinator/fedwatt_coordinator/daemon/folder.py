@@ -4,7 +4,7 @@
     service/inputs/      a folder for each task, with copies of the files that it names
     service/fleet-dir    the path of the fleet folder that the service last used, if it used one
     service/lock         held while the service runs
-    runs/NAME            a task's run; its repeats are NAME@2, NAME@3 and so on
+    runs/NAME            a task's run; its repeats are NAME@2, NAME@3 and so on. `remove` makes that NAME~TIME.
     logs/NAME.log        what the task's processes have logged
 
 No path to the folder is stored in the queue, so the folder may be moved or restored elsewhere.
@@ -50,13 +50,14 @@ def _check_private(path: Path) -> None:
 
 
 def _make_private(path: Path) -> None:
-    """Make the folder if it is missing. An empty one of this user is made private, unless it is open to everyone."""
+    """Make the folder if it is missing. If all in it is this user's, take back what a umask of 002 gave the group."""
     if path.exists() and not path.is_dir():
         raise FedwattError(f"{path}: it is a file; give a folder as --dir")
     path.mkdir(0o700, parents=True, exist_ok=True)
-    status = path.stat()
-    if status.st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH and not any(path.iterdir()):
-        path.chmod(0o700)
+    status, entries = path.stat(), list(path.iterdir())
+    is_own = {status.st_uid, *(entry.lstat().st_uid for entry in entries)} == {os.geteuid()}
+    if is_own and not status.st_mode & stat.S_IWOTH:
+        path.chmod(stat.S_IMODE(status.st_mode) & ~stat.S_IWGRP if entries else 0o700)
 
 
 class ServiceFolder:
@@ -66,11 +67,12 @@ class ServiceFolder:
         self.path = path.expanduser().absolute()
         self.own, self.runs, self.logs = self.path / OWN_FOLDER, self.path / "runs", self.path / "logs"
         self.inputs = self.own / "inputs"
-        if create:
-            _make_private(self.path)
-        elif not is_service_folder(self.path):
+        is_new = not is_service_folder(self.path)
+        if is_new and not create:
             raise FedwattError(f"{path}: no service is here; give the --dir of `fedwatt service`")
         for folder in self.path, self.own, self.inputs, self.runs, self.logs:
+            if is_new:
+                _make_private(folder)
             folder.mkdir(0o700, exist_ok=True)
             _check_private(folder)
         self.queue = Queue(self.own / QUEUE_FILE)

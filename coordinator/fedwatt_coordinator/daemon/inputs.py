@@ -13,11 +13,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedwatt_coordinator.daemon.originals import Originals
 from fedwatt_coordinator.run.starting import MU_KEY, earlier_mu
 from fedwatt_coordinator.simulation.inputs import entries_of
 from fedwatt_coordinator.store.model_file import state_dict_of
 from fedwatt_coordinator.store.tensor_file import write_tensors
-from fedwatt_coordinator.task.loading import map_paths, part_files
+from fedwatt_coordinator.task.loading import map_paths, part_files, series_files
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
@@ -118,6 +119,8 @@ def copy_inputs(task: Task, bundle: Bundle, weights: Sequence[Array], folder: Pa
 
     copied = map_paths(replace(task, start_from=None), planned)
     _copy(sources, folder)
+    if series := series_files(task):
+        Originals(folder).note({planned(name): Path(name).absolute() for name in series})
     if task.start_from:
         write_tensors(folder / START_FILE, state_dict_of(bundle, weights), {MU_KEY: repr(earlier_mu(task))})
         copied = replace(copied, start_from=START_FILE)

@@ -47,6 +47,12 @@ def _ledger(path: Path) -> Iterator[Database]:
         db.commit()
 
 
+def close_sessions(path: Path) -> None:
+    """Mark the sessions that a killed process has left open in a run as interrupted, and its devices as offline."""
+    with suppress(FedwattError, OSError), _ledger(path) as db:  # it may have died before it made the run
+        db.mark_all_offline()
+
+
 class LateRecords:
     """Takes usage records for the runs in the folder `runs`. `work` and `receipts` are for the service's thread."""
 
@@ -102,8 +108,7 @@ class LateRecords:
             if record.run in self._paths:
                 by_path[self._paths[record.run]][key] = record
         for path in unclosed:
-            with suppress(FedwattError, OSError), _ledger(path) as db:  # it may have died before it made the run
-                db.mark_all_offline()
+            close_sessions(path)
         receipts: _Receipts = {}
         for path in by_path.keys() - served:
             try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedwatt_common import logs
 from fedwatt_coordinator.daemon.folder import ServiceFolder
+from fedwatt_coordinator.daemon.late_models import LateModels
 from fedwatt_coordinator.daemon.late_records import LateRecords
 from fedwatt_coordinator.daemon.process import Job, TaskProcess
 from fedwatt_coordinator.daemon.states import Entry
@@ -29,10 +30,13 @@ TICK_S = 0.25  # how often the queue is read
 
 
 class _Observer(Observer):
-    """Passes what the dispatcher says of the fleet to the inventory, and late usage records to their ledgers."""
+    """Passes what the dispatcher says of the fleet to the inventory, and to those that see to ended runs."""
 
-    def __init__(self, recorder: Recorder, late: LateRecords) -> None:
-        self._recorder, self._late = recorder, late
+    def __init__(self, recorder: Recorder, late: LateRecords, late_models: LateModels) -> None:
+        self._recorder, self._late, self._late_models = recorder, late, late_models
+
+    def arrived(self, device: str, hello: Hello) -> None:
+        self._late_models.arrived(device, hello)
 
     def changed(self, device: str, hello: Hello, state: str) -> None:
         self._recorder.changed(device, hello, state)
@@ -68,11 +72,10 @@ class Daemon:
         self._folder, self._summary_path, self._has_aggregators = folder, summary_path, has_aggregators
         self._recorder = recorder
         self._late = LateRecords(folder.runs)
-        self._dispatcher = Dispatcher(
-            broker, topics, revoked, _Observer(recorder, self._late), has_aggregators=has_aggregators
-        )
-        self._link = self._dispatcher.link
         self._supervisor = Supervisor(folder, self._start_process, max_tasks)
+        observer = _Observer(recorder, self._late, self._supervisor.late_models)
+        self._dispatcher = Dispatcher(broker, topics, revoked, observer, has_aggregators=has_aggregators)
+        self._link = self._dispatcher.link
         self._warn = RateLimitedLog(log).warn
         self._connected_s = self._polled_s = time.monotonic()
 
@@ -142,7 +145,7 @@ class Daemon:
             self._warn("folder", str(error))
         self._late.work([process.run_path for process in self._supervisor.processes.values()])
 
-    def _start_process(self, entry: Entry) -> TaskProcess:
+    def _start_process(self, entry: Entry, stays_finished: bool) -> TaskProcess:
         may_reconnect = time.monotonic() - self._connected_s < MAX_RECONNECT_S
         job = Job(
             self._folder.path,
@@ -151,5 +154,6 @@ class Daemon:
             may_reconnect,
             self._summary_path,
             self._has_aggregators,
+            stays_finished,
         )
         return TaskProcess(job, self._dispatcher, self._folder.latest_run(entry), self._folder.log_path(entry.name))

@@ -17,7 +17,7 @@ from fedwatt_coordinator.service.health import MAX_SILENT_S
 
 STOP_WITHIN_S = 5.0  # after SIGTERM; then the process is killed
 MAX_HOLDING_S = 20.0  # how long a process that has stopped handling its messages may keep devices from other tasks
-MAX_LOG_BYTES = 2**24  # a longer log is renamed when a process starts, in place of the one renamed before
+MAX_LOG_BYTES = 2**24  # the end of a longer log is moved to NAME.log.1
 MAX_DETAIL_CHARS = 2000
 # Kills a process group once its own standard input closes, which happens even if the service is killed. Being a process
 # of its own, it works on a task that is suspended or holds Python's lock, and on whatever a user's part has started.
@@ -26,7 +26,7 @@ _GUARD = 'read _; kill -s KILL -- "-$0"'
 
 @dataclass(frozen=True)
 class Job:
-    """What a task's process is told. The last three are as for `Coordinator`."""
+    """What a task's process is told. The last four are as for the coordinator."""
 
     service_dir: Path
     name: str
@@ -34,6 +34,7 @@ class Job:
     is_broker_new: bool
     summary_path: Path | None
     has_aggregators: bool = False
+    stays_finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ class TaskProcess:
 
     Attributes:
         outcome: What the process reported, once it has ended. None if it crashed, or was stopped.
+        stays_finished: Whether it only sends out the final model of a run that had finished.
         has_hung: Whether it was killed for not handling its messages.
     """
 
     def __init__(self, job: Job, dispatcher: Dispatcher, run_path: Path, log_path: Path) -> None:
-        self.run_path, self.started_unix_s = run_path, time.time()
-        if log_path.exists() and log_path.stat().st_size > MAX_LOG_BYTES:
-            log_path.replace(f"{log_path}.1")
+        self.run_path, self.started_unix_s, self._log_path = run_path, time.time(), log_path
+        self.stays_finished = job.stays_finished
         (self._control, its_control), (pipe, its_pipe) = Pipe(), Pipe()
         self._control.send(job)
         with its_control, its_pipe, log_path.open("ab") as log:
@@ -121,6 +122,16 @@ class TaskProcess:
         if self.has_hung or self._pipe.is_faulty or time.monotonic() >= self._kill_s:
             self._process.kill()
         return self._process.poll() is not None
+
+    def trim_log(self) -> None:
+        """Start the log afresh if it is too long, so that a task which keeps printing cannot fill the disk."""
+        with suppress(OSError):
+            if self._log_path.stat().st_size > MAX_LOG_BYTES:
+                with self._log_path.open("r+b") as log:  # the process appends, so it goes on at the new end
+                    log.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                    end = log.read(2 * MAX_LOG_BYTES)
+                    log.truncate(0)
+                Path(f"{self._log_path}.1").write_bytes(end)
 
     def close(self) -> None:
         """Kill what is left of the process group, free the task's devices, and read its `outcome`."""

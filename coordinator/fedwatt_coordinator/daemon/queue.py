@@ -73,6 +73,10 @@ class Queue:
         """Apply `change` to an entry in one transaction, and return the result."""
         return self.put(name, lambda entry: change(_existing(entry, name)))
 
+    def remove(self, name: str) -> None:
+        with self._connected() as db:
+            db.execute("DELETE FROM tasks WHERE name = ?", (name,))
+
     @contextmanager
     def _connected(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:
         """Yield a connection. A transaction that the block begins is committed, or rolled back after an exception."""

@@ -2,7 +2,7 @@
 
 queued --> running --> finished        `pause` and `cancel` apply to a task that has not ended. `resume` queues a
    ^          |  |                     paused or a failed task, or a finished one, which then gives its model to
-   |          |  +---> failed          the devices that lack it. A cancelled task stays so.
+   |          |  +---> failed          the devices that lack it. A cancelled task stays so until it is removed.
    +------ waiting (for its next repeat)
 """
 
@@ -15,6 +15,7 @@ from fedwatt_wire.schema import from_json
 
 State = Literal["queued", "running", "waiting", "paused", "finished", "failed", "cancelled"]
 ACTIVE: tuple[State, ...] = ("queued", "running", "waiting")  # the states that the service acts on
+AT_REST: tuple[State, ...] = ("finished", "waiting")  # those in which the latest run has met a stop rule
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Entry:
         self._refuse("cancel", "finished")
         return replace(self, state="cancelled", detail="", due_unix_s=None)
 
+    def withdrawn(self) -> "Entry":
+        """Return the entry of a task that is about to be removed."""
+        self._refuse("remove", *ACTIVE, "paused")
+        return replace(self, state="cancelled", due_unix_s=None)
+
     def replaced(self, new: "Entry") -> "Entry":
         """Return the entry with the task of `new`. Its latest run goes on or, between runs, the next is rescheduled."""
         changed = replace(self, task_json=new.task_json, inputs=new.inputs, priority=new.priority, due_unix_s=None)
@@ -73,6 +79,14 @@ class Entry:
     def repeated(self) -> "Entry":
         """Return the entry once its next run is due."""
         return replace(self, state="queued", detail="", number=self.number + 1, started_unix_s=None, due_unix_s=None)
+
+    def rescheduled(self, unix_s: float) -> "Entry":
+        """Return a waiting entry with its next run due no later than the schedule's first moment after `unix_s`."""
+        if not (self.due_unix_s and (repeat := self.task.repeat)):
+            return self
+        return replace(
+            self, due_unix_s=min(self.due_unix_s, repeat.next_unix_s(self.first_started_unix_s or 0.0, unix_s))
+        )
 
     def started(self, unix_s: float) -> "Entry":
         first_unix_s, started_unix_s = self.first_started_unix_s or unix_s, self.started_unix_s or unix_s
@@ -99,5 +113,5 @@ class Entry:
 
     def _refuse(self, command: str, *states: State) -> None:
         if self.state in states:
-            fix = "; submit it under a new name" if command == "resume" else ""
+            fix = {"resume": "; remove it, and submit it again", "remove": "; cancel it first"}.get(command, "")
             raise FedwattError(f"cannot {command} {self.name}, as its state is {self.state}{fix}")

@@ -63,7 +63,7 @@ def _check_name(folder: ServiceFolder, name: str, old: Entry | None, *, replaces
     elif old.name != name:
         raise FedwattError(f"a task called {old.name} exists already, and case alone is no difference; choose another")
     elif old.state == "cancelled":
-        raise FedwattError(f"a cancelled task is called {name} already, and keeps its run; choose another --name")
+        raise FedwattError(f"a cancelled task is called {name} already; choose another --name, or `fedwatt remove` it")
     elif not replaces:
         raise FedwattError(f"a task called {name} exists already; choose another --name, or change it with --replace")
     elif old.state == "running":

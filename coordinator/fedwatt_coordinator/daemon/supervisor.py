@@ -5,6 +5,8 @@ task that has had no session for `MAX_IDLE_S` gives up its place, so tasks that 
 
 A process that crashes or hangs is started again after a backoff. Its task fails once that has happened `MAX_CRASHES`
 times with no new version in between. A task that reports an error of its own fails at once.
+
+One more process may be sending a finished run's model to devices that have returned. That changes no entry.
 """
 
 import logging
@@ -16,8 +18,9 @@ from typing import NamedTuple
 
 from fedwatt_common.logs import event
 from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
+from fedwatt_coordinator.daemon.late_models import LateModels
 from fedwatt_coordinator.daemon.process import MAX_HOLDING_S, TaskProcess
-from fedwatt_coordinator.daemon.states import ACTIVE, Entry, State
+from fedwatt_coordinator.daemon.states import ACTIVE, AT_REST, Entry, State
 from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.heartbeat import last_heartbeat
 from fedwatt_wire import FedwattError
@@ -26,6 +29,7 @@ from fedwatt_wire.files import is_locked
 log = logging.getLogger(__name__)
 
 MAX_IDLE_S, IDLE_CHECK_EVERY_S = 120.0, 10.0
+LATE_CHECK_EVERY_S = 1.0
 MAX_CRASHES, BACKOFF_S = 4, 1.0  # the backoff doubles with each crash
 
 
@@ -38,18 +42,20 @@ class _Crashes(NamedTuple):
 
 
 class Supervisor:
-    """Keeps a process running for each task that should have one. `start` starts that of an entry.
+    """Keeps a process running for each task that should have one. `start(entry, stays_finished)` starts one.
 
     Attributes:
         processes: By the task's name, including those that have been told to stop.
+        late_models: Must be told of each device that comes online.
     """
 
-    def __init__(self, folder: ServiceFolder, start: Callable[[Entry], TaskProcess], max_tasks: int) -> None:
+    def __init__(self, folder: ServiceFolder, start: Callable[[Entry, bool], TaskProcess], max_tasks: int) -> None:
         self._folder, self._start_process, self._max_tasks = folder, start, max_tasks
         self.processes: dict[str, TaskProcess] = {}
         self._ended: dict[str, TaskProcess] = {}  # until their ends are in the queue
         self._crashes: dict[str, _Crashes] = {}
-        self._next_idle_check_s = 0.0
+        self.late_models = LateModels(folder)
+        self._next_idle_check_s = self._next_late_check_s = 0.0
 
     def poll(self) -> None:
         """Pass on the processes' messages, and note those that have ended. This is quick, and reads no file."""
@@ -63,6 +69,7 @@ class Supervisor:
         killed = [process.run_path for process in self._ended.values() if process.outcome is None]
         for name, process in list(self._ended.items()):
             self._record_end(name, process)
+            self.late_models.reread(process.run_path)
             del self._ended[name]
         return killed
 
@@ -70,13 +77,13 @@ class Supervisor:
         """Stop the processes that should not run, queue the repeats that are due, and start tasks if it `may_start`."""
         entries = self._folder.queue.entries(ACTIVE)
         running = [entry for entry in entries if entry.state == "running"]
-        for name in self.processes.keys() - {entry.name for entry in running}:
-            if not self.processes[name].is_stopping:
+        for name, process in self.processes.items():
+            process.trim_log()
+            is_wanted = self._is_at_rest(name) if process.stays_finished else any(e.name == name for e in running)
+            if not is_wanted and not process.is_stopping:
                 log.info("%s: stopping its process", name)
-                self.processes[name].stop()
-        for entry in entries:
-            if entry.state == "waiting" and time.time() >= (entry.due_unix_s or 0.0):
-                self._change(entry.name, "waiting", Entry.repeated)
+                process.stop()
+        self._repeat([entry for entry in entries if entry.state == "waiting"])
         queued = sorted((entry for entry in entries if entry.state == "queued"), key=lambda entry: entry.rank)
         # Tasks that were running when their process or the service died keep their places.
         in_order = sorted(running, key=lambda entry: (entry.name not in self.processes, entry.rank)) + queued
@@ -88,11 +95,38 @@ class Supervisor:
             if entry.state == "running":  # the service had a higher `max_tasks` before
                 self._change(entry.name, "running", Entry.requeued)
         self._make_room(placed, len(unplaced))
+        if may_start:
+            self._send_late_model()
 
     def stop_all(self) -> None:
         """Tell every process to stop. Their tasks stay "running", so the next service resumes them."""
         for process in self.processes.values():
             process.stop()
+
+    def _is_at_rest(self, name: str) -> bool:
+        entry = self._folder.queue.find(name)
+        return entry is not None and entry.state in AT_REST
+
+    def _repeat(self, waiting: list[Entry]) -> None:
+        """Queue the repeats that are due. If the clock has been set back to before a task's last run, schedule anew."""
+        now_unix_s = time.time()
+        for entry in waiting:
+            if now_unix_s >= (entry.due_unix_s or 0.0):
+                self._change(entry.name, "waiting", Entry.repeated)
+            elif now_unix_s < (entry.started_unix_s or 0.0) and entry.rescheduled(now_unix_s) != entry:
+                self._change(entry.name, "waiting", lambda entry: entry.rescheduled(now_unix_s))
+
+    def _send_late_model(self) -> None:
+        """Serve a finished run again for a device that has returned, unless one is being served for that."""
+        if not self.late_models.has_news or time.monotonic() < self._next_late_check_s:
+            return
+        self._next_late_check_s = time.monotonic() + LATE_CHECK_EVERY_S
+        due = self.late_models.due(self._folder.queue.entries(AT_REST))
+        entry = next(filter(self._can_start, due), None)
+        if entry and not any(process.stays_finished for process in self.processes.values()):
+            log.info("%s: sending its final model to devices that have returned", entry.name)
+            self.late_models.serve(self._folder.latest_run(entry))
+            self.processes[entry.name] = self._start_process(entry, True)
 
     def _make_room(self, placed: list[Entry], count: int) -> None:
         """Queue up to `count` of the `placed` tasks again, the last first, if they have been idle for long."""
@@ -112,18 +146,20 @@ class Supervisor:
             self._crashes.pop(entry.name, None)
         if self._change(entry.name, entry.state, lambda entry: entry.started(time.time())):
             try:
-                self.processes[entry.name] = self._start_process(entry)
+                self.processes[entry.name] = self._start_process(entry, False)
             except OSError as error:
                 self._count_crash(entry, f"could not start ({error})", BACKOFF_S)
 
     def _record_end(self, name: str, process: TaskProcess) -> None:
         outcome = process.outcome
-        if process.is_stopping:  # if its run has finished all the same, it finishes again once it is resumed
+        entry = self._folder.queue.find(name)
+        # If a stopped process has finished its run all the same, that finishes again once it is resumed.
+        if process.is_stopping or process.stays_finished or entry is None:
             return
         if outcome is None:
             # A task that hangs again would keep devices from the others again, so it stays away for as long.
             backoff_s = MAX_HOLDING_S if process.has_hung else BACKOFF_S
-            self._count_crash(self._folder.queue.get(name), process.cause, backoff_s)
+            self._count_crash(entry, process.cause, backoff_s)
         elif outcome.has_failed:
             self._change(name, "running", lambda entry: entry.failed(outcome.reason))
         else:

@@ -17,7 +17,7 @@ from fedwatt_coordinator.dashboard import page, sessions
 from fedwatt_coordinator.dashboard.rendering import render
 from fedwatt_coordinator.dashboard.updates import Edition
 from fedwatt_coordinator.dashboard.view import View, Watcher
-from fedwatt_coordinator.report.condition import Condition, condition_of
+from fedwatt_coordinator.report.condition import Condition, condition_of, for_a_service
 from fedwatt_coordinator.store.database import reading, stamp_of
 from fedwatt_coordinator.store.folder import locked_since_unix_s
 from fedwatt_wire import FedwattError
@@ -127,8 +127,8 @@ class LiveRuns:
 
     def _state(self, condition: Condition) -> dict[str, Any]:
         """Return the bar at the top, and with it whether that stays true once the server is gone."""
-        if self._is_in_service and condition.is_over:  # the usual remedies are for `fedwatt serve`
-            condition = replace(condition, remedy="")
+        if self._is_in_service:
+            condition = for_a_service(condition)
         values = {"view": self._edition.views[0], "checked_unix_s": time.time(), "is_in_service": self._is_in_service}
         bar = render("state.html", condition=condition, **values)
         return {"state": bar, "isOver": condition.is_over}

@@ -53,6 +53,9 @@ SWEEP_EVERY_S = 3.0  # how often silent and revoked devices are looked for
 class Observer:
     """Is told what no task hears of. A service overrides these methods, which must be quick and must not raise."""
 
+    def arrived(self, device: str, hello: messages.Hello) -> None:
+        """A device that was offline has checked in."""
+
     def changed(self, device: str, hello: messages.Hello, state: str) -> None:
         """A device has checked in, or its `state` may have changed, such as to "training for NAME"."""
 
@@ -290,6 +293,8 @@ class Dispatcher:
             self._leave(Left(name, is_contested=standing == "waits"))
         elif device := self._presence.check_in(name, hello, now_s):
             self._probes.found(name)
+            if self._observer and not known:
+                self._observer.arrived(name, hello)
             is_settled = self._match(name, device, is_news=True)
             is_free = not hello.session and name not in self._sharing.reservations
             if is_settled and is_free and (noted := self._presence.note(name, now_s)):

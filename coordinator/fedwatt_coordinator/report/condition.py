@@ -9,7 +9,7 @@ import json
 import sqlite3
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fedwatt_coordinator.engine.pool import devices_needed
@@ -28,6 +28,7 @@ MAX_REASONS = 3
 HEARTBEAT_FORMAT = 3  # the first run format that has a heartbeat
 _IS_AWAY = "state IN ('offline', 'revoked')"
 _RESUME = "Run the same `fedwatt serve` command again to resume it."
+_IN_SERVICE = "The service goes on with it by itself, unless `fedwatt tasks` lists it as paused, failed or cancelled."
 Level = Literal["good", "waiting", "problem", "done"]
 
 
@@ -68,6 +69,11 @@ def condition_of(db: sqlite3.Connection, task: Task, locked_unix_s: float | None
     return _of_fleet(db, task, beat.activity)
 
 
+def for_a_service(condition: Condition) -> Condition:
+    """Return a run's condition with the remedy that applies if a service has the run, and not `fedwatt serve`."""
+    return replace(condition, remedy=_IN_SERVICE) if condition.is_over and condition.remedy else condition
+
+
 def _of_ended_run(stop_reason: str | None, beat: Heartbeat | None, *, is_simulated: bool) -> Condition:
     if stop_reason and stop_reason.startswith(HOPELESS):
         return Condition("problem", "Failed", f"It gave up, as {stop_reason}.", "Change the task.", is_over=True)
@@ -91,7 +97,7 @@ def _of_stuck_coordinator(beat: Heartbeat) -> Condition | None:
     now, age_s = beat.activity, time.time() - beat.unix_s
     if age_s > FROZEN_S and now.phase not in ("connecting", "writing", "ended"):
         cause = f"Its process is alive, but has been frozen for {whole_duration(age_s)}."
-        remedy = "See whether it is suspended, or short of memory or disk. If need be, kill it and serve the run again."
+        remedy = "See whether it is suspended, or short of memory or disk. If need be, kill it, and resume the run."
         return Condition("problem", "The coordinator is not responding", cause, remedy)
     if now.phase in ("writing", "ended"):
         return None

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from fedwatt_coordinator.daemon.folder import is_service_folder
 from fedwatt_coordinator.engine.stopping import Goal, has_reached, target_reason
-from fedwatt_coordinator.report.condition import condition_of
+from fedwatt_coordinator.report.condition import condition_of, for_a_service
 from fedwatt_coordinator.report.summary import summarise
 from fedwatt_coordinator.store.database import reading, stored_task
 from fedwatt_coordinator.store.folder import locked_since_unix_s
@@ -137,9 +138,11 @@ def status(run_folder: str | os.PathLike[str]) -> dict[str, Any]:
     """
     locked_unix_s, summary = locked_since_unix_s(Path(run_folder)), summarise(run_folder)
     with reading(Path(run_folder)) as db:
-        condition = asdict(condition_of(db, stored_task(db), locked_unix_s))
+        condition = condition_of(db, stored_task(db), locked_unix_s)
         progress = status_of(db, summary, is_locked=locked_unix_s is not None)
-    return progress | {"condition": condition, "incapable": summary["incapable"]}
+    if is_service_folder(Path(run_folder).resolve().parent.parent):
+        condition = for_a_service(condition)
+    return progress | {"condition": asdict(condition), "incapable": summary["incapable"]}
 
 
 def status_of(db: sqlite3.Connection, summary: dict[str, Any], *, is_locked: bool) -> dict[str, Any]:

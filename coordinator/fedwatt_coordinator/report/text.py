@@ -161,7 +161,7 @@ def notes(summary: Summary) -> Iterator[str]:
     if declining := summary["declining_devices"]:
         yield f"{declining:,} of the devices would decline, as they would train on fewer than {DEFAULT_MIN_ROWS} rows."
     if (outdated := summary["outdated_model_version"]) is not None:
-        yield f"{MODEL_FILE} is that of version {outdated}; `fedwatt serve` writes the latest when it ends."
+        yield f"{MODEL_FILE} is that of version {outdated}; the coordinator writes the latest when it ends."
     scored = next(p["metrics"] for p in reversed(summary["curve"]) if p["version"] == summary["metrics_version"])
     if "loss" in scored and scored["loss"] is None:
         yield f"The loss of version {summary['metrics_version']} is not finite: training has diverged."

@@ -59,7 +59,7 @@ class TaskCoordinator:
 
     `name` is the task's name in a service, and `service_dir` that service's folder. `is_broker_new` says that the
     broker has only just started, so that devices have yet to reconnect. While the run is served, it is described
-    in the folder `summary_path`, for the gateway's page.
+    in the folder `summary_path`, for the gateway's page. `stays_finished` is as for `ServedRun`.
     """
 
     def __init__(
@@ -72,8 +72,10 @@ class TaskCoordinator:
         service_dir: Path | None = None,
         is_broker_new: bool = False,
         summary_path: Path | None = None,
+        stays_finished: bool = False,
     ) -> None:
         self._task, self._out, self._port, self._name = task, out, port, name
+        self._stays_finished = stays_finished
         self._service_dir, self._is_broker_new, self._summary_path = service_dir, is_broker_new, summary_path
         self._instance = new_instance()  # a unique name for this coordinator
         self._driver: Driver | None = None  # set once devices are served
@@ -114,7 +116,9 @@ class TaskCoordinator:
 
     def _serve(self, announce: Callable[[], None]) -> str | None:
         start_cpu_s = cpu_time.unclaimed_s()
-        run = ServedRun(self._task, self._out, self._offload, self._name, self._service_dir)
+        run = ServedRun(
+            self._task, self._out, self._offload, self._name, self._service_dir, stays_finished=self._stays_finished
+        )
         with closing(run), self._describing(run):
             self._context = run.parts.context
             # A resumed run must not choose the devices of its first rounds again.

@@ -140,11 +140,15 @@ class Deliveries:
         has_it = self._delivered | set(filter(self._has_it, self._hellos))
         lacking = len(self._roster.online.keys() - has_it)
         note = f"; {lacking} online did not get it" if lacking else ""
-        again = "Resume the task" if self._run.name else "Serve the run again"
-        log.info("devices with the final model: %d%s. %s to send it to others", len(has_it), note, again)
+        again = (
+            "Those that are off get it when they return"
+            if self._run.name
+            else "Serve the run again to send it to others"
+        )
+        log.info("devices with the final model: %d%s. %s", len(has_it), note, again)
         unfinished = [device for device in has_it - self._personalised if self.budget.admit(device) == "all"]
         if self._personal_tag and unfinished:
-            fix = "serve again when they may train"
+            fix = f"{'resume the task' if self._run.name else 'serve again'} when they may train"
             log.warning("%d of them could not work on a personal model; %s", len(unfinished), fix)
         self.budget.warn_of_shortfall()
         self._tag = None

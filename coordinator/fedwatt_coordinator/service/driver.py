@@ -85,7 +85,7 @@ class Driver:
             # that one device has a window today, or the resumed run would stop before any device has checked in.
             self.dispatch(events.Planned(1, is_new_day=False))
         try:
-            committed = run.start()
+            committed = None if run.stays_finished else run.start()
             # `spent_limit` names a limit on versions, time or CO2e that ended this run before and still applies.
             self.dispatch(events.Interrupted(run.spent_limit) if run.spent_limit else committed)
         except AbandonedError:

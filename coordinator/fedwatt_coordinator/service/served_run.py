@@ -74,7 +74,10 @@ def fixed_changes(old_task: Task, new_task: Task) -> list[str]:
 
 
 class ServedRun(Run):
-    """Creates the run in `out`, or resumes it at its last committed version."""
+    """Creates the run in `out`, or resumes it at its last committed version.
+
+    A run that `stays_finished` is opened only to send out its final model. It is not trained, scored or changed.
+    """
 
     id: str
     had_finished: bool  # whether a stop rule had ended the run before it was opened this time
@@ -91,8 +94,10 @@ class ServedRun(Run):
         offload: Offload = run_here,
         name: str | None = None,
         service_dir: Path | None = None,
+        *,
+        stays_finished: bool = False,
     ) -> None:
-        self.name = name  # of the task, in a service
+        self.name, self.stays_finished = name, stays_finished  # the name is the task's, in a service
         self._uncovered: set[Location] = set()  # the places that `warn_if_uncovered` has warned of
         if task.privacy and task.privacy.masking and not task.privacy.keepers:
             raise FedwattError(
@@ -112,7 +117,8 @@ class ServedRun(Run):
             self._revisions.take_news()  # before any new session, so that the first requests reach back to old gaps
 
     def finish(self, reason: str | None) -> None:
-        super().finish(reason)
+        if not self.stays_finished:
+            super().finish(reason)
         if self.private_state and reason:
             self.private_state.erase_noise(self.latest.version)
         if self._revisions:
@@ -168,13 +174,15 @@ class ServedRun(Run):
             raise FedwattError(f"{self.folder.path}: it holds a simulation; choose a new folder for --out")
         old_task = self.db.task() if row["task"] else self.task
         changed = _changed_keys(old_task, self.task)
+        if self.stays_finished and (changed or not row["stop_reason"]):
+            raise FedwattError(f"{self.folder.path}: its final model is not sent again, as its task has been replaced")
         if old_task.carbon != self.task.carbon:
             self.db.price_again(use_series=any(key.startswith("carbon.intensity") for key in changed))
         latest = self.db.version()
         self.id, self.elapsed_s, self.server_cpu_s = row["id"], row["elapsed_s"], row["server_cpu_s"]
         self.had_finished = bool(row["stop_reason"])
         self.db.interrupt_running("the coordinator died")
-        self.db.update_run(task=stored_form(self.task), stop_reason=None)
+        self.db.update_run(task=stored_form(self.task), stop_reason=row["stop_reason"] if self.stays_finished else None)
         version, plan, state = latest.version if latest else 0, self.db.plan(), PrivateState(self.folder.path, self.id)
         if plan:
             state.refuse_older_copy(version)
@@ -217,7 +225,7 @@ class ServedRun(Run):
         self._restore_privacy()
         has_same_limits = (old_task.stop, old_task.carbon) == (self.task.stop, self.task.carbon)
         was_limit = stop_reason not in (target_reason(self.task.stop), CALLBACK_REASON, OUT_OF_DEVICES)
-        if self.had_finished and has_same_limits and was_limit:
+        if self.stays_finished or (self.had_finished and has_same_limits and was_limit):
             self.spent_limit = stop_reason  # even if late usage records have brought the CO2e under budget
         self.folder.set_aside_checkpoints(after=self.latest.version)
         self.folder.check_model(self.bundle.manifest, self.model.weights, self.latest.sha256)
@@ -242,6 +250,8 @@ class ServedRun(Run):
         damaged = self._load(self.latest)
         if damaged is None:
             return
+        if self.stays_finished:
+            raise FedwattError(f"{damaged}: missing or damaged, so the final model cannot be sent again; restore it")
         if self.task.privacy:  # making that version again would spend its budget twice, and keepers would refuse
             raise FedwattError(f"{damaged}: missing or damaged; under [privacy] the run cannot go back, so restore it")
         self.db.drop_version(self.latest.version)

@@ -115,7 +115,10 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         cause = "it is a file" if folder.exists() else "no such folder"
         if folder.is_dir():
             cause = f"it has no {DATABASE_FILE}"
-        raise NoRunError(f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`")
+        raise NoRunError(
+            f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`, "
+            "or a service's DIR/runs/NAME"
+        )
     db, run_format = connect(folder, "ro")
     with contextlib.closing(db), explaining_damage(folder):
         db.execute("BEGIN")
@@ -126,6 +129,13 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
             )
         add_empty_tables(db, run_format)
         yield db
+
+
+def devices_without(db: sqlite3.Connection, version: int) -> set[str]:
+    """Return the devices that have checked in to a run, and have not been given `version` as its final model."""
+    given = "SELECT device FROM sessions WHERE outcome = 'delivered' AND version = ?"
+    query = f"SELECT device FROM devices WHERE state != 'revoked' EXCEPT {given}"
+    return {row["device"] for row in db.execute(query, (version,))}
 
 
 def stamp_of(folder: Path) -> list[int]:
@@ -460,10 +470,7 @@ class Database:
         return {row["device"]: row["session"] for row in rows}
 
     def devices_without(self, version: int) -> set[str]:
-        """Return the devices that have checked in to this run, and have not been given `version` as its final model."""
-        given = "SELECT device FROM sessions WHERE outcome = 'delivered' AND version = ?"
-        query = f"SELECT device FROM devices WHERE state != 'revoked' EXCEPT {given}"
-        return {row["device"] for row in self._db.execute(query, (version,))}
+        return devices_without(self._db, version)
 
     def devices_owing_logs(self) -> set[str]:
         """Return the names of the devices that have not yet sent the log of some session."""

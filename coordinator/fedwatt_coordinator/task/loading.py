@@ -41,11 +41,22 @@ def part_files(task: Task) -> list[Path]:
     return [Path(file) for file in map(file_of_part, part_choices(task)) if file]
 
 
-def map_series(source: str, change: Callable[[str], str]) -> str:
-    """Return an entry of `carbon.intensity`, which is FILE or PLACE=FILE, with `change` applied to the file."""
+def _file_of_series(source: str) -> str:
+    """Return the file of an entry of `carbon.intensity`, which is FILE or PLACE=FILE."""
     place, equals, name = source.partition("=")
     # A slash before the "=" means that the whole entry is a path, which happens to have an "=" in it.
-    return f"{place}={change(name)}" if equals and "/" not in place else change(source)
+    return name if equals and "/" not in place else source
+
+
+def series_files(task: Task) -> list[str]:
+    """Return the files of the task's `carbon.intensity`."""
+    return list(map(_file_of_series, task.carbon.intensity))
+
+
+def map_series(source: str, change: Callable[[str], str]) -> str:
+    """Return an entry of `carbon.intensity` with `change` applied to its file."""
+    file = _file_of_series(source)
+    return source.removesuffix(file) + change(file)
 
 
 def map_paths(task: Task, change: Callable[[str], str]) -> Task:
