@@ -35,3 +35,24 @@ def test_a_browser_trains_one_agreed_run_at_a_time_and_is_then_asked_for_the_nex
         service.reaches("first", "finished")
         phone.sees("Finished")
         assert phone.errors() == []
+
+
+def test_a_run_that_is_replaced_by_one_without_noise_needs_a_new_consent(tmp_path, mlp_bundle):
+    with page_fleet(tmp_path, mlp_bundle.folder) as fleet:
+        fleet.data("a", *blobs(100, 0))
+        service, keys = Service(fleet), {"local": {"steps": 2}, "stop": {"max_versions": 1}}
+        service.submit("one", **keys, privacy={"epsilon": 2, "devices": 2, "min_devices": 2})
+        service.start()
+        phone = fleet.phone("a")
+        phone.visit(fleet.link("a"))
+        phone.sees("The task is “one”")
+        phone.pick_file(tmp_path / "a.npz")
+        phone.tap("Start training")
+        until(lambda: service.rows("one", "SELECT * FROM sessions WHERE NOT imputed"))
+        service.api.pause("one")
+        service.submit("one", replace=True, **keys, server={"concurrency": 1})
+        phone.sees("Start training")
+        assert not service.rows("one", "SELECT * FROM sessions WHERE outcome = 'accepted'")
+        phone.tap("Start training")
+        service.reaches("one", "finished")
+        assert phone.errors() == []

@@ -3,8 +3,8 @@
  *
  * Theory of operation. Whatever changes, `#update` applies one rule. The agent runs while this browser has joined, has
  * agreed to the task that the server offers, is not paused and has enough data. It then sends "change", and each view
- * draws itself from this object. The library itself sees to a hidden page, the battery and the network. A paused page
- * still delivers what the last one left, as the totals would lack its cost.
+ * draws itself from this object. The library itself sees to a hidden page, the battery and the network. A page that
+ * is paused, or asks for a new consent, still delivers what the last one left, as the totals would lack its cost.
  *
  * A service may offer several tasks. The page shows one, and has the agent ask for that run. It keeps to the run that
  * was agreed to while that is served. Otherwise it shows the run that the agent is called to, which needs a new consent.
@@ -223,7 +223,7 @@ export class Controller extends EventTarget {
       identity,
       runtimeUrl: this.#runtimeUrl,
       require: this.choices.require,
-      examples: async () => this.data.examples(),
+      examples: () => this.#examplesIfStillAgreed(),
       approves: (run) => this.hasAgreed && run === this.task?.run,
       prefers: () => (this.isServing ? (this.task?.run ?? null) : null),
     });
@@ -238,6 +238,14 @@ export class Controller extends EventTarget {
     });
     await agent.load();
     this.agent = agent;
+  }
+
+  /** Look at the task again before a session reads the data. A run may start again with other terms, under its name. */
+  async #examplesIfStillAgreed() {
+    if (performance.now() - this.#askedMs > POLL_MS.waiting) await this.refresh();
+    else await this.#queue;
+    if (!this.hasAgreed) throw new Error("its owner has not agreed to the task's new terms");
+    return this.data.examples();
   }
 
   async #fetchSample() {
@@ -260,9 +268,9 @@ export class Controller extends EventTarget {
     const { agent } = this;
     // A batch of photos that is being added does not start the agent halfway, nor stop one that is running.
     const hasData = this.data.source !== null && (this.#order === "start" || !this.data.activity);
-    const takesPart = this.hasAgreed && !this.#isClosed;
-    const shouldRun = takesPart && !this.choices.isPaused && hasData;
-    const order = shouldRun ? "start" : takesPart && this.choices.isPaused ? "settle" : "stop";
+    const takesPart = this.hasAgreed && !this.choices.isPaused;
+    const shouldRun = takesPart && hasData && !this.#isClosed;
+    const order = shouldRun ? "start" : this.choices.agreed && !takesPart && !this.#isClosed ? "settle" : "stop";
     if (agent && order !== this.#order) {
       this.#order = order;
       queueMicrotask(() => agent[order]());

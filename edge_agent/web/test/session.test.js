@@ -139,7 +139,7 @@ test("a stop that comes before the connection still settles the last page's logs
   assert.ok(page.logic.awaitsAnswer);
   page.play({ kind: "online" }, call(), receipt("a"));
   const kinds = page.actions.map((action) => action.message?.kind);
-  assert.deepEqual(kinds, ["hello", "bye", "log", "hello", "bye"]);
+  assert.deepEqual(kinds, ["log", "hello", "bye", "log", "hello", "bye"]);
   assert.deepEqual([page.logic.awaitsAnswer, page.journal.totals.energy_j], [false, 2]);
 });
 
@@ -248,6 +248,7 @@ test("the log of a run that the browser has left is sent again at each call, unt
       .filter(({ message }) => message.kind === "log");
   };
   page.reload();
+  assert.equal(logs({ kind: "online" }).length, 1); // a service without a task calls nobody
   assert.equal(logs(call("next")).length, 1);
   assert.equal(logs(60).length, 0);
   assert.equal(logs(receipt("s"), call("next")).length, 0);

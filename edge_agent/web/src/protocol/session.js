@@ -398,9 +398,9 @@ export class SessionLogic {
     return [this.#save(), send({ kind: "offer", body: session.offer })];
   }
 
-  /** Send the latest logs of the runs before the current one. A service takes them, so nothing waits for an answer. */
+  /** Send the latest logs of other runs. A service takes them, even while it has no task, so nothing waits for an answer. */
   #otherRunsLogs() {
-    const logs = this.run === null ? [] : [...this.#logs.values()].filter((log) => log.run !== this.run);
+    const logs = [...this.#logs.values()].filter((log) => log.run !== this.run);
     return logs.slice(-LOGS_AT_ONCE).map((body) => send({ kind: "log", body }));
   }
 
