@@ -102,19 +102,19 @@ def main() -> None:
     parser.add_argument("--against", metavar="COMMIT", default=BEFORE_AGGREGATORS)
     parser.add_argument("--updates", type=int, nargs="+", default=[12, 48, 144], help="in a round")
     parser.add_argument("--aggregators", type=int, nargs="+", default=[0, 1, 4])
-    options, folder, rows = parser.parse_args(), work_folder("aggregators"), []
+    options, folder = parser.parse_args(), work_folder("aggregators")
     export_once(folder / "bundle", lambda: layer(INPUTS))
     older = source_of(options.against, folder)
     for updates in options.updates:
         cases = {f"At {options.against}": measure_afresh(folder, older, updates, None)}
         cases |= {count: measure_afresh(folder, ROOT, updates, count) for count in options.aggregators}
-        before_ms = next(iter(cases.values()))["coordinator"]
+        before_ms, rows = next(iter(cases.values()))["coordinator"], []
         for case, cpu_ms in cases.items():
             own_ms, others_ms = cpu_ms["coordinator"], cpu_ms.get("aggregators", 0)
             ratio = f"{own_ms / before_ms:.3f}{' (met)' if own_ms <= TARGET * before_ms else ''}"
-            rows.append([updates, case, f"{own_ms:.2f}", ratio, f"{own_ms + others_ms:.1f}", f"{cpu_ms['broker']:.1f}"])
-    header = ["Updates in a round", "Aggregators", "Coordinator, ms", "Ratio", "With the aggregators, ms", "Broker, ms"]
-    print_table(header, rows)
+            rows.append([case, f"{own_ms:.2f}", ratio, f"{own_ms + others_ms:.1f}", f"{cpu_ms['broker']:.1f}"])
+        header = f"Aggregators, for {updates} updates a round"
+        print_table([header, "Coordinator, ms", "Ratio", "With the aggregators, ms", "Broker, ms"], rows)
 
 
 if __name__ == "__main__":
