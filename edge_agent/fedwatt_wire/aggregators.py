@@ -34,13 +34,14 @@ class Status:
     """An aggregator is alive. It has these open `sessions` by run, and takes up to `capacity` in all.
 
     `machine` prices its work, and is None if the coordinator has started it on its own machine. `fault` says why the
-    capacity is lower than usual.
+    capacity is lower than usual. `waiting` has the runs whose latest orders say that they wait for room.
     """
 
     capacity: Count
     sessions: dict[Name, Count] = field(default_factory=dict)
     machine: Device | None = None
     fault: Text = ""
+    waiting: tuple[Name, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class Orders:
 
     `instance` names this serving of the run, and `sequence` rises with each message, so that a late one is ignored.
     Files are to be fetched from the aggregator `relay` if there is one. After `is_last`, the run needs nothing more.
+    A run `is_waiting` if it finds no room anywhere, and has less than an equal share of this aggregator's capacity.
     """
 
     run: Name
@@ -105,6 +107,7 @@ class Orders:
     sessions: tuple[Order, ...] = ()
     jobs: tuple[Job, ...] = ()
     relay: Address | None = None
+    is_waiting: bool = False
     is_last: bool = False
 
 

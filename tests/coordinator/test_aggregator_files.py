@@ -6,7 +6,8 @@ import pytest
 
 from fedwatt_coordinator.service.estimates import ObservedUsage
 from fedwatt_coordinator.service.remote.exchange import Exchange
-from fedwatt_wire.aggregators import MAX_ENTRIES, MAX_KEPT, Layout, Order, Orders, Progress, Report, Work
+from fedwatt_coordinator.service.remote.pool import Pool
+from fedwatt_wire.aggregators import MAX_ENTRIES, MAX_KEPT, Layout, Order, Orders, Progress, Report, Status, Work
 from fedwatt_wire.envelope import decode, encode
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.messages import CHUNK_BYTES, Blob, Chunk
@@ -77,6 +78,22 @@ def test_reports_that_are_repeated_or_late_count_each_byte_once(seed):
         for report in rng.sample(reports, len(reports)):
             last = seen.catch_up(last, report, 1)
     assert (seen.download_bytes, seen.upload_bytes, seen.download_s) == (2000, 10, pytest.approx(2))
+
+
+def test_a_run_gets_its_share_of_an_aggregator_that_another_keeps_full():
+    pools, waiting = {run: Pool(run, "instance", Layout(BLOB)) for run in ("first", "second")}, {}
+    sessions = {"first": 8, "second": 0}
+    for now_s in range(0, 40, 2):
+        open_sessions = {run: number for run, number in sessions.items() if number}
+        status = Status(8, open_sessions, waiting=tuple(run for run in waiting if waiting[run]))
+        for run, pool in pools.items():
+            pool.hear("_aggregator-x", status, now_s)
+            [peer] = pool.alive
+            peer.sessions = max(sessions[run] - 1, 0)  # one ends, and the run starts as many as it may
+            peer.sessions = sessions[run] = peer.sessions + peer.room
+            for _, orders in pool.orders(now_s):
+                waiting[run] = orders.is_waiting
+    assert (sessions, any(waiting.values())) == ({"first": 4, "second": 4}, False)
 
 
 def test_the_fullest_orders_and_report_fit_in_a_message():

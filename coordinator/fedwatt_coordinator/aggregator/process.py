@@ -245,7 +245,8 @@ class Aggregator:
         self._send_status()
 
     def _send_status(self) -> None:
-        self._send(Status(self._capacity, self._sessions.counts(), self._machine, self._fault))
+        waiting = tuple(name for name, run in self._runs.items() if run.orders.is_waiting)
+        self._send(Status(self._capacity, self._sessions.counts(), self._machine, self._fault, waiting))
 
     def _send(self, message: Message, receiver: str = COORDINATORS) -> None:
         self._link.send(self._address, message, None if receiver == COORDINATORS else receiver)

@@ -20,6 +20,8 @@ class Peer:
 
     Attributes:
         sessions: How many of this run's open sessions it has.
+        share: Its capacity, divided equally among the runs that use it or wait for it. While it `is_contested`, as
+            another run waits, this one takes no more.
         kept: The numbers that it has been sent, and that are still needed.
         asked: What it has yet to answer, by number. `unsent` has the numbers that are due to be sent, or sent again.
         due_s: When it is next sent orders. That is None until the run first needs it.
@@ -32,6 +34,8 @@ class Peer:
     avoided_until_s: float = 0.0
     sessions: int = 0
     others_sessions: int = 0
+    share: int = 0
+    is_contested: bool = False
     kept: set[int] = field(default_factory=set)
     asked: dict[int, Order | Job] = field(default_factory=dict)
     unsent: dict[int, None] = field(default_factory=dict)
@@ -51,7 +55,8 @@ class Peer:
         """How many more sessions it can take."""
         if self.gone_s is not None:
             return 0
-        return max(min(self.status.capacity - self.load, MAX_KEPT - len(self.kept) - len(self.unsent)), 0)
+        room = min(self.status.capacity - self.load, MAX_KEPT - len(self.kept) - len(self.unsent))
+        return max(min(room, self.share - self.sessions) if self.is_contested else room, 0)
 
     def has_fault(self, now_s: float) -> bool:
         return bool(self.status.fault) or now_s < self.avoided_until_s
@@ -106,6 +111,8 @@ class Pool:
             )
         peer.status, peer.heard_s = status, now_s
         peer.others_sessions = sum(sessions for run, sessions in status.sessions.items() if run != self._run)
+        peer.share = max(status.capacity // len({self._run, *status.sessions, *status.waiting}), 1)
+        peer.is_contested = any(run != self._run for run in status.waiting)
 
     def silent(self, now_s: float) -> list[Peer]:
         return [peer for peer in self.alive if now_s - max(peer.heard_s, self.deaf_s) > SILENCE_S]
@@ -125,6 +132,10 @@ class Pool:
 
         The relay is an aggregator without a fault, and if possible one on the coordinator's machine.
         """
+        is_full = not any(peer.room for peer in self.alive)
+        awaited = [peer for peer in self.alive if is_full and peer.others_sessions and peer.sessions < peer.share]
+        for peer in awaited:
+            peer.due_s = peer.due_s or 0.0
         peers = sorted(self.in_use, key=lambda peer: (peer.has_fault(now_s), peer.status.machine is not None))
         for peer in peers:
             if now_s >= (peer.due_s or 0.0):
@@ -137,7 +148,8 @@ class Pool:
                 sessions = tuple(entry for entry in entries if isinstance(entry, Order))
                 jobs = tuple(entry for entry in entries if isinstance(entry, Job))
                 peer.is_changed = False
-                yield peer.address, Orders(*self._heading(), tuple(peer.kept), sessions, jobs, peers[0].address)
+                kept, relay = tuple(peer.kept), peers[0].address
+                yield peer.address, Orders(*self._heading(), kept, sessions, jobs, relay, is_waiting=peer in awaited)
 
     def last_orders(self) -> list[tuple[str, Orders]]:
         """Return the orders that end the run."""

@@ -58,7 +58,7 @@ class RemoteSessions(Sessions):
         self._unplaced: dict[str, Session] = {}  # by device, as is the next
         self._disrupted: dict[str, Session] = {}  # those that have lost time by an aggregator's fault
         self._outbox: list[tuple[str, Message]] = []
-        self._mustered_s, self._has_warned = math.inf, False
+        self._mustered_s, self._warning = math.inf, ""
         self._check_s = 0.0
         self._owing: set[str] | None = None  # after `finish`, the aggregators that owe their last report
 
@@ -165,9 +165,9 @@ class RemoteSessions(Sessions):
             pool.blame(peer, "it does not take on its sessions; see its output", now_s)
         for placement in late:
             self._displace(placement)
-        if self.hold and not self._has_warned:
-            log.warning("%s", self.hold)
-        self._has_warned = bool(self.hold)
+        if self.hold not in ("", self._warning):  # a run that shares full aggregators may wait before every round
+            self._warning = self.hold
+            log.warning("%s", self._warning)
         self._costs.enter(now_s)
 
     def _on_gone(self, peer: Peer, how: str) -> None:
