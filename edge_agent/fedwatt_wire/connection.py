@@ -1,4 +1,4 @@
-"""One MQTT connection that reconnects by itself. This is the only module that uses the MQTT library.
+"""One MQTT connection that reconnects by itself. Only this and `mqtt_client` use the MQTT library.
 
 The caller's own thread reads and writes the socket, inside `take`, because passing each chunk to another thread costs
 more than handling it. A background thread has two jobs. It reconnects after a loss, and it polls the socket when the
@@ -19,12 +19,12 @@ from contextlib import suppress
 from typing import Any
 
 import paho.mqtt.client as mqtt
-from paho.mqtt.enums import CallbackAPIVersion
 
 from fedwatt_wire import tls_errors
-from fedwatt_wire.broker import Broker, tls_from_files
+from fedwatt_wire.broker import Broker
 from fedwatt_wire.errors import FedwattError
 from fedwatt_wire.inbox import Connected, Inbox, RawMessage
+from fedwatt_wire.mqtt_client import Subscriptions, new_client
 from fedwatt_wire.rate_limited_log import RateLimitedLog
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,6 @@ log = logging.getLogger(__name__)
 # How long to try to open a socket, and how long then to wait for the broker to accept the login and subscriptions.
 CONNECT_TIMEOUT_S, ANSWER_TIMEOUT_S = 5.0, 10.0
 MAX_RECONNECT_S = 30.0  # the longest wait between two attempts to reconnect
-MAX_QUEUED_MESSAGES = 50_000  # outgoing messages that the MQTT library may hold
-MAX_UNACKNOWLEDGED = 100  # messages that have been sent, and that the broker has not yet acknowledged
-MAX_FILTERS_AT_ONCE = 8  # in one subscription request; AWS IoT Core hangs up on more
 MAX_READ_AT_ONCE = 64  # messages in one poll, so that a flood cannot keep the caller from its other work
 _DOT_HINT = ", as NATS 2.9 does not if --id or --fleet has a dot"
 
@@ -52,19 +49,12 @@ def reconnect_delay_s(failures: int, rng: random.Random) -> float:
     return min(1.5 ** min(failures, 16), MAX_RECONNECT_S) * rng.uniform(0.25, 1)
 
 
-def _batches(filters: Sequence[str]) -> list[list[str]]:
-    return [list(filters[i : i + MAX_FILTERS_AT_ONCE]) for i in range(0, len(filters), MAX_FILTERS_AT_ONCE)]
-
-
 class Connection:
     """Publishes messages, and puts those that arrive into `inbox`.
 
     It subscribes to the topic filters in `filters` and `optional`, and counts as online once the broker has granted all
     of `filters`. `will` is MQTT's last will: a topic and a payload that the broker publishes if the connection dies.
     A caller that handles a lost connection itself turns `logs_losses` off.
-
-    Attributes:
-        granted: For each filter that `subscribe` has added, the broker's answer, or None while that is awaited.
     """
 
     def __init__(
@@ -80,9 +70,7 @@ class Connection:
     ) -> None:
         self._logs_losses = logs_losses
         self._has_dotted_will = will is not None and "." in will[0]
-        self._broker, self._inbox, self._filters, self._optional = broker, inbox, filters, optional
-        self.granted: dict[str, bool | None] = {}
-        self._requested: dict[int, Sequence[str]] = {}  # the filters of each unanswered request, by its message id
+        self._broker, self._inbox, self._filters = broker, inbox, filters
         self._max_idle_s = broker.keepalive_s / 10  # the longest that the socket may go without being polled
         self._warn, self._rng = RateLimitedLog(log).warn, random.Random()
         # While there is a socket, this lock guards the client and the inbox. While there is none, only the background
@@ -103,25 +91,9 @@ class Connection:
         self._reads_from_s = 0.0  # see `pause_reading`
         self._lost_s: deque[float] = deque(maxlen=4)  # when the connection was lost, the last four times
         self._last_sent: mqtt.MQTTMessageInfo | None = None  # the last message that the broker must acknowledge
-        self._client = client = mqtt.Client(
-            CallbackAPIVersion.VERSION2,
-            client_id,
-            clean_session=True,
-            protocol=mqtt.MQTTv311,
-            transport="websockets" if broker.scheme == "wss" else "tcp",
-        )
-        if broker.scheme != "mqtt":
-            client.tls_set_context(broker.tls or tls_from_files(None, None, None))
-        if broker.scheme == "wss":
-            client.ws_set_options(path=broker.path or "/mqtt")
-        if broker.username:
-            client.username_pw_set(broker.username, broker.password)
-        if will:
-            client.will_set(*will, qos=1)
+        self._client = client = new_client(broker, client_id, will)
+        self._subscriptions = Subscriptions(client, [*filters, *optional])
         client.connect_timeout = CONNECT_TIMEOUT_S
-        client.max_queued_messages_set(MAX_QUEUED_MESSAGES)
-        client.max_inflight_messages_set(MAX_UNACKNOWLEDGED)
-        client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
         client.on_message = self._on_message
@@ -215,32 +187,16 @@ class Connection:
                 self._check_for_loss()
 
     def subscribe(self, filters: Sequence[str]) -> None:
-        """Add optional subscriptions, for later connections too. `take` returns once the broker has answered.
-
-        They have QoS 0. For QoS 1, a clustered broker may take seconds to replicate each new subscription's queue.
-        """
+        """Add optional subscriptions, for later connections too. `take` returns once the broker has answered."""
         with self._lock:
-            new = [each for each in filters if each not in self.granted]
-            self.granted |= dict.fromkeys(new)
-            if self._socket and self._client.is_connected():
-                self._request(new)
-                self._check_for_loss()
+            self._subscriptions.add(filters, is_connected=bool(self._socket) and self._client.is_connected())
+            self._check_for_loss()
 
     def unsubscribe(self, filters: Sequence[str]) -> None:
         """Drop subscriptions that `subscribe` has added."""
         with self._lock:
-            for each in filters:
-                self.granted.pop(each, None)
-            if self._socket and self._client.is_connected():
-                for batch in _batches(filters):
-                    self._client.unsubscribe(batch)
-                self._check_for_loss()
-
-    def _request(self, filters: Sequence[str]) -> None:
-        for batch in _batches(filters):
-            _, message_id = self._client.subscribe([(each, 0 if each in self.granted else 1) for each in batch])
-            if message_id is not None:
-                self._requested[message_id] = batch
+            self._subscriptions.remove(filters, is_connected=bool(self._socket) and self._client.is_connected())
+            self._check_for_loss()
 
     def has_room(self) -> bool:
         """Return whether the connection is online and has written everything that was published to its socket.
@@ -312,6 +268,7 @@ class Connection:
             self._poll(deadline_s - time.monotonic(), is_wakeable=False)
 
     def _connect(self) -> None:
+        self._client.on_log = self._on_log
         self._client.connect(self._broker.host, self._broker.port, self._broker.keepalive_s)
         self._socket = self._client.socket()
 
@@ -382,14 +339,6 @@ class Connection:
         if self._is_reconnecting:
             self._warn("refusal", str(error))
 
-    def _on_socket_open(self, client: mqtt.Client, _userdata: None, stream: Any) -> None:
-        # Turn off Nagle's algorithm, which would add tens of milliseconds to every request. `stream` may be a WebSocket
-        # wrapper with no `setsockopt`, so borrow its descriptor; `detach` gives that back unclosed.
-        raw = socket.socket(fileno=stream.fileno())
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        raw.detach()
-        client.on_log = self._on_log
-
     def _on_log(self, _client: mqtt.Client, _userdata: None, _level: int, text: str) -> None:
         """Look for a rejected certificate. TLS 1.3 rejects one after the handshake, and the library only logs that."""
         if refusal := tls_errors.refusal_in(text, self._broker):
@@ -400,19 +349,16 @@ class Connection:
         if reason.is_failure:
             self._refused(f"the connection ({reason})")
         else:
-            self._requested, self.granted = {}, dict.fromkeys(self.granted)
-            self._request([*self._filters, *self._optional, *self.granted])
+            self._subscriptions.request_all()
 
     def _on_subscribe(self, client: mqtt.Client, _userdata: None, message_id: int, reasons: Any, _: Any) -> None:
-        filters = self._requested.pop(message_id, ())
-        answers = {each: not reason.is_failure for each, reason in zip(filters, reasons, strict=False)}
-        if added := answers.keys() & self.granted.keys():
-            self.granted |= {each: answers[each] for each in added}
+        answers = self._subscriptions.note_answer(message_id, reasons)
+        if answers.keys() & self._subscriptions.added.keys():
             self.wake()
         if not all(answers.get(each, True) for each in self._filters):
             self._refused("a subscription")
             client.disconnect()  # it will try again, as the operator may fix the access rules
-        elif not self._requested and not self.is_online and client.is_connected():
+        elif self._subscriptions.are_answered and not self.is_online and client.is_connected():
             self.is_online, self._failures = True, 0
             self._inbox.put_connected()
 

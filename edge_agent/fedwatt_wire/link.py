@@ -108,7 +108,7 @@ class Link(Connection):
 
     def follows(self, sender: str) -> bool | None:
         """After `follow`, return whether the broker has agreed, or None if it has yet to answer."""
-        answers = [self.granted[each] for each in self._topics.of_transfers(UP, sender)]
+        answers = [self._subscriptions.added[each] for each in self._topics.of_transfers(UP, sender)]
         return None if None in answers else all(answers)
 
     def send(self, device: str, message: Message, peer: str | None = None) -> None:

@@ -175,7 +175,8 @@ def test_an_aggregator_takes_no_more_sessions_than_its_subscriptions_allow(rig, 
     on_subscribe, refusal = Connection._on_subscribe, ReasonCode(PacketTypes.SUBACK, "Unspecified error")
 
     def for_one_device(self, client, userdata, message_id, reasons, properties):
-        is_over = sum(bool(granted) for topic, granted in self.granted.items() if "_aggregator" not in topic) >= 2
+        added = self._subscriptions.added
+        is_over = sum(bool(granted) for topic, granted in added.items() if "_aggregator" not in topic) >= 2
         on_subscribe(self, client, userdata, message_id, [refusal] * 2 if is_over else reasons, properties)
 
     monkeypatch.setattr(Connection, "_on_subscribe", for_one_device)
