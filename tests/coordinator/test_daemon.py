@@ -26,7 +26,9 @@ from fedwatt_coordinator.store.heartbeat import Activity
 from fedwatt_coordinator.store.model_file import state_dict_of
 from fedwatt_coordinator.store.tensor_file import write_tensors
 from fedwatt_coordinator.task.loading import stored_form
+from fedwatt_coordinator.upkeep.removing import remove
 from fedwatt_wire import FedwattError
+from fedwatt_wire.files import lock_folder
 from fedwatt_wire.schema import to_json
 from tests.support.fleet import rows_of
 from tests.support.samples import blobs
@@ -75,6 +77,8 @@ def test_a_task_is_cancelled_and_removed_while_the_service_is_down(folder, mlp_b
     with pytest.raises(FedwattError, match="cancel it first"):
         service.remove("a")
     service.cancel("a")
+    with lock_folder(folder.run_path("a"), ""), pytest.raises(FedwattError, match="in use"):
+        remove(folder, folder.queue.get("a"))
     [kept] = service.remove("A")["runs"]
     assert rows_of(kept, "SELECT outcome FROM sessions") == [{"outcome": "interrupted"}]
     assert (service.tasks(), [*folder.inputs.iterdir()]) == ([], [])

@@ -55,7 +55,7 @@ class LateModels:
         return bool(self._arrived) or any(owed.returned for owed in self._owed.values())
 
     def arrived(self, device: str, hello: Hello) -> None:
-        """Note that a device has come online. A client that keeps only one model would lose a newer one."""
+        """Note that a device has come online. One that knows one run at a time is sent no late model."""
         if not knows_one_run(hello):
             self._arrived.add(device)
 

@@ -34,7 +34,8 @@ def interest_of(run: ServedRun) -> Interest:
         priority=task.priority,
         dataset=task.dataset,
         tags=task.tags,
-        requires=task.requires,
+        # A client that keeps only one model may have had a newer one since this run finished.
+        requires=(*task.requires, capabilities.TASKS) if run.stays_finished else task.requires,
         needs=needs_of(run),
         keepers=tuple(map(keeper_name, task.privacy.keepers)) if task.privacy else (),
         is_scheduled=task.schedule is not None,

@@ -10,21 +10,25 @@ from pathlib import Path
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.upkeep.turns import turn_at
+from fedwatt_wire.files import lock_folder
 
 
 def remove(folder: ServiceFolder, entry: Entry) -> list[Path]:
-    """Remove a cancelled task that has no process. Return the new paths of its runs."""
+    """Remove a cancelled task that has no process. Return the new paths of its runs.
+
+    The entry goes last, so the same command completes a removal that was cut short.
+    """
     new_name = entry.name + time.strftime("~%Y%m%dT%H%M%S", time.gmtime())
+    moved = []
     with turn_at(folder.runs):
-        folder.queue.remove(entry.name)
-        moved = [
-            path.rename(folder.run_path(new_name, number))
-            for number, path in enumerate(folder.run_paths(entry), start=1)
-            if path.exists()
-        ]
+        for number, path in enumerate(folder.run_paths(entry), start=1):
+            if path.exists():
+                with lock_folder(path, "it is in use; try again"):  # as the service may be entering a usage record
+                    moved.append(path.rename(folder.run_path(new_name, number)))
         log_path = folder.log_path(entry.name)
         if log_path.exists():
             log_path.rename(folder.log_path(new_name))
         Path(f"{log_path}.1").unlink(missing_ok=True)
         shutil.rmtree(folder.inputs / entry.inputs, ignore_errors=True)
+        folder.queue.remove(entry.name)
     return moved
