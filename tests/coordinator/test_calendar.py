@@ -10,6 +10,7 @@ import pytest
 
 from fedwatt_agent.planning.planner import Planner, PlanningInput
 from fedwatt_agent.planning.timetable import day_cost, day_plans
+from fedwatt_coordinator.engine.events import Planned
 from fedwatt_coordinator.planning.calendar import ServiceCalendar
 from fedwatt_coordinator.planning.days import DAY_S
 from fedwatt_coordinator.planning.scheduler import Scheduler
@@ -123,6 +124,14 @@ def test_a_new_day_is_planned_for_only_the_usable_devices_also_after_the_clock_i
     fleet.run(10)
     assert [len(windows) for windows in fleet.windows.values()] == [2, 2]
     assert {planned.devices for planned in fleet.planned} == {2}
+
+
+def test_a_device_has_no_share_of_the_versions_while_it_declines_the_run(fleet):
+    fleet.add_task("one", "ab", schedule={})
+    fleet.run(10)
+    for idle, devices in ("declined: its budget is spent", 1), ("on battery", 2):
+        fleet.tasks["one"][0].admits("a", replace(fleet.hello("a"), idle=idle))
+        assert fleet.planned[-1] == Planned(devices, is_new_day=False)
 
 
 def test_other_tasks_devices_count_towards_the_cap_but_not_the_quorum(fleet):

@@ -9,7 +9,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +21,7 @@ from fedwatt_coordinator.planning.plan_coordinator import PATIENCE_S, PlanCoordi
 from fedwatt_coordinator.run.base import Run
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_epos.windows import ITERATIONS, SLOTS
-from fedwatt_wire.messages import Device, Hello
+from fedwatt_wire.messages import DECLINED, Device, Hello
 from fedwatt_wire.planning import Place, Placed, Tally
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ class Scheduler:
         self._plan: PlanCoordinator | None = None
         self._day, self._cap, self._read_s = FleetDay(), 0, -READ_EVERY_S
         self._attempts = Counter[str]()  # for each of today's devices, the plans that it was in without a window
+        self._willing: set[str] = set()  # those of them that have not declined the run, and so share its versions
         self._waiting_since_s: dict[str, float] = {}
         self._recheck_s = math.inf  # when to look for the devices that the last plan has left without a window
         self._is_new_day()
@@ -62,10 +63,14 @@ class Scheduler:
 
         A device that has repeatedly failed to plan, such as one that does not support planning, may train at any time.
         """
-        if hello.day == self._day.name:
+        has_window, is_willing = hello.day == self._day.name, not hello.idle.startswith(DECLINED)
+        if has_window and device not in self._attempts:  # from another task's plan, or from before a restart
+            self._count([device])
+        if device in self._attempts and is_willing != (device in self._willing):
+            self._willing ^= {device}
+            self._dispatch(Planned(len(self._willing), is_new_day=False))
+        if has_window:
             self._waiting_since_s.pop(device, None)
-            if device not in self._attempts:  # its window is from another task's plan, or from before a restart
-                self._count([device])
             self._attempts[device] = 0
             return hello.is_in_window
         if self._attempts[device] >= MAX_ATTEMPTS and self._plan is None:
@@ -119,7 +124,7 @@ class Scheduler:
             self._calendar.write(day)
             self._calendar.unlock()
         if day.name != name:
-            self._attempts, self._waiting_since_s = Counter(), {}
+            self._attempts, self._willing, self._waiting_since_s = Counter(), set(), {}
         if day != self._day:
             self._follow(day)
         return day.name != name
@@ -153,11 +158,12 @@ class Scheduler:
         devices = (self._devices[name] for name in self._waiting_since_s if name in self._devices)
         return waited_s < FEED_WAIT_S and self._run.prices.awaits_feed(devices)
 
-    def _count(self, names: Iterable[str]) -> None:
-        """Count an attempt for each of these devices, and tell the engine how many devices the day has had."""
+    def _count(self, names: Collection[str]) -> None:
+        """Count an attempt for each of these devices, and tell the engine how many devices share the day's versions."""
         is_new_day = not self._attempts
         self._attempts.update(names)
-        self._dispatch(Planned(len(self._attempts), is_new_day))
+        self._willing.update(names)
+        self._dispatch(Planned(len(self._willing), is_new_day))
 
     def _start_plan(self, names: list[str], now_s: float) -> None:
         """Start a plan among the named devices."""
