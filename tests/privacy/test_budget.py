@@ -193,7 +193,7 @@ def test_a_report_counts_the_runs_that_led_to_its_starting_weights(lab, tmp_path
         reports.append(lab.simulate(privacy={"epsilon": epsilon}, **keys, **start)["privacy"])
     totals = [report["epsilon_with_earlier_runs"] for report in reports]
     assert totals == [None, pytest.approx(together(1, 2)), pytest.approx(together(1, 2, 3))]
-    assert f"together add epsilon {totals[2]:.3g}" in reports[2]["guarantee"]
+    assert f"together add at most epsilon {totals[2]:.3g}" in reports[2]["guarantee"]
 
     folder = ServiceFolder(tmp_path / "dir", create=True)  # which copies the weights
     entry = submit(folder, Task(mlp_bundle.folder, start_from=lab.run, privacy={"epsilon": 1}), "next")

@@ -65,8 +65,8 @@ def _guarantee(figures: Figures) -> str:
     )
     if epsilon := figures["epsilon_with_earlier_runs"]:
         sentence += (
-            f" They continue a series of private runs, which together add epsilon {epsilon:.3g} to whatever the first "
-            "one's starting weights reveal."
+            f" They continue a series of private runs, which together add at most epsilon {epsilon:.3g} to whatever "
+            "the first one's starting weights reveal."
         )
     return sentence
 
