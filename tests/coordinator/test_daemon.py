@@ -198,9 +198,6 @@ class Process:
     def __init__(self, entry, stays_finished):
         self.stays_finished = stays_finished
 
-    def trim_log(self):
-        pass
-
     def stop(self):
         self.is_stopping = self.has_ended = True
 
@@ -281,3 +278,12 @@ def test_a_repeat_does_not_wait_for_a_clock_that_was_wrong(folder):
     entry = entry_of("a", repeat={"every": "1h"}).started(time.time() + 1000.5 * 3600).finished("done")
     assert Bench(folder, 1, entry).running() == set()
     assert folder.queue.get("a").due_unix_s == pytest.approx(entry.started_unix_s - 1000 * 3600, abs=0.01)
+
+
+def test_a_running_tasks_log_is_bounded(folder, monkeypatch):
+    monkeypatch.setattr("fedwatt_coordinator.daemon.folder.MAX_LOG_BYTES", 4)
+    with folder.log_path("a").open("ab", buffering=0) as log:
+        log.write(b"too long")
+        Bench(folder, 1, entry_of("a")).running()
+        log.write(b"new")
+    assert [path.read_bytes() for path in sorted(folder.logs.iterdir())] == [b"new", b"long"]

@@ -1,17 +1,24 @@
 """Several engines share devices through `Sharing`, on a virtual clock."""
 
 from collections import Counter, deque
+from contextlib import closing
 from random import Random
 
 import pytest
 
 from fedwatt_coordinator.algorithms import Context, Update
 from fedwatt_coordinator.algorithms.parts import Parts
+from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
+from fedwatt_coordinator.dispatch.notices import Interest, Turn
 from fedwatt_coordinator.dispatch.sharing import MAX_KEPT_S, MAX_TURN_S, Sharing
 from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine import events as e
 from fedwatt_coordinator.service.turns import Turns
+from fedwatt_coordinator.store.database import DELIVERY_MARK
 from fedwatt_coordinator.task.settings import Server, Stop, Task
+from fedwatt_wire.broker import Broker
+from fedwatt_wire.messages import Release
+from fedwatt_wire.topics import Topics
 from tests.support.runs import scalar_manifest
 
 VERSIONS, TIMEOUT_S = 4, 30
@@ -159,3 +166,14 @@ def test_a_task_that_hangs_or_dies_loses_its_place():
     assert sharing.reserve("sound", "a", "s")
     sharing.release("sound", "a", "an earlier session", 3)
     assert not sharing.reserve("hangs", "a", "h")
+
+
+def test_a_final_model_goes_before_the_training_of_any_priority():
+    dispatcher, high, low = Dispatcher(Broker.parse("mqtt://localhost"), Topics("default")), [], []
+    with closing(dispatcher.link):  # it is never opened
+        dispatcher.attach(Interest("high", priority=9), high.append)
+        dispatcher.attach(Interest("low"), low.append)
+        assert dispatcher.reserve("high", "a", "h")
+        assert not dispatcher.reserve("low", "a", f"l{DELIVERY_MARK}1")
+        dispatcher.send("high", "a", Release("h", "received", ""))
+    assert (high, low) == ([], [Turn("a")])

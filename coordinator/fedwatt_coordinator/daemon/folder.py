@@ -26,6 +26,7 @@ from fedwatt_wire import FedwattError
 from fedwatt_wire.files import is_locked, lock_folder, write_atomically
 
 OWN_FOLDER, QUEUE_FILE, FLEET_FILE = "service", "queue.db", "fleet-dir"
+MAX_LOG_BYTES = 2**24
 
 
 def is_service_folder(path: Path) -> bool:
@@ -113,6 +114,17 @@ class ServiceFolder:
 
     def log_path(self, name: str) -> Path:
         return self.logs / f"{name}.log"
+
+    def trim_log(self, name: str) -> None:
+        """Move the end of a log that is too long to NAME.log.1, so that a task which prints cannot fill the disk."""
+        path = self.log_path(name)
+        with suppress(OSError):
+            if path.stat().st_size > MAX_LOG_BYTES:
+                with path.open("r+b") as log:  # the task's process appends, so it goes on at the new end
+                    log.seek(-MAX_LOG_BYTES, os.SEEK_END)
+                    end = log.read(2 * MAX_LOG_BYTES)
+                    log.truncate(0)
+                Path(f"{path}.1").write_bytes(end)
 
     def task_of(self, entry: Entry) -> Task:
         """Return the task of an entry's latest run. A repeat starts from the run before it, with the next seed."""

@@ -17,7 +17,6 @@ from fedwatt_coordinator.service.health import MAX_SILENT_S
 
 STOP_WITHIN_S = 5.0  # after SIGTERM; then the process is killed
 MAX_HOLDING_S = 20.0  # how long a process that has stopped handling its messages may keep devices from other tasks
-MAX_LOG_BYTES = 2**24  # the end of a longer log is moved to NAME.log.1
 MAX_DETAIL_CHARS = 2000
 # Kills a process group once its own standard input closes, which happens even if the service is killed. Being a process
 # of its own, it works on a task that is suspended or holds Python's lock, and on whatever a user's part has started.
@@ -64,7 +63,7 @@ class TaskProcess:
     """
 
     def __init__(self, job: Job, dispatcher: Dispatcher, run_path: Path, log_path: Path) -> None:
-        self.run_path, self.started_unix_s, self._log_path = run_path, time.time(), log_path
+        self.run_path, self.started_unix_s = run_path, time.time()
         self.stays_finished = job.stays_finished
         (self._control, its_control), (pipe, its_pipe) = Pipe(), Pipe()
         self._control.send(job)
@@ -122,16 +121,6 @@ class TaskProcess:
         if self.has_hung or self._pipe.is_faulty or time.monotonic() >= self._kill_s:
             self._process.kill()
         return self._process.poll() is not None
-
-    def trim_log(self) -> None:
-        """Start the log afresh if it is too long, so that a task which keeps printing cannot fill the disk."""
-        with suppress(OSError):
-            if self._log_path.stat().st_size > MAX_LOG_BYTES:
-                with self._log_path.open("r+b") as log:  # the process appends, so it goes on at the new end
-                    log.seek(-MAX_LOG_BYTES, os.SEEK_END)
-                    end = log.read(2 * MAX_LOG_BYTES)
-                    log.truncate(0)
-                Path(f"{self._log_path}.1").write_bytes(end)
 
     def close(self) -> None:
         """Kill what is left of the process group, free the task's devices, and read its `outcome`."""

@@ -78,7 +78,7 @@ class Supervisor:
         entries = self._folder.queue.entries(ACTIVE)
         running = [entry for entry in entries if entry.state == "running"]
         for name, process in self.processes.items():
-            process.trim_log()
+            self._folder.trim_log(name)
             is_wanted = self._is_at_rest(name) if process.stays_finished else any(e.name == name for e in running)
             if not is_wanted and not process.is_stopping:
                 log.info("%s: stopping its process", name)
