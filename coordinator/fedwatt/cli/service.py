@@ -18,6 +18,7 @@ from fedwatt.extras import require
 from fedwatt_agent.cli.access import Access, access_options
 from fedwatt_common import console, logs
 from fedwatt_common.console import PATH, json_option, with_options
+from fedwatt_common.garbage import keep_collections_short
 
 DEFAULT_MAX_TASKS = 16
 
@@ -84,6 +85,7 @@ def service(
     from fedwatt_coordinator.inventory.recorder import Recorder
     from fedwatt_coordinator.privacy.totals import Totals
 
+    keep_collections_short()
     if fleet_dir is None and not access.broker and (opened.path / REGISTER_FILE).exists():
         fleet_dir = opened.path
     fleet = open_folder(fleet_dir).path if uses_folder(access, fleet_dir) else None

@@ -22,6 +22,7 @@ from fedwatt_agent.cli.access import Access, access_options, allow_plain_option
 from fedwatt_common import console, logs
 from fedwatt_common.allocator import use_one_heap
 from fedwatt_common.console import PATH, json_option, print_json
+from fedwatt_common.garbage import keep_collections_short
 from fedwatt_common.launch import INTERRUPTED_STATUS, SLOW_THREAD
 from fedwatt_wire.manifest import Runtime
 
@@ -132,6 +133,7 @@ def serve(
 ) -> None:
     """Coordinate a task until a stop rule is met. The same command again resumes."""
     use_one_heap()  # saves memory, as otherwise each thread keeps what it has freed
+    keep_collections_short()
     with interruptible("interrupted; the same command resumes"):
         fedwatt.serve(
             task,

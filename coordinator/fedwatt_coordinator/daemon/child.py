@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from fedwatt_common import logs
 from fedwatt_common.allocator import use_one_heap
 from fedwatt_common.console import stopping_on_signals
+from fedwatt_common.garbage import keep_collections_short
 from fedwatt_common.user_code import summary
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.originals import Originals
@@ -65,6 +66,7 @@ def _outcome_of(job: Job, port: PipePort) -> Outcome | None:
 def main() -> None:
     """Take the descriptors of two pipes as arguments: that for the job and its outcome, and that to the dispatcher."""
     use_one_heap()
+    keep_collections_short()
     control, pipe = (Connection(int(argument)) for argument in sys.argv[1:])
     with suppress(EOFError, OSError):  # the service has died
         job: Job = control.recv()
