@@ -77,6 +77,9 @@ class World:
         while self._up:
             yield self._up.pop(0)
 
+    def has_room(self):
+        return True
+
     def send(self, to, message):
         if NAME.holds(to):
             self.addressed.append((self.now_s, to, message))
@@ -166,6 +169,32 @@ def test_a_dead_device_is_found_out_within_seconds_of_getting_work(world, has_la
     world.run(9)
     assert [left.device for left in world.left if left.is_unanswered] == ["a"]
     assert world.online["b"].session == "s-b"
+
+
+@pytest.mark.parametrize("fault", ["stands still", "has a backlog", "cannot send"])
+def test_a_dispatcher_does_not_blame_a_device_for_its_own_delay(world, monkeypatch, fault):
+    world.kill("a")
+    world.dispatcher.reserve("run", "a", "s-1")
+    world.run(4)
+    if fault == "stands still":
+        world.run(30, step_s=30)
+    for _ in range(0 if fault == "stands still" else 30):
+        monkeypatch.setattr(world, "has_room", lambda: fault != "cannot send")
+        for _ in range(50 if fault == "has a backlog" else 0):
+            world.say("old", Hello(DEVICE, "run"))
+        world.run(1)
+    assert world.left == []
+    monkeypatch.setattr(world, "has_room", lambda: True)
+    world.run(5)
+    assert [left.device for left in world.left] == ["a"]
+
+
+def test_a_device_stays_online_though_its_download_from_an_aggregator_holds_up_all_messages_to_it(world, monkeypatch):
+    world.dispatcher.reserve("run", "a", "s-1")
+    world.dispatcher.send("run", "a", assign("s-1"))
+    monkeypatch.setattr(world, "send", lambda *_: None)
+    world.run(30)
+    assert world.left == []
 
 
 def test_a_device_whose_assignment_was_lost_keeps_checking_in(world):
@@ -293,7 +322,7 @@ def test_after_any_faults_the_task_knows_just_the_live_devices_as_they_are(monke
     world.loss = 0.0
     world.run(presence.MAX_CENSUS_GAP_S + 25)
     assert {name: world.online[name].idle for name in states} == states
-    world.run(presence.MIN_REFRESH_S + presence.SILENCE_S, step_s=4)
+    world.run(presence.MIN_REFRESH_S + presence.SILENCE_S + 40, step_s=4)
     assert world.online.keys() == states.keys()
 
 

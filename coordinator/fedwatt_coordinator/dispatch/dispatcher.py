@@ -25,7 +25,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from fedwatt_coordinator.dispatch import matching
-from fedwatt_coordinator.dispatch.aggregators import AggregatorRoutes
+from fedwatt_coordinator.dispatch.aggregators import FULL_BATCH, AggregatorRoutes
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.interning import shared
 from fedwatt_coordinator.dispatch.names import Names
@@ -142,7 +142,7 @@ class Dispatcher:
         if is_reserved and (present := self._presence.get(device)):
             present.run = run
             self._presence.expect_check_in(device, time.monotonic())
-            self._probes.expect(device, present.hello, time.monotonic())
+            self._probes.expect(device, present.hello)
             self._report(device)
         return is_reserved
 
@@ -197,6 +197,7 @@ class Dispatcher:
 
     def poll(self, timeout_s: float) -> None:
         """Wait up to `timeout_s` for messages, pass them to the tasks, and do whatever is due."""
+        has_unsent = not self.link.has_room()
         events = list(self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())))
         if self._aggregators:
             self._aggregators.pace(events, len(self._sharing.reservations))
@@ -220,7 +221,8 @@ class Dispatcher:
             if device := self._presence.get(name):
                 self._match(name, device, is_news=False)
         self._send_census_if_due(now_s)
-        for name in self._probes.tick(now_s, is_connected=self.link.is_online):
+        has_backlog = has_unsent or len(events) >= FULL_BATCH
+        for name in self._probes.tick(now_s, is_connected=self.link.is_online, has_backlog=has_backlog):
             device = self._presence.get(name)
             self._leave(Left(name, silent_s=now_s - device.heard_s if device else 0.0, is_unanswered=True))
         if now_s >= self._next_sweep_s:
@@ -323,7 +325,7 @@ class Dispatcher:
         known_run = hello.run if is_news or hello.run in device.shown_to else None
         if is_called := bool(tasks and matching.knows_one_run(hello) and known_run != tasks[0].run):
             self.link.send(name, messages.Call(tasks[0].run))
-            self._probes.expect(name, hello, time.monotonic())  # in case the call is lost
+            self._probes.expect(name, hello)  # in case the call is lost
             tasks = []
         was_shown_to, device.shown_to = device.shown_to, shared(tuple(task.run for task in tasks))
         for run in was_shown_to:
@@ -371,7 +373,7 @@ class Dispatcher:
     def _sweep(self, now_s: float) -> None:
         """Take the devices offline that are silent, or newly revoked. One that answers probes gets a probe first."""
         for name, device in self._presence.overdue(now_s):
-            if not self._probes.expect(name, device.hello, now_s):
+            if not self._probes.expect(name, device.hello):
                 self._leave(Left(name, silent_s=now_s - device.heard_s))
         revoked = set(self._revoked())
         for name in sorted(revoked - self._known_revoked):

@@ -3,6 +3,9 @@
 A device that has been given work, or is late with a check-in, is *expected* to send something. If it does not, it gets
 a `Probe`, and without an answer to that it is gone. A device that has been taken offline is *missed*: it may be alive
 and not know, as when its will came late or a bridge was down. So it is probed again and again.
+
+Silence counts only while the dispatcher could have heard an answer. It does not in an outage, in a backlog of messages
+in either direction, or while the dispatcher itself stands still.
 """
 
 from collections import OrderedDict
@@ -14,6 +17,7 @@ from fedwatt_wire.messages import Hello, Probe
 
 PROBE_AFTER_S, ANSWER_WITHIN_S = 3.0, 5.0
 REPEAT_AFTER_S, MAX_REPEATS_PER_S = 5.0, 10  # for one missed device, and for all of them
+MAX_STEP_S = 1.0  # a longer time between two ticks means that the dispatcher stood still
 
 
 class _Wait(NamedTuple):
@@ -41,13 +45,14 @@ class Probes:
         self._expected: OrderedDict[str, _Wait] = OrderedDict()
         self._probed: OrderedDict[str, _Wait] = OrderedDict()
         self._missed: OrderedDict[str, _Wait] = OrderedDict()
+        self._listened_s = self._ticked_s = 0.0  # the first is the clock of `_expected` and `_probed`
         self._repeat_s = self._paused_until_s = 0.0
         self._lost_s: float | None = None  # when the connection was lost, until it is back
 
-    def expect(self, name: str, hello: Hello, now_s: float) -> bool:
+    def expect(self, name: str, hello: Hello) -> bool:
         """Expect a device to send something, unless it is expected already. Return whether it can be probed."""
         if (instance := _instance_to_probe(hello)) and name not in self._probed:
-            self._expected.setdefault(name, _Wait(instance, now_s))
+            self._expected.setdefault(name, _Wait(instance, self._listened_s))
         return instance is not None
 
     def hear(self, name: str) -> None:
@@ -65,17 +70,20 @@ class Probes:
         """Note that a device is online again."""
         self._missed.pop(name, None)
 
-    def tick(self, now_s: float, *, is_connected: bool) -> list[str]:
+    def tick(self, now_s: float, *, is_connected: bool, has_backlog: bool) -> list[str]:
         """Send the probes that are due, and return the devices that have not answered theirs."""
+        step_s, self._ticked_s = min(now_s - self._ticked_s, MAX_STEP_S), now_s
         if self._is_paused(now_s, is_connected=is_connected):
             return []
-        for name, wait in _pop_older(self._expected, now_s - PROBE_AFTER_S):
+        if not has_backlog:
+            self._listened_s += step_s
+        for name, wait in _pop_older(self._expected, self._listened_s - PROBE_AFTER_S):
             self._send(name, Probe(wait.instance))
-            self._probed[name] = wait._replace(since_s=now_s)
+            self._probed[name] = wait._replace(since_s=self._listened_s)
         if now_s >= self._repeat_s:
             self._repeat_s = now_s + 1
             self._repeat(now_s)
-        return [name for name, _ in _pop_older(self._probed, now_s - ANSWER_WITHIN_S)]
+        return [name for name, _ in _pop_older(self._probed, self._listened_s - ANSWER_WITHIN_S)]
 
     def _repeat(self, now_s: float) -> None:
         """Probe the missed devices that have waited longest, as many as one second allows."""

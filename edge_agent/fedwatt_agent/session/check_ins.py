@@ -13,6 +13,7 @@ from random import Random
 from fedwatt_wire.messages import HELLO_EVERY_S, Census, Noted
 
 MAX_FIRST_DELAY_S = 1.0  # before answering a census, for a device that has not been given a delay
+CONFIRM_AFTER_S = 2.0  # from the start of a session to its first check-in
 
 
 class CheckIns:
@@ -47,8 +48,9 @@ class CheckIns:
         self.due_s, self._awaited, self._logs_wait_s = min(self.due_s, by_s), None, HELLO_EVERY_S
 
     def begin_session(self, now_s: float) -> None:
+        """Check in before the coordinator probes, as on a slow link a probe would wait behind the download."""
         self._is_busy = True
-        self.hurry(now_s + self._jittered(HELLO_EVERY_S))
+        self.hurry(now_s + CONFIRM_AFTER_S)
 
     def end_session(self, by_s: float) -> None:
         """Check in `by_s`, which tells the coordinator that the device is free."""

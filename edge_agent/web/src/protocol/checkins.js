@@ -13,6 +13,7 @@
 
 export const HELLO_EVERY_S = 20;
 const MAX_FIRST_DELAY_S = 1; // before answering a census, for a device that has not been given a delay
+const CONFIRM_AFTER_S = 2; // from the start of a session to its first check-in
 
 export class CheckIns {
   /** When the next check-in is to be sent. */
@@ -61,10 +62,14 @@ export class CheckIns {
     this.#logsWait_s = HELLO_EVERY_S;
   }
 
-  /** @param {number} now_s */
+  /**
+   * Check in before the coordinator probes, as on a slow link a probe would wait behind the download.
+   *
+   * @param {number} now_s
+   */
   beginSession(now_s) {
     this.#isBusy = true;
-    this.hurry(now_s + this.#jittered(HELLO_EVERY_S));
+    this.hurry(now_s + CONFIRM_AFTER_S);
   }
 
   /** Check in `by_s`, which tells the coordinator that the device is free. @param {number} by_s */
