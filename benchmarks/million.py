@@ -10,6 +10,7 @@ model, memory and country. `serve` has its task from the start, while `service` 
 import argparse
 import hashlib
 import json
+import re
 import shutil
 import socket
 import sys
@@ -47,11 +48,15 @@ BLOB = messages.Blob(hashlib.sha256(DELTA).hexdigest(), len(DELTA))
 STATED = capabilities.supported(["onnx"], [])
 
 
-def template(model: int) -> dict:
+def template(model: int) -> str:
+    """Return the JSON of a check-in, with a % field for each value that is a device's own."""
     power = replace(DEVICE.power, cpu_w=tuple(0.1 + cores + model / MODELS for cores in range(9)))
     country = ("FR", "DE", "IN", "US", "BR", "NG", "JP")[model % 7]
     device = replace(DEVICE, model=f"Phone {model}", country=country, power=power)
-    return json.loads(encode(messages.Hello(device, capabilities=STATED, version="0.1.0", serial=1))[1])
+    hello = json.loads(encode(messages.Hello(device, capabilities=STATED, version="0.1.0", serial=1))[1])
+    hello["device"]["memory_bytes"] = "@memory_bytes@"
+    hello |= {key: f"@{key}@" for key in ("instance", "run", "session")}
+    return re.sub(r'"@(\w+)@"', r"%(\1)s", json.dumps(hello))
 
 
 class Replay(Link):
@@ -114,10 +119,9 @@ class Replay(Link):
 
     def _check_in(self, device: str) -> None:
         number, assign = int(device.rpartition("-")[2], 16), self.sessions.get(device)
-        hello = self._templates[number % MODELS] | {"instance": f"{number:016x}"}
-        hello["device"] = hello["device"] | {"memory_bytes": 2**32 + number}
-        hello |= {"run": assign.run, "session": assign.session} if assign else {}
-        self._say(device, "hello", json.dumps(hello).encode())
+        run, session = (f'"{assign.run}"', f'"{assign.session}"') if assign else ("null", "null")
+        own = {"instance": f'"{number:016x}"', "memory_bytes": 2**32 + number, "run": run, "session": session}
+        self._say(device, "hello", (self._templates[number % MODELS] % own).encode())
 
     def _say(self, device: str, kind: str, payload: bytes) -> None:
         self._queue.append(RawMessage(Topics().of(UP, device, kind), device, kind, payload))
@@ -162,7 +166,7 @@ def measure(replay: Replay, folder: Path, is_service: bool) -> list[list[str]]:
     if is_service:
         rows.append(["Until it knows all devices, s", f"{time.monotonic() - submitted_s:.0f}"])
     rows.append([f"From a round's last upload to {CONCURRENCY} new assignments, s: median, longest", rounds()])
-    time.sleep(5)
+    time.sleep(5)  # until the new sessions have answered their probes
     before_s = cpu_s()
     time.sleep(10)
     rows.append(["Share of a core while they train", f"{(cpu_s() - before_s) / 10:.1%}"])

@@ -126,11 +126,16 @@ def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
     """Return a converter that checks types and `Rule`s. By itself, cattrs would coerce: int(2.7), bool("false")."""
     converter = cattrs.Converter(forbid_extra_keys=forbid_extra_keys)
 
-    def check_rule(raw: Any, kind: Any) -> Any:
+    def checking_rule(kind: Any) -> Callable[[Any, Any], Any]:
         base, rule = get_args(kind)
-        value = converter.structure(raw, base)
-        _expect(rule.holds(value), rule.meaning, raw)
-        return value
+        hook = converter.get_structure_hook(base)  # looked up once, as that takes longer than the check
+
+        def check(raw: Any, _: Any) -> Any:
+            value = hook(raw, base)
+            _expect(rule.holds(value), rule.meaning, raw)
+            return value
+
+        return check
 
     def one_or_more(raw: Any, kind: Any) -> Any:
         return converter.structure(raw if isinstance(raw, list | tuple) else [raw], get_args(kind)[0])
@@ -140,7 +145,7 @@ def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
     converter.register_structure_hook(str, _exactly)
     converter.register_structure_hook(bool, _exactly)
     converter.register_structure_hook_func(_has_origin(Literal), _choice)
-    converter.register_structure_hook_func(_has_origin(Annotated), check_rule)
+    converter.register_structure_hook_factory(_has_origin(Annotated), checking_rule)
     converter.register_structure_hook_func(lambda kind: _ONE_OR_MORE in get_args(kind), one_or_more)
     return converter
 
