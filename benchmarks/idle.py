@@ -162,7 +162,8 @@ def return_of(crowd: Crowd, after: str, counted: str, last: str) -> str:
     crowd.run(lambda: crowd.all_had(last))
     rates, each_ms = crowd.rates(counted), (crowd.server_cpu_s() - before_s) / crowd.size * 1000
     pace = f"at most {max(rates.values()):,} in a second, all within {max(rates) + 1 - start_s} s"
-    return f"{pace}, {each_ms:.2f} ms of CPU each"
+    # The peer answers no check-in, so nothing shows when it has handled them all.
+    return f"{pace}, {each_ms:.2f} ms of CPU each" if last == "noted" else pace
 
 
 def main() -> None:
