@@ -21,6 +21,7 @@ from cattrs.gen import make_dict_unstructure_fn
 from fedwatt_wire.errors import FedwattError
 
 T = TypeVar("T")
+_Hook = Callable[[Any, Any], Any]
 MAX_TEXT_CHARS = 300
 
 
@@ -75,33 +76,55 @@ def as_text(text: str) -> str:
     return "".join(filter(str.isprintable, text))[:MAX_TEXT_CHARS]
 
 
-def _expect(holds: object, meaning: str, value: object) -> None:
-    if not holds:
-        raise SchemaError(f"must be {meaning}, not {reprlib.repr(value)}")
+def _must_be(meaning: str, value: object) -> SchemaError:
+    return SchemaError(f"must be {meaning}, not {reprlib.repr(value)}")
 
 
 def _exactly(value: Any, kind: type) -> Any:
     """Accept a string or a boolean only if it already has that type."""
-    _expect(type(value) is kind, "true or false" if kind is bool else "text in quotes", value)
-    return value
+    if type(value) is kind:
+        return value
+    raise _must_be("true or false" if kind is bool else "text in quotes", value)
 
 
 def _whole_number(value: Any, _: type) -> int:
-    _expect(type(value) is int or (type(value) is float and value.is_integer()), "a whole number", value)
-    return int(value)
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise _must_be("a whole number", value)
 
 
 def _number(value: Any, _: type) -> float:
-    meaning = "a finite number without quotes" if isinstance(value, str) else "a finite number"
-    _expect(type(value) in (int, float) and math.isfinite(value), meaning, value)
-    return float(value)
+    if type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    raise _must_be("a finite number without quotes" if isinstance(value, str) else "a finite number", value)
 
 
-def _choice(value: Any, kind: Any) -> Any:
+# Each of the next functions makes the hook for one type. It looks that type up once, as hooks run for every message.
+
+
+def _choice_hook(kind: Any) -> _Hook:
     """Accept one of a `Literal`'s values, in upper or lower case."""
-    choice = value.lower() if isinstance(value, str) else value
-    _expect(choice in get_args(kind), " or ".join(map(repr, get_args(kind))), value)
-    return choice
+    choices = get_args(kind)
+
+    def hook(value: Any, _: Any) -> Any:
+        if (choice := value.lower() if isinstance(value, str) else value) in choices:
+            return choice
+        raise _must_be(" or ".join(map(repr, choices)), value)
+
+    return hook
+
+
+def _rule_hook(kind: Any, converter: cattrs.Converter) -> _Hook:
+    """Accept a value for `Annotated[base, rule]` if the rule holds."""
+    base, rule = get_args(kind)
+    convert = converter.get_structure_hook(base)
+
+    def hook(raw: Any, _: Any) -> Any:
+        if rule.holds(value := convert(raw, base)):
+            return value
+        raise _must_be(rule.meaning, raw)
+
+    return hook
 
 
 def _has_origin(origin: object) -> Callable[[object], bool]:
@@ -109,7 +132,7 @@ def _has_origin(origin: object) -> Callable[[object], bool]:
     return lambda kind: get_origin(kind) is origin
 
 
-def _filling_absent_fields(kind: Any, converter: cattrs.Converter) -> Callable[[Any, Any], Any]:
+def _filling_absent_fields(kind: Any, converter: cattrs.Converter) -> _Hook:
     """Return a hook for the dataclass `kind` that lets a sender leave out some fields which have no default.
 
     Such a field becomes None if its type allows None, and "" if it is a `Text`.
@@ -126,17 +149,6 @@ def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
     """Return a converter that checks types and `Rule`s. By itself, cattrs would coerce: int(2.7), bool("false")."""
     converter = cattrs.Converter(forbid_extra_keys=forbid_extra_keys)
 
-    def checking_rule(kind: Any) -> Callable[[Any, Any], Any]:
-        base, rule = get_args(kind)
-        hook = converter.get_structure_hook(base)  # looked up once, as that takes longer than the check
-
-        def check(raw: Any, _: Any) -> Any:
-            value = hook(raw, base)
-            _expect(rule.holds(value), rule.meaning, raw)
-            return value
-
-        return check
-
     def one_or_more(raw: Any, kind: Any) -> Any:
         return converter.structure(raw if isinstance(raw, list | tuple) else [raw], get_args(kind)[0])
 
@@ -144,8 +156,8 @@ def _converter(*, forbid_extra_keys: bool) -> cattrs.Converter:
     converter.register_structure_hook(float, _number)
     converter.register_structure_hook(str, _exactly)
     converter.register_structure_hook(bool, _exactly)
-    converter.register_structure_hook_func(_has_origin(Literal), _choice)
-    converter.register_structure_hook_factory(_has_origin(Annotated), checking_rule)
+    converter.register_structure_hook_factory(_has_origin(Literal), _choice_hook)
+    converter.register_structure_hook_factory(_has_origin(Annotated), _rule_hook)
     converter.register_structure_hook_func(lambda kind: _ONE_OR_MORE in get_args(kind), one_or_more)
     return converter
 

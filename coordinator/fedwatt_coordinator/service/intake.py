@@ -33,7 +33,9 @@ class Intake:
     def impute(self, session: Session) -> None:
         """Estimate the session's cost from what the coordinator has seen, until its usage record comes."""
         usage = session.seen.impute(session.device, self._last_completed.get(session.lease.device), self._now_s())
-        self._run.record(session.lease.session, session.device, usage)
+        if usage != session.estimate:
+            session.estimate = usage
+            self._run.record(session.lease.session, session.device, usage)
         self._owed.setdefault(session.lease.device, set()).add(session.lease.session)
 
     def unbegun(self, device: str, hello: Hello) -> list[Log]:

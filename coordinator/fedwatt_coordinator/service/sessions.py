@@ -13,7 +13,7 @@ from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.transfers import Transfers, check_upload
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.frozen import Location
-from fedwatt_wire.messages import Assign, Blob, Chunk, Device, Want
+from fedwatt_wire.messages import Assign, Blob, Chunk, Device, Usage, Want
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Session:
         files: The files and frozen tensors that the device may download, by SHA-256 hash.
         seen: What has been observed of the session's transfers and timing.
         update: The update, once the device has offered it.
+        estimate: The usage that the ledger was last given for it.
         is_served: Whether the device's requests for files would be heard. Until then it is sent no assignment.
     """
 
@@ -35,6 +36,7 @@ class Session:
     seen: ObservedUsage
     update: Update | None = None
     is_served: bool = True
+    estimate: Usage | None = None
 
     def assignment(self, now_s: float) -> Assign | None:
         """Return the assignment with what is left of its lease, if anything is. That of a delivery starts afresh."""

@@ -411,15 +411,15 @@ class Database:
         if old is None:
             return
         columns = vars(usage) | _device_columns(device) | {"imputed": ending is None, "device_outcome": ending}
-        row = dict(old) | columns
-        self._db.execute(f"UPDATE sessions SET {_assignments(columns)} WHERE session = :session", row)
+        row = dict(zip(old.keys(), old, strict=True)) | columns
         # A session that was priced before keeps its carbon intensity, unless its country or zone has changed.
         # The column `power` is NULL until the session is first priced.
         if old["power"] and (old["country"], old["zone"]) == Location.of(device):
             figures = self._prices.figures_again(row, device.power)
         else:
             figures = self._prices.figures(row, device, old["started_unix_s"])
-        self._prices.write(self._db, session, figures)
+        columns |= figures
+        self._db.execute(_session_update(*columns), (*columns.values(), session))
         self.sessions_co2e_g += figures["co2e_g"] - old["co2e_g"]
         if ending:
             self.logged_co2e_g += figures["co2e_g"]
@@ -499,6 +499,12 @@ def _device_columns(device: Device) -> dict[str, Any]:
     """Return the columns of the table `sessions` that describe the device."""
     columns = {key: getattr(device, key) for key in ("threads", "memory_bytes")} | Location.of(device)._asdict()
     return columns | {"device_model": device.model, "power": to_json(device.power)}
+
+
+@functools.cache
+def _session_update(*columns: str) -> str:
+    """Return the SQL that sets these columns of a session. Its parameters are their values, and then the session."""
+    return f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in columns)} WHERE session = ?"
 
 
 def _assignments(columns: Iterable[str]) -> str:
