@@ -84,6 +84,7 @@ class Connection:
         self.is_online = self._is_reconnecting = self._is_closed = self._waits_for_room = False
         self.stopped_s = math.inf  # when `stop` was first called
         self.hold_back_s = 0.0  # added to the wait before each attempt to reconnect; the caller may change it
+        self.watched: dict[int, int] = {}  # the caller's own descriptors, with the poll events that count as a `wake`
         self._opening_thread: int | None = None  # the thread that is inside `open`, if any
         self._refusal: FedwattError | None = None  # the error, if the broker has turned this client away
         # These are the attempts to reconnect since it was last online, all messages read, and the last poll's time.
@@ -238,8 +239,9 @@ class Connection:
         Unless `is_wakeable`, a call of `wake` is ignored here, and left for the next `take` to notice.
         """
         stream, poller = self._socket, select.poll()
-        if is_wakeable:
-            poller.register(self._wakeup_reader, select.POLLIN)
+        wakers = {self._wakeup_reader.fileno(): select.POLLIN, **self.watched} if is_wakeable else {}
+        for descriptor, events in wakers.items():
+            poller.register(descriptor, events)
         pause_s = self._reads_from_s - time.monotonic()
         if is_wakeable and pause_s > 0 and not self._client.want_write():
             stream, timeout_s = None, min(timeout_s, pause_s)
@@ -260,7 +262,9 @@ class Connection:
             self._client.loop_misc()  # sends the keepalive's pings
             self._check_for_loss()
         self._polled_s = time.monotonic()
-        return self._wakeup_reader.fileno() in ready and bool(self._wakeup_reader.recv(4096))
+        if self._wakeup_reader.fileno() in ready:
+            self._wakeup_reader.recv(4096)
+        return not wakers.keys().isdisjoint(ready)
 
     def _poll_until(self, is_done: Callable[[], object], timeout_s: float) -> None:
         deadline_s = time.monotonic() + timeout_s

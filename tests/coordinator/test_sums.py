@@ -191,6 +191,17 @@ def test_a_version_and_its_state_are_as_if_the_lost_updates_had_never_come(
         assert_close(arrays, spared_arrays, atol=0)
 
 
+def test_a_loss_does_not_undo_what_the_selector_has_noted_meanwhile(folder):
+    class Selecting(ServerTransform):
+        def apply(self, updates):
+            training.parts.selector.state["turn"] = training.parts.selector.state.get("turn", 0) + 1
+            return updates
+
+    training = Training({"transforms": [Selecting]}, 1, folder)
+    assert training.step(3, {"s1"}).lost
+    assert training.parts.selector.state["turn"] == 2
+
+
 def test_under_fedbuff_a_lost_update_does_not_make_the_others_count_for_more(folder):
     training = Training({"mode": "async", "max_norm_ratio": 0}, 0, folder)
     training.step(2, doomed=SESSIONS[:5])

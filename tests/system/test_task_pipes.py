@@ -74,7 +74,7 @@ def test_chunks_are_paced_and_a_task_that_reads_nothing_holds_up_no_other(served
     device, (x, y), (x_pipe, y_pipe) = served
     monkeypatch.setattr(pipes, "MAX_BACKLOG_BYTES", 2**20)
     assert y.reserve({"a": "y-1"})
-    for index in range(30):
+    for index in range(50):
         device.send("a", Chunk(SHA256, index, bytes(100_000)))
     until(lambda: (list(device.poll(0.01)), y_pipe.is_stuck)[1], 20)
     while x.has_room():

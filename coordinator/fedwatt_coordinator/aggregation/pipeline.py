@@ -78,6 +78,8 @@ class Pipeline:
         self._updates = [replace(each, read_unscaled=self._readers[each.session]) for each in updates]
         self._rejected: list[Update] = []
         self._is_done = False
+        # Copied on the caller's thread, on which the engine goes on using the selector while the version is made.
+        self._selector_state = deepcopy(parts.selector.state) if aggregators else {}
 
     def run(self, min_updates: int = 1) -> Step:
         """Take the updates through all the stages.
@@ -86,7 +88,7 @@ class Pipeline:
         is made once they are fewer than `min_updates`.
         """
         parts, updates, lost = self._parts, self._updates, list[Update]()
-        stateful = [*parts.guards, *parts.transforms, parts.weighting, *parts.scaling, parts.aggregator, parts.selector]
+        stateful = [*parts.guards, *parts.transforms, parts.weighting, *parts.scaling, parts.aggregator]
         states = [(part, deepcopy(part.state)) for part in stateful if self._uploads.can_be_lost]
         while len(updates) >= min_updates:
             try:
@@ -95,8 +97,7 @@ class Pipeline:
                 updates, gone = error.split(updates)
                 lost += gone
             for part, state in states:
-                part.state.clear()
-                part.state.update(deepcopy(state))
+                _put_back(part, state)
         return Step(self._model.weights, [], [], lost, too_few=updates)
 
     def _attempt(self, updates: list[Update]) -> Step:
@@ -109,12 +110,20 @@ class Pipeline:
         for transform in parts.transforms:
             delta = _checked(transform, transform.apply_to_aggregate(delta), self._manifest.parameters)
         if not parts.context.task.privacy:  # or who is selected would depend on the devices' data
-            parts.selector.observe(updates)
+            self._show_selector(updates)
         # A user's part may have kept the arrays that it returned, or was given.
         may_overwrite = all(map(is_built_in, (parts.aggregator, *parts.transforms)))
         weights = self._new_weights(self._optimised(delta, may_overwrite=may_overwrite), buffer_changes)
         self._is_done = True
         return Step(weights, updates, self._rejected)
+
+    def _show_selector(self, updates: list[Update]) -> None:
+        """Let the selector observe the updates. Only if it reads one that is lost is its state put back."""
+        try:
+            self._parts.selector.observe(updates)
+        except LostError:
+            _put_back(self._parts.selector, self._selector_state)
+            raise
 
     def run_unmasked(self, mean: Mean | None) -> Step:
         """Make the version from the updates' unmasked `mean`. Only the server optimiser is left to run.
@@ -289,6 +298,11 @@ class Pipeline:
         buffers = zip(self._model.shared[len(self._manifest.parameters) :], buffer_changes, strict=True)
         shared = [*parameters, *(_plus(old, change) for old, change in buffers)]
         return self._model.split.with_shared(self._model.weights, shared)
+
+
+def _put_back(part: Part, state: dict[str, Any]) -> None:
+    part.state.clear()
+    part.state.update(deepcopy(state))
 
 
 def _plus(old: Array, change: Array) -> Array:

@@ -1,10 +1,12 @@
 """The HTTP server that a run's dashboard and a service's share."""
 
+import asyncio
 import contextlib
 import logging
 import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -79,6 +81,17 @@ def _listen(address: str | None) -> socket.socket:
         raise FedwattError(f"the dashboard cannot listen on {address!r} ({cause}); give a free HOST:PORT") from None
 
 
+class _Server(uvicorn.Server):
+    """Sleeps until `stopped` has a result. Uvicorn's own loop would wake ten times a second to look for a stop."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stopped: Future[None] = Future()
+
+    async def main_loop(self) -> None:
+        await asyncio.wrap_future(self.stopped)
+
+
 @contextlib.contextmanager
 def running(app: ASGIApp, address: str | None) -> Iterator[Callable[[], None]]:
     """Serve `app` from a thread, on HOST:PORT or else on loopback. Yield a function that logs the URL."""
@@ -95,11 +108,11 @@ def running(app: ASGIApp, address: str | None) -> Iterator[Callable[[], None]]:
             limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=2,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config)
         thread = threading.Thread(target=server.run, args=[[listener]], name="dashboard", daemon=True)
         thread.start()
         try:
             yield lambda: log.info("the dashboard is at %s%s", url, open_to, extra=event("dashboard", url=url))
         finally:
-            server.should_exit = True
+            server.stopped.set_result(None)
             thread.join(5)

@@ -1,23 +1,21 @@
 """Connects a task's own process to the dispatcher in the service's process.
 
 The task has a `PipePort`, and the service a `TaskPipe`, at the two ends of a `multiprocessing.Pipe`. Each side sends
-lists of objects. They are pickled, which is safe here, as only these two processes have the pipe. The service never
-waits for a task: threads do its reading and writing.
+lists of objects through a `Channel`. The service never waits for a task.
 """
 
 import logging
 import math
-import pickle
+import select
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from queue import SimpleQueue
+from multiprocessing.connection import Connection
 
+from fedwatt_coordinator.dispatch.channel import Channel
 from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
 from fedwatt_coordinator.dispatch.interning import interned
 from fedwatt_coordinator.dispatch.notices import Interest, Notice
@@ -30,7 +28,7 @@ log = logging.getLogger(__name__)
 
 MAX_UNSENT_CHUNKS = 32  # of one task, that wait in the service for room on the connection
 MAX_BACKLOG_BYTES = 2**29  # of notices that a task has not read; beyond that it counts as stuck
-STATUS_EVERY_S = 1.0
+STATUS_EVERY_S, MAX_WAIT_S = 1.0, 3600.0
 ALIVE_EVERY_S = 4.0  # a task with nothing to send then sends an empty list, which shows that it has not hung
 
 
@@ -86,7 +84,7 @@ class PipePort:
     """The `FleetPort` of a task in its own process. It stops when the service closes the pipe, or dies."""
 
     def __init__(self, pipe: Connection, *, has_aggregators: bool = False) -> None:
-        self._pipe, self._is_broken, self.has_aggregators = pipe, False, has_aggregators
+        self._channel, self.has_aggregators = Channel(pipe), has_aggregators
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_writer.setblocking(False)
         self._requests: list[_Request] = []
@@ -104,12 +102,7 @@ class PipePort:
 
     def poll(self, timeout_s: float) -> list[Notice]:
         self.flush()
-        sources = [self._wakeup_reader.fileno(), *([] if self._is_broken else [self._pipe.fileno()])]
-        ready = wait(sources, 0 if self._notices else max(timeout_s, 0))
-        if self._wakeup_reader.fileno() in ready:
-            self._wakeup_reader.recv(4096)
-        if self._pipe.fileno() in ready:
-            self._read()
+        self._wait(0 if self._notices else timeout_s, is_wakeable=True)
         notices, self._notices = self._notices, []
         return notices
 
@@ -122,8 +115,10 @@ class PipePort:
         requests, self._requests = self._requests, []
         if requests or time.monotonic() > self._written_s + ALIVE_EVERY_S:
             self._written_s = time.monotonic()
-            with suppress(OSError):  # the next read notices that the pipe is broken
-                self._pipe.send(requests)
+            self._channel.put(requests)
+            self._channel.write()
+            while self._channel.unwritten_bytes and not self._channel.is_broken:
+                self._wait()
 
     def has_room(self) -> bool:
         return self._unsent_chunks < MAX_UNSENT_CHUNKS
@@ -132,8 +127,8 @@ class PipePort:
         self._requests.append(_Reserve(sessions))
         self._reserved = None
         self.flush()
-        while self._reserved is None and not self._is_broken:
-            self._read()
+        while self._reserved is None and not self._channel.is_broken:
+            self._wait()
         return self._reserved or set()
 
     def pass_on(self, device: str) -> None:
@@ -158,18 +153,27 @@ class PipePort:
 
     def close(self) -> None:
         self.flush()
-        self._is_broken = True
-        for end in self._pipe, self._wakeup_reader, self._wakeup_writer:
+        for end in self._channel, self._wakeup_reader, self._wakeup_writer:
             end.close()
 
-    def _read(self) -> None:
-        """Wait for the service's next list, and take it in."""
-        try:
-            answers: list[_Answer] = self._pipe.recv()
-        except (EOFError, OSError):
-            self._is_broken = True
-            self.stop()
-            return
+    def _wait(self, timeout_s: float = MAX_WAIT_S, *, is_wakeable: bool = False) -> None:
+        """Wait until the pipe can be read or written, and do that."""
+        poller, channel = select.poll(), self._channel
+        if is_wakeable:
+            poller.register(self._wakeup_reader, select.POLLIN)
+        if not channel.is_broken:
+            poller.register(channel.descriptor, channel.events)
+        ready = dict(poller.poll(1000 * min(max(timeout_s, 0), MAX_WAIT_S)))
+        if self._wakeup_reader.fileno() in ready:
+            self._wakeup_reader.recv(4096)
+        if channel.descriptor in ready:
+            channel.write()
+            for answers in channel.read():
+                self._take_in(answers)
+            if channel.is_broken:
+                self.stop()
+
+    def _take_in(self, answers: list[_Answer]) -> None:
         for answer in answers:
             match answer:
                 case LinkStatus():
@@ -196,25 +200,21 @@ class TaskPipe:
     """
 
     def __init__(self, dispatcher: Dispatcher, pipe: Connection) -> None:
-        self._dispatcher, self._pipe = dispatcher, pipe
+        self._dispatcher, self._channel = dispatcher, Channel(pipe)
+        self._is_closed = False
         self.task: Interest | None = None
         self.is_faulty = False
-        self.silent_s, self._pumped_s, self._was_heard = 0.0, time.monotonic(), False
-        self._requests: deque[_Request | None] = deque()  # None marks the end
+        self.silent_s, self._pumped_s = 0.0, time.monotonic()
         self._chunks: deque[_Send] = deque()
         self._answers: list[_Answer] = []
-        self._outgoing: SimpleQueue[bytes | None] = SimpleQueue()
-        self._queued_bytes = self._written_bytes = 0
         self._status, self._status_due_s = LinkStatus.of(dispatcher), 0.0
         self._attached_cpu_s = 0.0
-        self._writer = threading.Thread(target=self._write, name="pipe-writer", daemon=True)
-        self._writer.start()
-        threading.Thread(target=self._read, name="pipe-reader", daemon=True).start()
+        self._watch(self._channel.events)
 
     @property
     def is_stuck(self) -> bool:
         """Whether the task has left so much unread that the service should end its process."""
-        return self._queued_bytes - self._written_bytes > MAX_BACKLOG_BYTES
+        return self._channel.unwritten_bytes > MAX_BACKLOG_BYTES
 
     @property
     def holds_devices(self) -> bool:
@@ -222,13 +222,13 @@ class TaskPipe:
 
     def pump(self) -> None:
         """Carry out the task's requests, and send it what has come for it."""
+        if self._is_closed:
+            return
         self._count_silence()
-        while self._requests:
-            try:
-                self._carry_out(self._requests.popleft())
-            except Exception:  # it must not end the service, and with it the other tasks
-                log.exception("a request of the task %s has failed", self.task and self.task.name)
-                self.is_faulty = True
+        self._read()
+        if self._channel.is_broken:
+            self.close()
+            return
         link, sent = self._dispatcher.link, 0
         while self._chunks and link.has_room():
             chunk = self._chunks.popleft()
@@ -242,28 +242,46 @@ class TaskPipe:
             self._status, self._status_due_s = status, time.monotonic() + STATUS_EVERY_S
             self._answers += self._status, _CpuShare(self._dispatcher.cpu_share_s() - self._attached_cpu_s)
         if self._answers and self.task:
-            data = pickle.dumps(self._answers, pickle.HIGHEST_PROTOCOL)
-            self._queued_bytes += len(data)
-            self._outgoing.put(data)
+            self._channel.put(self._answers)
         self._answers.clear()
+        self._channel.write()
+        self._watch(self._channel.events)
 
     def close(self) -> None:
         """Detach the task, once its process has ended. Its last requests are carried out first."""
-        self.pump()
-        self._carry_out(None)
+        if self._is_closed:
+            return
+        self._read()
+        self._is_closed, task, self.task = True, self.task, None
+        if task:
+            self._dispatcher.detach(task.run)
+        del self._dispatcher.link.watched[self._channel.descriptor]
+        self._channel.close()
+
+    def _read(self) -> None:
+        try:
+            for requests in self._channel.read():
+                self.silent_s = 0.0
+                for request in requests:
+                    self._carry_out(request)
+        except Exception:  # it must not end the service, and with it the other tasks
+            log.exception("a request of the task %s has failed", self.task and self.task.name)
+            self.is_faulty = True
+
+    def _watch(self, events: int) -> None:
+        """Have these events of the pipe end the dispatcher's wait for messages."""
+        self._dispatcher.link.watched[self._channel.descriptor] = events
 
     def _count_silence(self) -> None:
         step_s, self._pumped_s = min(time.monotonic() - self._pumped_s, STATUS_EVERY_S), time.monotonic()
-        self.silent_s += step_s
-        if self._was_heard or self.task is None:
-            self.silent_s, self._was_heard = 0.0, False
+        self.silent_s = self.silent_s + step_s if self.task else 0.0
 
     def _tell(self, notice: Notice) -> None:
-        if not self._answers:  # a notice that another task's request has caused must not wait for the next message
-            self._dispatcher.link.wake()
+        # A notice that another task's request has caused must not wait for the next message.
+        self._watch(select.POLLIN | select.POLLOUT)
         self._answers.append(notice)
 
-    def _carry_out(self, request: _Request | None) -> None:
+    def _carry_out(self, request: _Request) -> None:
         dispatcher, run = self._dispatcher, self.task.run if self.task else None
         match request:
             case Interest():
@@ -272,10 +290,6 @@ class TaskPipe:
                 dispatcher.attach(request, self._tell)
             case _ if run is None:
                 pass
-            case None:
-                self.task = None
-                self._chunks.clear()
-                dispatcher.detach(run)
             case _Send(message=Chunk()):
                 self._chunks.append(request)
             case _Send(device, message):
@@ -288,22 +302,3 @@ class TaskPipe:
                 dispatcher.keep(run, device)
             case _ObjectTo(device, reason):
                 dispatcher.object_to(run, device, reason)
-
-    def _read(self) -> None:
-        """Queue the task's requests until it closes its end. Then close this end too."""
-        with suppress(EOFError, OSError):
-            while True:
-                self._requests.extend(self._pipe.recv())
-                self._was_heard = True
-                self._dispatcher.link.wake()
-        self._requests.append(None)
-        self._dispatcher.link.wake()
-        self._outgoing.put(None)
-        self._writer.join()
-        self._pipe.close()
-
-    def _write(self) -> None:
-        with suppress(OSError):
-            while (data := self._outgoing.get()) is not None:
-                self._pipe.send_bytes(data)
-                self._written_bytes += len(data)

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 # How often the register is checked, the pause after a failure, how long Mosquitto may take to start, and how long a
 # command waits for its change to be applied.
-POLL_S, RETRY_S, START_WITHIN_S, APPLY_WITHIN_S = 0.1, 2.0, 20.0, 30.0
+POLL_S, RETRY_S, START_WITHIN_S, APPLY_WITHIN_S = 0.25, 2.0, 20.0, 30.0
 MAX_OPEN_FILES, START_TRIES = 100_000, 3
 APPLIED_FILE = "applied"
 ENVIRONMENT = {"MALLOC_TOP_PAD_": str(2**23)}  # otherwise glibc maps new memory for every chunk of a model
@@ -223,5 +223,5 @@ def await_broker(folder: FleetFolder) -> bool:
             return True
         if time.monotonic() > deadline_s:
             raise FedwattError("the running broker has not applied the fleet folder's settings; restart it")
-        time.sleep(POLL_S / 2)
+        time.sleep(POLL_S / 5)
     return False
