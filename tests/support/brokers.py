@@ -4,13 +4,21 @@ import shutil
 import socket
 import subprocess
 from contextlib import suppress
+from itertools import cycle
+from random import Random
 
 from tests.support.waiting import until
 
+_PORTS_EACH = 1500
+_FIRST_PORT = 20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 8 * _PORTS_EACH
+_PORTS = cycle(Random().sample(range(_FIRST_PORT, _FIRST_PORT + _PORTS_EACH), _PORTS_EACH))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a port that stays free: the system gives none so low to a connection, and each worker has its own."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class Mosquitto:
