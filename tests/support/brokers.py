@@ -16,8 +16,8 @@ _PORTS = cycle(Random().sample(range(_FIRST_PORT, _FIRST_PORT + _PORTS_EACH), _P
 
 def free_port():
     """Return a port that stays free: the system gives none so low to a connection, and each worker has its own."""
-    for port in _PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_PORTS))):
             return port
 
 
