@@ -2,9 +2,9 @@
 
 Usage: python benchmarks/aggregators.py [--against COMMIT] [--updates N ...] [--aggregators N ...]
 
-The older commit runs `fedwatt serve`, and this one `fedwatt service` with one task. The coordinator is every process of
-that command but the broker and the aggregators. Its time is taken over whole rounds after the first, so it includes
-making and storing each version. The devices are those of load.py, and all train in every round.
+The older commit runs `fedwatt serve`, and this one both that and `fedwatt service` with one task. The coordinator is
+every process of that command but the broker and the aggregators. Its time is taken over whole rounds after the first,
+so it includes making and storing each version. The devices are those of load.py, and all train in every round.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tests.support.waiting import is_gone, until
 
 BEFORE_AGGREGATORS = "c9068e5"
 INPUTS = 16_499  # of a layer with 100 outputs
-MEASURED_UPDATES = 150  # at least, in at least two rounds
+MEASURED_UPDATES = 96  # at least, in at least two rounds
 TARGET = 0.1
 
 
@@ -100,13 +100,14 @@ def measure_afresh(folder: Path, source: Path, updates: int, aggregators: int | 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", default=BEFORE_AGGREGATORS)
-    parser.add_argument("--updates", type=int, nargs="+", default=[12, 48, 144], help="in a round")
+    parser.add_argument("--updates", type=int, nargs="+", default=[12, 48], help="in a round")
     parser.add_argument("--aggregators", type=int, nargs="+", default=[0, 1, 4])
     options, folder = parser.parse_args(), work_folder("aggregators")
     export_once(folder / "bundle", lambda: layer(INPUTS))
     older = source_of(options.against, folder)
     for updates in options.updates:
         cases = {f"At {options.against}": measure_afresh(folder, older, updates, None)}
+        cases["`fedwatt serve`"] = measure_afresh(folder, ROOT, updates, None)
         cases |= {count: measure_afresh(folder, ROOT, updates, count) for count in options.aggregators}
         before_ms, rows = next(iter(cases.values()))["coordinator"], []
         for case, cpu_ms in cases.items():

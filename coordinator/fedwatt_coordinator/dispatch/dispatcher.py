@@ -25,7 +25,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from fedwatt_coordinator.dispatch import matching
-from fedwatt_coordinator.dispatch.aggregators import FULL_BATCH, AggregatorRoutes
+from fedwatt_coordinator.dispatch.aggregators import FULL_BATCH, AggregatorRoutes, Pacer
 from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.interning import shared
 from fedwatt_coordinator.dispatch.names import Names
@@ -93,6 +93,7 @@ class Dispatcher:
         instance = new_instance()
         self.link = Link(broker, topics, f"{topics.fleet}._coordinator.{instance}", has_aggregators=has_aggregators)
         self._aggregators = AggregatorRoutes(self.link) if has_aggregators else None
+        self._pacer = Pacer()
         self.claim = FleetClaim(self.link, instance, topics.fleet)
         self._revoked, self._observer = revoked, observer
         self._tasks: dict[str, Interest] = {}  # by run, the highest priority first
@@ -141,6 +142,7 @@ class Dispatcher:
         is_reserved = self._sharing.reserve(run, device, session)
         if is_reserved and (present := self._presence.get(device)):
             present.run = run
+            self._pacer.note_session(time.monotonic())
             self._presence.expect_check_in(device, time.monotonic())
             self._probes.expect(device, present.hello)
             self._report(device)
@@ -198,9 +200,10 @@ class Dispatcher:
     def poll(self, timeout_s: float) -> None:
         """Wait up to `timeout_s` for messages, pass them to the tasks, and do whatever is due."""
         has_unsent = not self.link.has_room()
-        events = list(self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())))
         if self._aggregators:
-            self._aggregators.pace(events, len(self._sharing.reservations))
+            self.link.pause_reading(self._pacer.pause_s(len(self._sharing.reservations), time.monotonic()))
+        events = list(self.link.poll(min(timeout_s, self._unmatched.due_s - time.monotonic())))
+        self._pacer.note_batch(events, time.monotonic())
         for event in events:
             self.heard_s = time.monotonic()
             if isinstance(event, Connected):

@@ -20,7 +20,7 @@ from fedwatt_wire.messages import Hello
 
 log = logging.getLogger(__name__)
 
-WRITE_EVERY_S = 1.0  # while anything has changed
+WRITE_EVERY_S = 2.0  # while anything has changed
 ALIVE_EVERY_S = 5.0  # the most by which a last contact is too early after a kill
 SOURCES_EVERY_S, SOURCES_CPU_SHARE = 5.0, 0.005  # runs and the register are copied this often, within this share
 BATCH_ROWS, MAX_AGGREGATORS = 20_000, 1000
