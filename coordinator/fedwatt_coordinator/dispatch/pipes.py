@@ -32,7 +32,7 @@ STATUS_EVERY_S, MAX_WAIT_S = 1.0, 3600.0
 ALIVE_EVERY_S = 4.0  # a task with nothing to send then sends an empty list, which shows that it has not hung
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)  # without slots, which would make it several times slower to pickle
 class _Send:
     device: str
     message: Message

@@ -30,6 +30,7 @@ MAX_WARNED_PLACES = 100  # devices name their own zones, and so could fill the l
 _ASSIGNMENTS = ", ".join(f"{name} = :{name}" for name in (*pricing.PRICED, "from_series", "intensity_source"))
 
 
+@functools.lru_cache(maxsize=1024)
 def _stored_value(country: str | None, g_per_kwh: float, from_series: int, source: str | None) -> GridValue:
     """Return the carbon intensity that is stored with a session, with its low and high limits.
 
