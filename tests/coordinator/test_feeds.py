@@ -29,7 +29,7 @@ from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
-from fedwatt_wire.messages import Usage
+from fedwatt_wire.messages import Hello, Usage
 from tests.support.feeds import DAY_S, TOKEN, standing_in
 from tests.support.fleet import rows_of
 from tests.support.samples import DEVICE
@@ -378,6 +378,7 @@ def test_a_plan_waits_for_the_forecast_and_follows_it(serving, service, monkeypa
     with serving(name, schedule={}) as run:
         device, events = replace(DEVICE, country=country), []
         planner = scheduler.Scheduler(run, {"a": device}, events.append, Calendar())
+        assert not planner.admits("a", Hello(device))
         assert (planner.tick(), events) == ([], [])
         service.is_open.set()
         until(planner.tick)
