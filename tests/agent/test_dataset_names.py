@@ -42,11 +42,15 @@ def test_a_value_is_a_path_with_or_without_a_name(typed, name, path):
     assert parse_datasets([typed]) == {name: Path(path)}
 
 
+def test_the_last_path_without_a_name_counts():
+    assert parse_datasets(["a.npz", "x=x.npz", "b.npz"]) == {"default": Path("b.npz"), "x": Path("x.npz")}
+
+
 @pytest.mark.parametrize(
     ("typed", "words"),
     [
         (["a=a.npz", "A=b.npz"], "two datasets are called 'a'.*letter case"),
-        (["a.npz", "b.npz"], "without a name.*NAME=PATH"),
+        (["a.npz", "Default=b.npz"], "without a name.*NAME=PATH"),
         (["my photos=a.npz"], "'my photos' cannot be used"),
         (["=a.npz"], "name '' cannot be used"),
         (["a="], "has no path"),

@@ -50,8 +50,14 @@ def _name_and_path(typed: str) -> tuple[str, str]:
 
 
 def parse_datasets(typed: Sequence[str]) -> dict[str, Path]:
-    """Return the paths that the values of --data give, by name. Each value is PATH or NAME=PATH."""
-    return {name: Path(str(path)) for name, path in _by_name(map(_name_and_path, typed)).items()}
+    """Return the paths that the values of --data give, by name. Each value is PATH or NAME=PATH.
+
+    Of several paths without a name the last counts, as with any other option that is given again.
+    """
+    pairs = list(map(_name_and_path, typed))
+    unnamed = [pair for pair in pairs if pair[0] == DEFAULT_DATASET]
+    named = [pair for pair in pairs if pair[0] != DEFAULT_DATASET]
+    return {name: Path(str(path)) for name, path in _by_name(unnamed[-1:] + named).items()}
 
 
 def _is_dataset(value: Any) -> bool:
