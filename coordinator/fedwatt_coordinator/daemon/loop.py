@@ -13,7 +13,8 @@ from fedwatt_coordinator.daemon.late_records import LateRecords
 from fedwatt_coordinator.daemon.process import Job, TaskProcess
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.daemon.supervisor import Supervisor
-from fedwatt_coordinator.dispatch.dispatcher import Dispatcher, Observer
+from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
+from fedwatt_coordinator.dispatch.observer import Observer
 from fedwatt_coordinator.inventory.recorder import Recorder
 from fedwatt_coordinator.service.health import Health
 from fedwatt_wire import FedwattError

@@ -30,6 +30,7 @@ from fedwatt_coordinator.dispatch.claim import FleetClaim, new_instance
 from fedwatt_coordinator.dispatch.interning import shared
 from fedwatt_coordinator.dispatch.names import Names
 from fedwatt_coordinator.dispatch.notices import REVOKED, STOPPED, Interest, Left, Notice, Restarted, Turn
+from fedwatt_coordinator.dispatch.observer import Observer
 from fedwatt_coordinator.dispatch.presence import Presence, Present
 from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
@@ -48,25 +49,6 @@ from fedwatt_wire.topics import COORDINATORS, EVERYONE, Topics, aggregator_name,
 log = logging.getLogger(__name__)
 
 SWEEP_EVERY_S = 3.0  # how often silent and revoked devices are looked for
-
-
-class Observer:
-    """Is told what no task hears of. A service overrides these methods, which must be quick and must not raise."""
-
-    def arrived(self, device: str, hello: messages.Hello) -> None:
-        """A device that was offline has checked in."""
-
-    def changed(self, device: str, hello: messages.Hello, state: str) -> None:
-        """A device has checked in, or its `state` may have changed, such as to "training for NAME"."""
-
-    def left(self, device: str, state: str, silent_s: float) -> None:
-        """A device is offline or revoked, as `state` says. It was last heard `silent_s` ago."""
-
-    def aggregator_reported(self, name: str, status: Status | None) -> None:
-        """An aggregator has sent its `status`, or has left if that is None."""
-
-    def logged(self, device: str, record: messages.Log) -> None:
-        """A usage record has come for a run that is not being served. It gets no receipt from the dispatcher."""
 
 
 class Dispatcher:
