@@ -58,7 +58,10 @@ def test_training_completes_through_loss_delay_and_a_partition(tmp_path_factory,
         assert coordinator.poll() is None
         hosts.lose(10)
         coordinator.ends(timeout_s=300)
-        assert fleet.outcomes() == {"accepted": 6}
+        # The partition may cut off an assignment, which is then made again. No session that has begun may be lost.
+        lost = [row for name in "ab" for row in fleet.sessions(name) if row["outcome"] != "accepted"]
+        assert {row["detail"] for row in lost} <= {"it did not answer its assignment"}
+        assert fleet.outcomes()["accepted"] == 6
         assert min(row["ended_s"] - row["started_s"] for row in fleet.sessions("a")) > 0.8  # two round trips at least
 
 
