@@ -152,7 +152,7 @@ class Driver:
 
     def awaits_logs(self) -> bool:
         """Return whether a device that is still online has yet to send a session's log."""
-        return not self._run.db.devices_owing_logs().isdisjoint(self._roster.online)
+        return any(device in self._roster.online for device in self._run.db.owed_logs())
 
     def exchange(self, timeout_s: float) -> None:
         """Send what is due, wait up to `timeout_s` for messages, handle them, and let the engine act."""

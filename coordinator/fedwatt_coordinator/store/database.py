@@ -472,10 +472,6 @@ class Database:
     def devices_without(self, version: int) -> set[str]:
         return devices_without(self._db, version)
 
-    def devices_owing_logs(self) -> set[str]:
-        """Return the names of the devices that have not yet sent the log of some session."""
-        return {row["device"] for row in self._db.execute("SELECT DISTINCT device FROM sessions WHERE imputed")}
-
     def owed_logs(self) -> dict[str, set[str]]:
         """Return the sessions whose logs have not come, by device."""
         owed: dict[str, set[str]] = {}
