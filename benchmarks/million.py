@@ -29,7 +29,7 @@ sys.path.insert(0, str(ROOT))
 import fedwatt
 from fedwatt.cli import main as fedwatt_command
 from fedwatt_coordinator.dispatch import dispatcher
-from fedwatt_coordinator.store.database import connect
+from fedwatt_coordinator.store.connection import connect
 from fedwatt_wire import capabilities, messages
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.envelope import Message, encode

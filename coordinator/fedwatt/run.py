@@ -9,8 +9,8 @@ from fedwatt_coordinator.dashboard.notebook import render_for_notebook
 from fedwatt_coordinator.report import projection, summarise
 from fedwatt_coordinator.report.plans import status_line
 from fedwatt_coordinator.report.sessions import session_rows
-from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.latest import latest_state_dict
+from fedwatt_coordinator.store.reading import reading
 
 if TYPE_CHECKING:
     import pandas

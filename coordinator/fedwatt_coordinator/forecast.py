@@ -14,7 +14,9 @@ import numpy as np
 from scipy import stats
 
 from fedwatt_coordinator.report import summarise
-from fedwatt_coordinator.store.database import DATABASE_FILE, TRAINING_SESSIONS, reading, stored_task
+from fedwatt_coordinator.store.connection import DATABASE_FILE
+from fedwatt_coordinator.store.reading import reading, stored_task
+from fedwatt_coordinator.store.session_kinds import TRAINING_SESSIONS
 from fedwatt_coordinator.task.loading import dotted_keys
 from fedwatt_wire import FedwattError
 from fedwatt_wire.manifest import Array

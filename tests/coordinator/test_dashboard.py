@@ -31,8 +31,8 @@ from fedwatt_coordinator.service.heartbeat import HeartbeatWriter
 from fedwatt_coordinator.service.roster import Roster
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.sessions import LocalSessions
-from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.heartbeat import Activity, last_heartbeat
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.messages import Usage
 from fedwatt_wire.schema import to_json

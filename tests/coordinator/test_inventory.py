@@ -19,7 +19,7 @@ from fedwatt_coordinator.inventory.listing import listing
 from fedwatt_coordinator.inventory.query import Query
 from fedwatt_coordinator.inventory.recorder import Recorder
 from fedwatt_coordinator.report import summarise
-from fedwatt_coordinator.store.database import AGGREGATOR_MARK, KEEPER_MARK
+from fedwatt_coordinator.store.session_kinds import AGGREGATOR_MARK, KEEPER_MARK
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Hello, Usage

@@ -14,7 +14,7 @@ from fedwatt_coordinator.dispatch.sharing import MAX_KEPT_S, MAX_TURN_S, Sharing
 from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine import events as e
 from fedwatt_coordinator.service.turns import Turns
-from fedwatt_coordinator.store.database import DELIVERY_MARK
+from fedwatt_coordinator.store.session_kinds import DELIVERY_MARK
 from fedwatt_coordinator.task.settings import Server, Stop, Task
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.messages import Release

@@ -7,8 +7,9 @@ from itertools import count
 
 from fedwatt_coordinator.algorithms import Version
 from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.store.database import AGGREGATED, AGGREGATOR_MARK, Database
+from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.prices import Prices
+from fedwatt_coordinator.store.session_kinds import AGGREGATED, AGGREGATOR_MARK
 from fedwatt_coordinator.task.settings import Carbon, Task
 from fedwatt_wire.messages import Device, Power, Standby, Usage
 from fedwatt_wire.schema import to_json

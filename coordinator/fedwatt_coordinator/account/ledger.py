@@ -15,7 +15,8 @@ import pandas as pd
 from fedwatt_coordinator.account.entries import RANGED, SERVER, Entries, at_yearly_means, joined, yearly_source
 from fedwatt_coordinator.account.period import Period
 from fedwatt_coordinator.report.grids import grid_columns
-from fedwatt_coordinator.store.database import IS_AGGREGATOR, stored_task
+from fedwatt_coordinator.store.reading import stored_task
+from fedwatt_coordinator.store.session_kinds import IS_AGGREGATOR
 from fedwatt_power.pricing import J_PER_KWH
 
 PRICED_S = "(download_s + compute_s + upload_s)"  # SQL for the time of a session that has an energy

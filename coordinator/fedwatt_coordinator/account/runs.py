@@ -14,7 +14,8 @@ from pathlib import Path
 
 from fedwatt_coordinator.account.entries import printable
 from fedwatt_coordinator.daemon.folder import OWN_FOLDER, is_service_folder
-from fedwatt_coordinator.store.database import DATABASE_FILE, NoRunError, reading
+from fedwatt_coordinator.store.connection import DATABASE_FILE
+from fedwatt_coordinator.store.reading import NoRunError, reading
 from fedwatt_wire import FedwattError
 
 MAX_FOLDERS = 100_000  # that are searched for runs under one path

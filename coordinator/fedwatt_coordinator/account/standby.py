@@ -18,8 +18,8 @@ from fedwatt_coordinator.account.half_hours import by_source, half_hours_of
 from fedwatt_coordinator.account.hardware import Hardware
 from fedwatt_coordinator.account.ledger import PRICED_S
 from fedwatt_coordinator.account.period import Period
-from fedwatt_coordinator.store.database import IS_AGGREGATOR
 from fedwatt_coordinator.store.migration import column_or_null
+from fedwatt_coordinator.store.session_kinds import IS_AGGREGATOR
 from fedwatt_power.countries import country_of_zone
 from fedwatt_power.devices.standby import standby_of
 from fedwatt_power.pricing import BASES, co2e_g

@@ -16,7 +16,7 @@ from fedwatt_coordinator.account.options import File, Options
 from fedwatt_coordinator.account.period import Period, iso, slice_edges
 from fedwatt_coordinator.account.runs import Found, find_runs, opened
 from fedwatt_coordinator.account.standby import Spells
-from fedwatt_coordinator.store.database import stored_task
+from fedwatt_coordinator.store.reading import stored_task
 
 _ASSUMPTIONS = ("method", "network_nj_per_bit", "server_country", "server_core_w", "server_pue")
 

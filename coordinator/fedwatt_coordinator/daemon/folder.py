@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from fedwatt_coordinator.daemon.queue import Queue
 from fedwatt_coordinator.daemon.states import Entry
-from fedwatt_coordinator.store.database import reading
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.task.loading import map_paths
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError

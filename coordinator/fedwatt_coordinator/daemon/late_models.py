@@ -14,7 +14,8 @@ from pathlib import Path
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.dispatch.matching import knows_one_run
-from fedwatt_coordinator.store.database import TRAINING_SESSIONS, devices_without, reading, stored_task
+from fedwatt_coordinator.store.reading import devices_without, reading, stored_task
+from fedwatt_coordinator.store.session_kinds import TRAINING_SESSIONS
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Hello
 

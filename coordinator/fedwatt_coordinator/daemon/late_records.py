@@ -13,8 +13,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from fedwatt_coordinator.service.usage_records import UsageRecords
-from fedwatt_coordinator.store.database import Database, explaining_damage, reading, stored_task
+from fedwatt_coordinator.store.connection import explaining_damage
+from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.prices import Prices
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import lock_folder
 from fedwatt_wire.manifest import MANIFEST_FILE, parse_manifest

@@ -8,8 +8,8 @@ from pathlib import Path
 from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
 from fedwatt_coordinator.daemon.states import Entry, State
 from fedwatt_coordinator.report.condition import condition_of
-from fedwatt_coordinator.store.database import reading, stored_task
 from fedwatt_coordinator.store.folder import locked_since_unix_s
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_wire import FedwattError
 
 

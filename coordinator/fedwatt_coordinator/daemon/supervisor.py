@@ -21,8 +21,8 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
 from fedwatt_coordinator.daemon.late_models import LateModels
 from fedwatt_coordinator.daemon.process import MAX_HOLDING_S, TaskProcess
 from fedwatt_coordinator.daemon.states import ACTIVE, AT_REST, Entry, State
-from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.heartbeat import last_heartbeat
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import is_locked
 

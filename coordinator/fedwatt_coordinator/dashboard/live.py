@@ -18,8 +18,8 @@ from fedwatt_coordinator.dashboard.rendering import render
 from fedwatt_coordinator.dashboard.updates import Edition
 from fedwatt_coordinator.dashboard.view import View, Watcher
 from fedwatt_coordinator.report.condition import Condition, condition_of, for_a_service
-from fedwatt_coordinator.store.database import reading, stamp_of
 from fedwatt_coordinator.store.folder import locked_since_unix_s
+from fedwatt_coordinator.store.reading import reading, stamp_of
 from fedwatt_wire import FedwattError
 
 MAX_CPU_SHARE = 0.03  # of one core, for reading and sending the figures

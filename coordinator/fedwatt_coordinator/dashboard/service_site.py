@@ -22,7 +22,7 @@ from fedwatt_coordinator.inventory import text
 from fedwatt_coordinator.inventory.listing import listing
 from fedwatt_coordinator.inventory.query import KINDS, SORTS, Query
 from fedwatt_coordinator.service.health import Health
-from fedwatt_coordinator.store.database import DATABASE_FILE
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 
 PAGE_DEVICES, MAX_TASKS, MAX_SEARCH_CHARS = 50, 200, 200
 MAX_OPEN_RUNS = 8  # each keeps a copy of its ledger in memory

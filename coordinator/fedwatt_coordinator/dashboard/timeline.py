@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from fedwatt_coordinator.report.sums import IS_WASTED
-from fedwatt_coordinator.store.database import TRAINING_SESSIONS
+from fedwatt_coordinator.store.session_kinds import TRAINING_SESSIONS
 from fedwatt_epos.files import numeric_order
 from fedwatt_power.pricing import PHASES
 

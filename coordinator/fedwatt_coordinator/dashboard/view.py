@@ -18,9 +18,9 @@ from fedwatt_coordinator.report.condition import Condition, condition_of
 from fedwatt_coordinator.report.curve import with_emissions
 from fedwatt_coordinator.report.grids import grid_rows
 from fedwatt_coordinator.report.summary import Tally, headline, server_g_per_cpu_s
-from fedwatt_coordinator.store.database import reading, stored_task
 from fedwatt_coordinator.store.folder import locked_since_unix_s
 from fedwatt_coordinator.store.heartbeat import last_heartbeat
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.manifest import Array
 

@@ -35,7 +35,7 @@ from fedwatt_coordinator.dispatch.presence import Presence, Present
 from fedwatt_coordinator.dispatch.probes import Probes
 from fedwatt_coordinator.dispatch.random_order import RandomOrder
 from fedwatt_coordinator.dispatch.sharing import Sharing
-from fedwatt_coordinator.store.database import DELIVERY_MARK
+from fedwatt_coordinator.store.session_kinds import DELIVERY_MARK
 from fedwatt_wire import capabilities, messages
 from fedwatt_wire.aggregators import Fetch, Status
 from fedwatt_wire.broker import Broker

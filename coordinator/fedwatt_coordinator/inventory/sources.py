@@ -8,7 +8,9 @@ from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.inventory.database import json_rows, opened
 from fedwatt_coordinator.report.summary import server_g_per_cpu_s
-from fedwatt_coordinator.store.database import DATABASE_FILE, IS_AGGREGATOR, IS_KEEPER, reading, stamp_of, stored_task
+from fedwatt_coordinator.store.connection import DATABASE_FILE
+from fedwatt_coordinator.store.reading import reading, stamp_of, stored_task
+from fedwatt_coordinator.store.session_kinds import IS_AGGREGATOR, IS_KEEPER
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import is_locked
 

@@ -14,9 +14,9 @@ from fedwatt_coordinator.daemon.folder import is_service_folder
 from fedwatt_coordinator.engine.stopping import Goal, has_reached, target_reason
 from fedwatt_coordinator.report.condition import condition_of, for_a_service
 from fedwatt_coordinator.report.summary import summarise
-from fedwatt_coordinator.store.database import reading, stored_task
 from fedwatt_coordinator.store.folder import locked_since_unix_s
 from fedwatt_coordinator.store.heartbeat import last_heartbeat
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_coordinator.task.settings import Task
 
 MIN_SCORES = 4  # fewer scored versions are too few to extrapolate from

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from fedwatt_common.output import check_output, replacing
 from fedwatt_common.spreadsheet import MAX_LINE_BYTES, write_csv
-from fedwatt_coordinator.store.database import stored_task
 from fedwatt_coordinator.store.migration import column_or_null
+from fedwatt_coordinator.store.reading import stored_task
 from fedwatt_wire import FedwattError
 
 BATCH_ROWS = 50_000

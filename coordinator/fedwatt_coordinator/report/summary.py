@@ -18,10 +18,11 @@ from fedwatt_coordinator.report.grids import grid_columns, grid_rows
 from fedwatt_coordinator.report.personal import compare
 from fedwatt_coordinator.report.sessions import write_sessions
 from fedwatt_coordinator.report.sums import HAS_FAILED, IS_WASTED, PARTS_J, PHASES, cost_of, read_sums
-from fedwatt_coordinator.store.database import IS_AGGREGATOR, reading, stored_plan, stored_task
 from fedwatt_coordinator.store.migration import add_empty_tables
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.prices import Prices
+from fedwatt_coordinator.store.reading import reading, stored_plan, stored_task
+from fedwatt_coordinator.store.session_kinds import IS_AGGREGATOR
 from fedwatt_coordinator.task.settings import SERIES_LAYOUT_KEYS, Carbon
 from fedwatt_power.countries import WORLD, find_country, grid_of, known_country
 from fedwatt_power.pricing import BASES, SCREEN_W, co2e_g

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedwatt_coordinator.engine.events import FAILURES
-from fedwatt_coordinator.store.database import IS_AGGREGATOR, IS_DELIVERY, IS_KEEPER
 from fedwatt_coordinator.store.migration import column_or_null
+from fedwatt_coordinator.store.session_kinds import IS_AGGREGATOR, IS_DELIVERY, IS_KEEPER
 from fedwatt_power.pricing import BASES, J_PER_KWH
 
 PHASES = ("download", "compute", "upload", "waiting")

@@ -39,7 +39,8 @@ from fedwatt_coordinator.engine.stopping import CALLBACK_REASON
 from fedwatt_coordinator.run.evaluation import EvalData, Evaluation, Metrics, metrics_of
 from fedwatt_coordinator.run.metric_checks import check_metrics, warn_of_missing_class
 from fedwatt_coordinator.run.protection import Protection
-from fedwatt_coordinator.store.database import Database, checked_latest_version, explaining_damage
+from fedwatt_coordinator.store.connection import checked_latest_version, explaining_damage
+from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.folder import RunFolder
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.tables.schema_file import write_schema

@@ -5,7 +5,7 @@ from random import Random
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.engine.stopping import target_reason
 from fedwatt_coordinator.run.base import Run
-from fedwatt_coordinator.store.database import DELIVERY_MARK
+from fedwatt_coordinator.store.session_kinds import DELIVERY_MARK
 from fedwatt_coordinator.task.personal import for_final_model
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.schema import to_json

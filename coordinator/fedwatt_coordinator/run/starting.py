@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading, stored_plan, stored_task
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.store.latest import latest_state_dict, result_file
 from fedwatt_coordinator.store.model_file import MODEL_FILE
+from fedwatt_coordinator.store.reading import reading, stored_plan, stored_task
 from fedwatt_coordinator.store.results import ADAPTER_CONFIG, ADAPTER_FILE, ADAPTER_FOLDER, BASE_KEY
 from fedwatt_coordinator.store.tensor_file import map_tensors, read_metadata
 from fedwatt_coordinator.task.settings import Task

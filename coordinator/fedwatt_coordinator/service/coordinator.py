@@ -37,7 +37,7 @@ from fedwatt_coordinator.service.health import Health
 from fedwatt_coordinator.service.needs import interest_of
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.service.summary import summary_of
-from fedwatt_coordinator.store.database import DiskError, explaining_damage
+from fedwatt_coordinator.store.connection import DiskError, explaining_damage
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError

@@ -10,7 +10,7 @@ from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.service.estimates import ObservedUsage, is_impossible
 from fedwatt_coordinator.service.progress import QUIET_S
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.store.database import KEEPER_MARK
+from fedwatt_coordinator.store.session_kinds import KEEPER_MARK
 from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.envelope import Message

@@ -20,7 +20,8 @@ from fedwatt_agent.optimizers.cost import step_operations
 from fedwatt_common.documents import read_output
 from fedwatt_coordinator.simulation.hardware import DEFAULT_MEMORY_BYTES, STEADY, Hardware, Jitter, ServerCost
 from fedwatt_coordinator.simulation.lengths import padded_length
-from fedwatt_coordinator.store.database import TRAINING_SESSIONS, reading, stored_task
+from fedwatt_coordinator.store.reading import reading, stored_task
+from fedwatt_coordinator.store.session_kinds import TRAINING_SESSIONS
 from fedwatt_power.pricing import GPU_ONLY_SENSOR, compute_energy_j
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fedwatt_agent.data.images.files import SUFFIXES, photo_files
 from fedwatt_coordinator.run.starting import with_start_file
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading, stored_task
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.store.model_file import MODEL_FILE
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_coordinator.task.loading import map_paths, part_choices, stored_form
 from fedwatt_coordinator.task.settings import SERIES_LAYOUT_KEYS, Stop, Task
 from fedwatt_wire import FedwattError

@@ -13,7 +13,7 @@ from fedwatt_coordinator.run.protection import Protection
 from fedwatt_coordinator.simulation.sessions import SimulatedSession
 from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
 from fedwatt_coordinator.simulation.training import NO_FILE, Result
-from fedwatt_coordinator.store.database import KEEPER_MARK
+from fedwatt_coordinator.store.session_kinds import KEEPER_MARK
 from fedwatt_privacy.fixed_point import Contribution
 from fedwatt_privacy.tickets import Binding
 from fedwatt_privacy.upload import mask

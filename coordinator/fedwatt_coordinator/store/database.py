@@ -1,6 +1,6 @@
-"""Reads and writes `run.db`, the SQLite database with a run's versions and its ledger of sessions.
+"""Writes `run.db`, the SQLite database with a run's versions and its ledger of sessions.
 
-`schema.sql` explains the tables. Reports open the database with `reading`, and a run writes to it through `Database`.
+`schema.sql` explains the tables. A run writes through `Database`, and reports read through `reading.py`.
 To price a session is to work out its joules and CO2e. A session is `imputed`, which means estimated by the coordinator,
 until its device's usage record arrives. This file calls that record the device's *log*, as the wire protocol does.
 """
@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from importlib.resources import files
 from itertools import islice
@@ -19,161 +19,16 @@ from typing import Any
 from fedwatt_coordinator.algorithms import Update, Version
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.privacy.plan import Plan
+from fedwatt_coordinator.store.connection import RUN_FORMAT, connect
 from fedwatt_coordinator.store.grids import Location
-from fedwatt_coordinator.store.migration import add_empty_tables, migrate
+from fedwatt_coordinator.store.migration import migrate
 from fedwatt_coordinator.store.prices import Prices
+from fedwatt_coordinator.store.reading import devices_without, stored_plan, stored_task
+from fedwatt_coordinator.store.session_kinds import DEVICE_SESSIONS, TRAINING_SESSIONS
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_privacy.participation import Participations
-from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Device, Ending, Usage
-from fedwatt_wire.schema import SchemaError, from_json, to_json
-
-RUN_FORMAT = 5  # the version of the tables' layout, stored as SQLite's user_version
-DATABASE_FILE = "run.db"
-DELIVERY_MARK = "-final-"  # in the name of each session that gives a device the final model
-IS_DELIVERY = f"instr(session, '{DELIVERY_MARK}')"  # SQL that holds for those sessions, whatever their outcome
-KEEPER_MARK = "-keeper-"  # in the name of each session in which a mask keeper works on a request
-IS_KEEPER = f"instr(session, '{KEEPER_MARK}')"
-AGGREGATOR_MARK, AGGREGATED = "-aggregator-", "aggregated"  # likewise for a spell of an aggregator's work; its outcome
-IS_AGGREGATOR = f"instr(session, '{AGGREGATOR_MARK}')"
-DEVICE_SESSIONS = f"sessions WHERE NOT {IS_KEEPER} AND NOT {IS_AGGREGATOR}"
-TRAINING_SESSIONS = f"{DEVICE_SESSIONS} AND NOT {IS_DELIVERY}"  # SQL for all the others
-DAMAGE = (sqlite3.DatabaseError, UnicodeDecodeError, json.JSONDecodeError)  # what a damaged database can raise
-
-
-def version_of(row: sqlite3.Row) -> Version:
-    """Convert a row of the table `versions` to a `Version`."""
-    return Version(**dict(row) | {"metrics": json.loads(row["metrics"])})
-
-
-class DamagedRunError(FedwattError):
-    """A run's database cannot be read."""
-
-    def __init__(self, folder: Path, cause: object) -> None:
-        problem = f"damaged, or not a run's database ({cause}); restore it from a copy, or use another folder"
-        if "is locked" in str(cause):
-            problem = "another program has locked it; close that program"
-        super().__init__(f"{folder / DATABASE_FILE}: {problem}")
-
-
-class NoRunError(FedwattError):
-    """A folder holds no run, or one that has not begun."""
-
-
-class DiskError(FedwattError):
-    """A run cannot be written, because the disk is full or failing."""
-
-    def __init__(self, folder: Path, cause: object) -> None:
-        fix = "free some space, and the same command resumes the run"
-        super().__init__(f"{folder}: the disk is full or failing ({cause}); {fix}")
-
-    @staticmethod
-    def explains(error: Exception) -> bool:
-        """Return whether this error is SQLite's "database or disk is full" or "disk I/O error"."""
-        return isinstance(error, sqlite3.OperationalError) and "disk" in str(error)
-
-
-@contextlib.contextmanager
-def explaining_damage(folder: Path, errors: tuple[type[Exception], ...] = DAMAGE) -> Iterator[None]:
-    """Within the block, turn `errors` into a `DiskError` if the disk is at fault, or else a `DamagedRunError`."""
-    try:
-        yield
-    except errors as error:
-        if DiskError.explains(error):
-            raise DiskError(folder, error) from None
-        raise DamagedRunError(folder, error) from None
-
-
-def connect(folder: Path, mode: str) -> tuple[sqlite3.Connection, int]:
-    """Open a run's database. Return the connection and the run format, which is 0 for an empty database.
-
-    `mode` is SQLite's: "ro" to read, or "rwc" to read, write and create.
-    """
-    path, log_path = folder / DATABASE_FILE, folder / f"{DATABASE_FILE}-wal"
-    # SQLite would delete the write-ahead log of an empty database, and the log may be all that is left of the run.
-    if log_path.is_file() and log_path.stat().st_size and not (path.is_file() and path.stat().st_size):
-        raise DamagedRunError(folder, f"it is empty beside its {log_path.name}")
-    try:
-        connection = sqlite3.connect(f"{path.resolve().as_uri()}?mode={mode}", uri=True)
-        (run_format,) = connection.execute("PRAGMA user_version").fetchone()
-    except sqlite3.OperationalError as error:  # even to read a killed run, SQLite may have to write beside it
-        if DiskError.explains(error):
-            raise DiskError(folder, error) from None
-        raise FedwattError(f"{path}: {error}; check that you may write to its folder, and that it has room") from None
-    except DAMAGE as error:
-        raise DamagedRunError(folder, error) from None
-    if run_format > RUN_FORMAT:
-        raise FedwattError(f"{path}: run format {run_format} is newer than {RUN_FORMAT}; upgrade fedwatt")
-    connection.row_factory = sqlite3.Row
-    return connection, run_format
-
-
-@contextlib.contextmanager
-def reading(folder: Path) -> Iterator[sqlite3.Connection]:
-    """Open a finished, live or killed run for reading. The connection sees one consistent state of it."""
-    if not (folder / DATABASE_FILE).is_file():
-        cause = "it is a file" if folder.exists() else "no such folder"
-        if folder.is_dir():
-            cause = f"it has no {DATABASE_FILE}"
-        raise NoRunError(
-            f"{folder}: not a run ({cause}); give the --out folder of `fedwatt serve` or `simulate`, "
-            "or a service's DIR/runs/NAME"
-        )
-    db, run_format = connect(folder, "ro")
-    with contextlib.closing(db), explaining_damage(folder):
-        db.execute("BEGIN")
-        if not run_format or db.execute("SELECT task FROM run").fetchone() is None:
-            raise NoRunError(
-                f"{folder}: {DATABASE_FILE} is empty; start the run with `fedwatt serve` or `simulate`, or if it was "
-                f"copied, copy it again with {DATABASE_FILE}-wal"
-            )
-        add_empty_tables(db, run_format)
-        yield db
-
-
-def devices_without(db: sqlite3.Connection, version: int) -> set[str]:
-    """Return the devices that have checked in to a run, and have not been given `version` as its final model."""
-    given = "SELECT device FROM sessions WHERE outcome = 'delivered' AND version = ?"
-    query = f"SELECT device FROM devices WHERE state != 'revoked' EXCEPT {given}"
-    return {row["device"] for row in db.execute(query, (version,))}
-
-
-def stamp_of(folder: Path) -> list[int]:
-    """Return a value that changes whenever a run's database may have."""
-    stamp = []
-    for name in DATABASE_FILE, f"{DATABASE_FILE}-wal":
-        with contextlib.suppress(OSError):
-            if (stat := (folder / name).stat()).st_size:  # a reader may leave an empty log
-                stamp += [stat.st_mtime_ns, stat.st_size]
-    return stamp
-
-
-def stored_task(db: sqlite3.Connection) -> Task:
-    """Return the task with which the run was last served or simulated."""
-    try:
-        return from_json(db.execute("SELECT task FROM run").fetchone()["task"], Task)
-    except SchemaError as error:
-        raise sqlite3.DatabaseError(f"its task: {error}") from None
-
-
-def stored_plan(db: sqlite3.Connection) -> Plan | None:
-    """Return the run's privacy plan, or None if it has none yet. A run of format 3 or earlier never has."""
-    text = dict(db.execute("SELECT * FROM run").fetchone()).get("privacy")
-    try:
-        return from_json(text, Plan) if text else None
-    except SchemaError as error:
-        raise sqlite3.DatabaseError(f"its privacy plan: {error}") from None
-
-
-def checked_latest_version(folder: Path) -> int | None:
-    """Check the database for damage, and return the number of its latest version, or None if it has none."""
-    db, run_format = connect(folder, "rwc")  # for a new run, this creates an empty database
-    with contextlib.closing(db), explaining_damage(folder):
-        if db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
-            raise DamagedRunError(folder, "SQLite's integrity check fails")
-        if not run_format and db.execute("SELECT name FROM sqlite_master").fetchone():
-            raise DamagedRunError(folder, "it has other tables")
-        return db.execute("SELECT max(version) FROM versions").fetchone()[0] if run_format else None
+from fedwatt_wire.schema import to_json
 
 
 class Database:
@@ -254,7 +109,7 @@ class Database:
         """Return the version of that number, by default the latest, or None if there is none."""
         query = "SELECT * FROM versions WHERE version = coalesce(?, (SELECT max(version) FROM versions))"
         row = self._db.execute(query, (number,)).fetchone()
-        return version_of(row) if row else None
+        return Version(**dict(row) | {"metrics": json.loads(row["metrics"])}) if row else None
 
     def parts_state(self, version: int) -> str:
         """Return, as JSON, the state that the algorithm's parts (such as the optimiser) had at a version."""

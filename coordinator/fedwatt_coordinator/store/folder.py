@@ -13,7 +13,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from fedwatt_coordinator.store.database import DATABASE_FILE
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.results import Results, derived_files
 from fedwatt_wire import FedwattError

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fedwatt_coordinator.store.database import reading
 from fedwatt_coordinator.store.model_file import MODEL_FILE, state_dict_of, weights_sha256
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.store.tensor_file import map_tensors
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle, read_tensors

@@ -19,7 +19,7 @@ from typing import Any
 
 from fedwatt_coordinator.run.starting import starting_weights, with_start_file
 from fedwatt_coordinator.simulation.shipping import archive, archive_input, connected, unpack_input, with_users_paths
-from fedwatt_coordinator.store.database import DATABASE_FILE
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.sweep.local import Outcomes, try_simulating
 from fedwatt_coordinator.task.loading import map_paths, stored_form
 from fedwatt_coordinator.task.settings import Task

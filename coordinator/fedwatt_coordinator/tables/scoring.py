@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedwatt_agent.prediction.predictor import Predictor
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading, stored_task
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.store.model_file import MODEL_FILE
+from fedwatt_coordinator.store.reading import reading, stored_task
 from fedwatt_coordinator.store.tensor_file import map_tensors
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle

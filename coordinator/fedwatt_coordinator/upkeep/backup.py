@@ -24,8 +24,9 @@ from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.inventory import sources
 from fedwatt_coordinator.inventory.database import INVENTORY_FILE
 from fedwatt_coordinator.privacy.totals import TOTALS_FILE
-from fedwatt_coordinator.store.database import DATABASE_FILE, DiskError, reading
+from fedwatt_coordinator.store.connection import DATABASE_FILE, DiskError
 from fedwatt_coordinator.store.folder import checkpoint_versions
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.store.results import ADAPTER_FOLDER
 from fedwatt_coordinator.upkeep.archive import (
     PLAIN_FOLDERS,

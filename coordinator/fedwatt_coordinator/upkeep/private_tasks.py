@@ -16,7 +16,9 @@ from fedwatt_coordinator.inventory import sources
 from fedwatt_coordinator.privacy.budget import mu_of_task, runs_of
 from fedwatt_coordinator.privacy.totals import Totals, read_max_epsilon
 from fedwatt_coordinator.service.private_state import PrivateState
-from fedwatt_coordinator.store.database import DEVICE_SESSIONS, connect, reading, stored_plan, stored_task
+from fedwatt_coordinator.store.connection import connect
+from fedwatt_coordinator.store.reading import reading, stored_plan, stored_task
+from fedwatt_coordinator.store.session_kinds import DEVICE_SESSIONS
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import SchemaError

@@ -18,10 +18,11 @@ from pathlib import Path
 
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
-from fedwatt_coordinator.store.database import DATABASE_FILE, reading
+from fedwatt_coordinator.store.connection import DATABASE_FILE
 from fedwatt_coordinator.store.folder import CHECKPOINT_SUFFIXES, PREVIOUS_MODEL_FILE, checkpoint_versions
 from fedwatt_coordinator.store.heartbeat import last_heartbeat
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
+from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.store.results import derived_files
 from fedwatt_coordinator.upkeep.turns import turn_at
 from fedwatt_wire import FedwattError

@@ -18,7 +18,7 @@ from fedwatt_coordinator.fleet.register import Register
 from fedwatt_coordinator.inventory import sources
 from fedwatt_coordinator.inventory.database import opened
 from fedwatt_coordinator.privacy.totals import read_max_epsilon
-from fedwatt_coordinator.store.database import DamagedRunError, connect
+from fedwatt_coordinator.store.connection import DamagedRunError, connect
 from fedwatt_coordinator.upkeep.archive import fleet_contents, reading_archive
 from fedwatt_coordinator.upkeep.private_tasks import hold_private_tasks, missing_charges
 from fedwatt_coordinator.upkeep.turns import scratch_folder, turn_at

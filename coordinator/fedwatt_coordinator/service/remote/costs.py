@@ -7,7 +7,7 @@ from itertools import count
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.service.estimates import MAX_CORES
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.store.database import AGGREGATED, AGGREGATOR_MARK
+from fedwatt_coordinator.store.session_kinds import AGGREGATED, AGGREGATOR_MARK
 from fedwatt_wire.aggregators import Work
 from fedwatt_wire.messages import Device, Power, Usage
 
