@@ -29,10 +29,14 @@ VICTIMS = ("service", "broker", "task", "agent", "agent")
 
 
 class Assignments:
-    """Listens on the broker for a device that is assigned a session while its last has not been released."""
+    """Listens on the broker for a device that is assigned a session while its last has not been released.
+
+    On each connection it starts at the service's census. Before that come the messages which the MQTT library repeats
+    from a lost connection, and among them may be an assignment whose release was dropped in the outage.
+    """
 
     def __init__(self, broker):
-        self.count, self.overlaps, self._open, self._unreleased = 0, [], {}, {}
+        self.count, self.overlaps, self._open, self._unreleased = 0, [], None, {}
         self._client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
         self._client.on_connect, self._client.on_message = self._on_connect, self._on_message
         self._client.reconnect_delay_set(1, 1)
@@ -44,11 +48,15 @@ class Assignments:
         self._client.loop_stop()
 
     def _on_connect(self, *_):
-        self._open.clear()  # their releases may have been missed
-        self._client.subscribe([(f"fedwatt/1/default/down/+/{kind}", 1) for kind in ("assign", "release")])
+        self._open = None
+        self._client.subscribe([(f"fedwatt/1/default/down/+/{kind}", 1) for kind in ("census", "assign", "release")])
 
     def _on_message(self, _client, _data, message):
         *_, device, kind = message.topic.split("/")
+        if kind == "census":
+            self._open = self._open or {}
+        if kind == "census" or self._open is None:
+            return
         session, last = json.loads(message.payload)["session"], self._open.get(device)
         if kind == "release":
             self._open[device] = None if last == session else last
@@ -101,7 +109,7 @@ class ServiceChaos:
         """Return the number of acknowledged records."""
         assert "Traceback" not in self.fleet.output + self.service.logs
         assert assignments.count
-        assert not assignments.overlaps, "a device had two sessions at once"
+        assert not assignments.overlaps, f"a device had two sessions at once: {assignments.overlaps}"
         final = self._versions()
         assert self.seen == final, "a version that was once committed has changed"
         assert {row[:2] for row in final} == {(name, number) for name in TASKS for number in range(self.versions + 1)}

@@ -14,7 +14,9 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from fedwatt_coordinator.aggregation import sums
 from fedwatt_coordinator.aggregator import process
+from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.service import Coordinator, coordinator
+from fedwatt_coordinator.service.driver import Driver
 from fedwatt_coordinator.service.remote import holdings, pool
 from fedwatt_coordinator.task import load_task
 from fedwatt_wire import transfer
@@ -169,6 +171,23 @@ def test_a_held_update_is_recovered_after_a_crash_or_else_left_out(rig, mlp_bund
     outcomes = [fleet.sessions(name)[0]["outcome"] for name in "ab"]
     assert outcomes == ["accepted" if fate == "kept" else "discarded", "accepted"]
     rig.assert_ledger_explains_weights(mlp_bundle)
+
+
+def test_a_session_that_ends_as_its_aggregator_confirms_it_is_not_assigned(rig, monkeypatch):
+    receive, ended = Driver._receive, []
+
+    def and_end_the_first(self, notice):
+        receive(self, notice)
+        if not ended and (session := self.sessions.get("a")) and session.is_served:
+            ended.append(session.lease.session)
+            self.dispatch(events.Failed(ended[0], "discarded", ""))
+
+    monkeypatch.setattr(Driver, "_receive", and_end_the_first)
+    rig.aggregator("x")
+    a, _ = rig.fleet.puppet("a"), rig.serve(1, "a")
+    assigned = a.expect("assign")["session"]
+    assert len(ended) == 1
+    assert assigned != ended[0]
 
 
 def test_an_aggregator_takes_no_more_sessions_than_its_subscriptions_allow(rig, mlp_bundle, monkeypatch, caplog):

@@ -317,7 +317,7 @@ class Driver:
     def _on_message(self, device: str, message: Message) -> None:
         session = self.sessions.get(device)
         self.deliveries.hear(device, self.now_s())
-        if session:
+        if session and session.is_served:
             session.seen.is_in_doubt = False
         match message:
             case _ if self._private and device in self._private.keepers.names:

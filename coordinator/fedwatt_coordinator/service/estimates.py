@@ -23,7 +23,7 @@ class ObservedUsage:
         offer: The message in which the device announced its update, once that has come.
         offered_after_s: The time from the end of the download to the offer, which is taken as the time of training.
         left_s: When the device went offline, or None while it is online.
-        is_in_doubt: Whether the device was quiet, and so may have gone unnoticed, and has sent this task nothing since.
+        is_in_doubt: Whether the device was quiet, and so may be gone, and has sent nothing since its assignment.
     """
 
     moved_s: float

@@ -55,8 +55,9 @@ class RemoteSessions(Sessions):
         self._bundle_files = locations(run.bundle.manifest, run.bundle.folder)
         self._placements: dict[str, _Placement] = {}  # by device
         self._by_number: dict[int, _Placement] = {}
-        self._unplaced: dict[str, Session] = {}  # by device, as is the next
+        self._unplaced: dict[str, Session] = {}  # by device, as are the next two
         self._disrupted: dict[str, Session] = {}  # those that have lost time by an aggregator's fault
+        self._confirmed: dict[str, Session] = {}  # those that are due their assignments, unless they end first
         self._outbox: list[tuple[str, Message]] = []
         self._mustered_s, self._warning = math.inf, ""
         self._check_s = 0.0
@@ -90,8 +91,8 @@ class RemoteSessions(Sessions):
         if placement := self._placements.get(lease.device):
             self._lift(placement)
             placement.peer.drop(placement.order.number)
-        self._unplaced.pop(lease.device, None)
-        self._disrupted.pop(lease.device, None)
+        for sessions in self._unplaced, self._disrupted, self._confirmed:
+            sessions.pop(lease.device, None)
         return super().remove(lease)
 
     def begin_upload(self, session: Session, delta: Blob) -> None:
@@ -136,6 +137,8 @@ class RemoteSessions(Sessions):
             self._holdings.advance()
             yield from self._pool.orders(now_s)
             yield from self._exchange.messages(self._port.has_room, now_s)
+        confirmed, self._confirmed = self._confirmed, {}
+        yield from ((device, assign) for device, each in confirmed.items() if (assign := each.assignment(now_s)))
         outbox, self._outbox = self._outbox, []
         yield from outbox
 
@@ -217,8 +220,8 @@ class RemoteSessions(Sessions):
         placement.progress = session.seen.catch_up(placement.progress, progress, now_s)
         if delta is None:
             peer.answered(progress.number)
-            if not session.is_served and (assign := session.assignment(now_s)):
-                self._outbox.append((session.lease.device, assign))
+            if not session.is_served:
+                self._confirmed[session.lease.device] = session
         elif progress.rejection:
             yield Arrival(session, rejection=progress.rejection)
         elif progress.is_held and (progress.norms is None) == self._run.is_masked:
