@@ -12,7 +12,6 @@ import pytest
 from click.testing import CliRunner
 
 from fedwatt.cli.inventory import devices as command
-from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.inventory.listing import listing
@@ -27,11 +26,6 @@ from fedwatt_wire.schema import to_json
 from tests.support.ledgers import KILOWATT, KWH_J, ledger
 
 HELLO = Hello(KILOWATT, datasets=("photos", "notes"), tags=("lab",), version="1.2")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return ServiceFolder(tmp_path / "dir", create=True)
 
 
 def devices(folder, **query):
