@@ -13,7 +13,7 @@ import { messageOf } from "./device/errors.js";
 import { exclusively, State } from "./device/state.js";
 import { modelStatus, NO_ACTIVITY, standing } from "./device/status.js";
 import { Engine } from "./engine.js";
-import { EMPTY_JOURNAL, isSettled } from "./protocol/session.js";
+import { EMPTY_JOURNAL, isSettled } from "./protocol/journal.js";
 import { checkConditions, settingsOf } from "./settings.js";
 
 const OTHER_TAB_S = 1; // the page before a reload gives the identity up within this time

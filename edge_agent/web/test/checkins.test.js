@@ -3,8 +3,9 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { test } from "node:test";
+import { EMPTY_JOURNAL } from "../src/protocol/journal.js";
 import { PARSERS } from "../src/protocol/messages.js";
-import { EMPTY_JOURNAL, SessionLogic } from "../src/protocol/session.js";
+import { SessionLogic } from "../src/protocol/session.js";
 
 const VECTORS = JSON.parse(readFileSync(new URL("../../../tests/vectors/check_ins.json", import.meta.url), "utf8"));
 const SETTINGS = { device: { threads: 2 }, instance: "me", capabilities: [], needsApproval: false, random: () => 1 };

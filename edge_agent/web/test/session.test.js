@@ -1,8 +1,9 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import fc from "fast-check";
+import { EMPTY_JOURNAL, isSettled } from "../src/protocol/journal.js";
 import { parseAssign } from "../src/protocol/messages.js";
-import { EMPTY_JOURNAL, isSettled, SessionLogic } from "../src/protocol/session.js";
+import { SessionLogic } from "../src/protocol/session.js";
 
 const REF = { sha256: "ab".repeat(32), size_bytes: 2e6 };
 const NONE = { training: "", upload: "", delivery: "" };

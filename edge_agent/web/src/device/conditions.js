@@ -1,7 +1,7 @@
 /**
  * The training conditions that a page can see. One that the browser does not tell counts as holding.
  *
- * @import { Obstacles } from "../protocol/session.js"
+ * @import { Obstacles } from "../protocol/events.js"
  * @typedef {"charging" | "unmetered"} Condition
  * @typedef {"storage" | "hidden" | "battery" | "metered"} Blocker
  * @typedef {EventTarget & {charging: boolean}} Battery

@@ -6,7 +6,7 @@
  *
  * @import { Engine } from "../engine.js"
  * @import { Settings } from "../settings.js"
- * @import { Action, Event } from "../protocol/session.js"
+ * @import { Action, Event } from "../protocol/events.js"
  * @import { Assign, Bytes, Device, DownMessage, Log, UpMessage } from "../protocol/types.js"
  * @import { Blocker } from "./conditions.js"
  * @import { State } from "./state.js"

@@ -5,17 +5,17 @@
  * second, whether it serves or waits. Erasing takes that one away from them, which stops them all.
  *
  * @import { Identity } from "../protocol/link.js"
- * @import { Journal } from "../protocol/session.js"
+ * @import { StoredJournal } from "../protocol/journal.js"
  */
 
-import { EMPTY_JOURNAL } from "../protocol/session.js";
+import { EMPTY_JOURNAL } from "../protocol/journal.js";
 import { FileCache } from "./files.js";
 import { Models } from "./models.js";
 import { Store } from "./store.js";
 import { Tensors } from "./tensors.js";
 
 export class State {
-  /** @type {Journal} */
+  /** @type {StoredJournal} */
   journal = EMPTY_JOURNAL;
 
   /** @param {Store} store */
@@ -30,7 +30,7 @@ export class State {
   static async open(identity) {
     const state = new State(new Store(nameOf(identity)));
     try {
-      state.journal = /** @type {Journal | undefined} */ (await state.store.get("journal")) ?? EMPTY_JOURNAL;
+      state.journal = /** @type {StoredJournal | undefined} */ (await state.store.get("journal")) ?? EMPTY_JOURNAL;
       await state.models.load();
     } catch (error) {
       await state.store.close();
@@ -44,7 +44,7 @@ export class State {
     await navigator.locks.request(sharedLockOf(identity), { steal: true }, () => Store.erase(nameOf(identity)));
   }
 
-  /** Store the journal, and return whether it is on disk. @param {Journal} journal */
+  /** Store the journal, and return whether it is on disk. @param {StoredJournal} journal */
   save(journal) {
     this.journal = journal;
     return this.store.put("journal", journal);

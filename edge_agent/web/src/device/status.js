@@ -2,7 +2,7 @@
  * An agent's status, and its wording for the person.
  *
  * @import { Phase } from "../protocol/meter.js"
- * @import { Totals } from "../protocol/session.js"
+ * @import { Totals } from "../protocol/journal.js"
  * @import { Blocker } from "./conditions.js"
  * @import { ModelKind, Models } from "./models.js"
  *

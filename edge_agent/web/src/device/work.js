@@ -6,7 +6,7 @@
  * @import { Engine } from "../engine.js"
  * @import { Examples } from "../data/types.js"
  * @import { Manifest } from "../manifest.js"
- * @import { Event } from "../protocol/session.js"
+ * @import { Event } from "../protocol/events.js"
  * @import { Assign, BlobRef, Bytes, UpMessage } from "../protocol/types.js"
  * @import { SessionResult } from "../training/types.js"
  * @import { State } from "./state.js"
