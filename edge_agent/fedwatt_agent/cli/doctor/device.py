@@ -1,18 +1,15 @@
-"""The checks of `fedwatt-agent doctor`: what works on this device, and how to fix the rest."""
+"""The checks of the device itself, which need no network."""
 
 import math
 import os
 import platform
-import secrets
 import shutil
-import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from fedwatt_agent.cli.doctor.check import Check
 from fedwatt_agent.cli.options import Options
 from fedwatt_agent.data.names import checked_tags
 from fedwatt_agent.data.tables.sheet import is_sheet
@@ -31,20 +28,10 @@ from fedwatt_agent.service.cache import MIN_FREE_BYTES
 from fedwatt_agent.training.row_floor import may_have_rows
 from fedwatt_agent.training.step_memory import RUNTIME_BYTES
 from fedwatt_agent.training.transforms import by_name, load_transform
-from fedwatt_power import PowerError
 from fedwatt_power.sensors import jetson
 from fedwatt_wire import FedwattError
-from fedwatt_wire.broker import Broker
-from fedwatt_wire.enrollment.renewal import Renewer
-from fedwatt_wire.identity import Identity, date_of, is_exposed
-from fedwatt_wire.link import Link, Received
-from fedwatt_wire.messages import DEFAULT_DATASET, Call, Device, Hello, Power, Release
-from fedwatt_wire.planning import Alive
+from fedwatt_wire.messages import DEFAULT_DATASET, Device
 
-# How long to wait for a coordinator's answer, and for a message that this device sends to itself.
-ANSWER_WITHIN_S, ECHO_WITHIN_S = 2.0, 5.0
-# A check-in must describe a device. The doctor never trains, so any valid description will do.
-_PLACEHOLDER_DEVICE = Device("doctor", None, 1, Power((1, 1), 1, 1, "imputed", "imputed"))
 _TERMUX_API_FIX = "run `pkg install termux-api`, and install the Termux:API app from where you got Termux"
 _IDLE_ON_ANDROID = (
     "Android seldom tells whether the phone is in use, and does not here, so it is not waited for; "
@@ -58,16 +45,7 @@ _PHANTOM_KILLER = (
 )
 
 
-@dataclass(frozen=True)
-class Check:
-    """One line of the doctor's report. Only "fail" means that the agent could not train."""
-
-    name: str
-    status: Literal["ok", "note", "fail"]
-    message: str
-
-
-def _runtime(options: Options) -> Iterator[Check]:
+def check_runtime(options: Options) -> Iterator[Check]:
     """Check that a runtime is installed and loads, and whether a Jetson could use its GPU."""
     RuntimeSelection(options.threads, options.runtime, options.provider, options.root)  # raises if not installed
     try:
@@ -94,7 +72,7 @@ def _runtime(options: Options) -> Iterator[Check]:
         )
 
 
-def _data(options: Options, name: str, data: Path | None) -> Iterator[Check]:
+def check_data(options: Options, name: str, data: Path | None) -> Iterator[Check]:
     if data is None:
         yield Check("data", "note", "not checked; name it in --data")
         return
@@ -109,12 +87,12 @@ def _data(options: Options, name: str, data: Path | None) -> Iterator[Check]:
         yield Check("text", "note", f"{data} has a column 'text'; to train a text model on it, install fedwatt[text]")
 
 
-def _tags(options: Options) -> Iterator[Check]:
+def check_tags(options: Options) -> Iterator[Check]:
     if tags := checked_tags(options.tags):
         yield Check("tags", "ok", f"a task may pick it by {', '.join(tags)}")
 
 
-def _disk(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
+def check_disk(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     """Check that the state folder, or its nearest parent that exists, is writable and has free space."""
     folder = options.state_folder("default", options.name, data)
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
@@ -126,7 +104,7 @@ def _disk(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     yield Check("disk", "ok", f"{free_bytes / 1e6:,.0f} MB free in {nearest}; a model may take {options.max_disk_mb:,}")
 
 
-def _privacy(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
+def check_privacy(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     """Show the epsilon that the device has spent, and whether it can mask its updates."""
     demands = options.demands()
     try:
@@ -140,7 +118,7 @@ def _privacy(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
     yield Check("privacy", "ok", f"{spent}; {masking}")
 
 
-def _memory(options: Options) -> Iterator[Check]:
+def check_memory(options: Options) -> Iterator[Check]:
     """Say how much memory a session could take now."""
     room = MemoryLimits(options.max_memory_mb, options.root).room()
     if math.isinf(room.size_bytes):
@@ -152,7 +130,7 @@ def _memory(options: Options) -> Iterator[Check]:
     yield Check("memory", "ok", found)
 
 
-def _power(options: Options) -> Iterator[Check]:
+def check_power(options: Options) -> Iterator[Check]:
     """Say where the device's energy figures and carbon intensity would come from."""
     description = options.describe()
     is_known = description.sensors or description.device.power.cpu_basis == "profile"
@@ -175,7 +153,7 @@ def _carbon(device: Device) -> Check:
     return Check("carbon", "ok", priced)
 
 
-def _rails(options: Options) -> Iterator[Check]:
+def check_rails(options: Options) -> Iterator[Check]:
     """Check that this user can read a Jetson's power monitor, the INA3221 chip that measures its supply rails."""
     if options.sensors and jetson.has_monitor(options.root) and not jetson.Ina3221.find(options.root):
         yield Check(
@@ -186,7 +164,7 @@ def _rails(options: Options) -> Iterator[Check]:
         )
 
 
-def _conditions(options: Options) -> Iterator[Check]:
+def check_conditions(options: Options) -> Iterator[Check]:
     """Check the hours in --available, and report whether each training condition holds now."""
     for hours in options.available:
         parse_hours(hours)  # raises if malformed
@@ -210,7 +188,7 @@ def _conditions(options: Options) -> Iterator[Check]:
             yield Check(finding.condition, "ok", finding.seen)
 
 
-def _termux() -> Iterator[Check]:
+def check_termux() -> Iterator[Check]:
     """On Android, check for what the agent needs to read the battery, to start at boot and to keep running."""
     if not termux.is_termux():
         return
@@ -222,99 +200,6 @@ def _termux() -> Iterator[Check]:
         yield Check("android", "note", _PHANTOM_KILLER)
 
 
-def _broker(options: Options) -> Iterator[Check]:
-    """Check that the broker admits this device and passes its messages, and whether a coordinator is serving."""
-    if not options.identity and not options.access.broker:
-        yield Check("broker", "note", "not checked; give --identity or --broker")
-        return
-    broker, topics, name = options.access.device_route(options.identity, options.name)
-    if options.identity and is_exposed(options.identity):
-        yield Check("identity", "note", f"others can read {options.identity}; move it to a private folder")
-    name = name or f"doctor-{secrets.token_hex(4)}"
-    with closing(Link(broker, topics, f"{topics.fleet}.{name}", name)) as link:
-        link.open(reconnects=False)  # or this and a running agent of that name would keep evicting each other
-        # With no run, it gets no work. A task calls it to its run, and a service without one for it ends its "session".
-        link.send(name, Hello(_PLACEHOLDER_DEVICE, session="doctor"))
-        is_served = _receives(link, (Call, Release), ANSWER_WITHIN_S)
-        # MQTT 3.1.1 does not report a message that the access rules drop, so the device tests them by writing to
-        # itself, which needs no coordinator. It does so only if it is enrolled, as fedwatt's own rules allow this.
-        # Another broker may forbid it, or hang up for it.
-        is_blocked = broker.is_enrolled and not is_served and not _receives_own_message(link, name)
-        if is_blocked and not link.is_online:
-            raise FedwattError(f"{broker} hung up; stop any agent that runs as {name}, and try again")
-    if is_blocked:
-        raise FedwattError(
-            f"{broker} lets {name} connect, but passes none of its messages; if `fedwatt status` lists it as revoked, "
-            "get a new identity from `fedwatt enroll`, or else restart the broker"
-        )
-    encryption = ", without encryption" if broker.scheme == "mqtt" else ""
-    yield Check("broker", "ok", f"{broker} admits {name}{encryption}")
-    if broker.identity:
-        yield from _certificate(broker.identity, broker)
-    if is_served:
-        yield Check("coordinator", "ok", f"one is serving the fleet {topics.fleet!r}")
-    else:
-        hint = "" if broker.is_enrolled else ", or check --fleet and the access rules"
-        if not broker.is_enrolled and "." in topics.fleet + name:
-            hint += ". Some brokers, such as RabbitMQ, pass on no message from a name with a dot"
-        yield Check("coordinator", "note", f"none answers; start `fedwatt serve` or `fedwatt service`{hint}")
-
-
-def _certificate(identity: Identity, broker: Broker) -> Iterator[Check]:
-    """Check that a certificate which expires can be renewed, and renew it if that is due."""
-    try:
-        Renewer(identity, broker).renew()
-    except FedwattError as error:
-        yield Check("certificate", "note", f"it works for now, but cannot be renewed: {error}")
-        return
-    if renewal := identity.header.renewal:
-        found = f"valid until {date_of(renewal.expires_unix_s)}, and renews itself from {date_of(renewal.due_unix_s)}"
-        if not os.access(identity.path.resolve().parent, os.W_OK):
-            found += f"; {identity.path} cannot be replaced, so the agent will then fetch it at each start"
-        yield Check("certificate", "ok", found)
-
-
-def _receives(link: Link, kind: type | tuple[type, ...], within_s: float) -> bool:
-    """Wait for a message of this kind, and return whether one came in time."""
-    deadline_s = time.monotonic() + within_s
-    while (left_s := deadline_s - time.monotonic()) > 0:
-        if any(isinstance(event, Received) and isinstance(event.message, kind) for event in link.poll(left_s)):
-            return True
-    return False
-
-
-def _receives_own_message(link: Link, name: str) -> bool:
-    """Send this device a message, and return whether it arrives. `Alive` is just a small device-to-device message."""
-    link.send(name, Alive("doctor"), peer=name)
-    return _receives(link, Alive, ECHO_WITHIN_S)
-
-
-def _transforms(options: Options) -> Iterator[Check]:
+def check_transforms(options: Options) -> Iterator[Check]:
     if installed := by_name(map(load_transform, options.transforms)):
         yield Check("transforms", "ok", f"a task may ask for {', '.join(installed)}")
-
-
-def examine(options: Options, data: Mapping[str, Path]) -> Iterator[Check]:
-    """Run every check in turn. An error in one becomes its failure, and the others still run."""
-    # These are generators, so no check runs until the `try` below.
-    parts = [
-        ("runtime", _runtime(options)),
-        *(("data", _data(options, name, data.get(name))) for name in data or [DEFAULT_DATASET]),
-        ("tags", _tags(options)),
-        ("transforms", _transforms(options)),
-        ("disk", _disk(options, data)),
-        ("memory", _memory(options)),
-        ("privacy", _privacy(options, data)),
-        ("power", _power(options)),
-        ("rails", _rails(options)),
-        ("conditions", _conditions(options)),
-        ("termux", _termux()),
-        ("broker", _broker(options)),
-    ]
-    for name, checks in parts:
-        try:
-            yield from checks
-        except (FedwattError, PowerError) as error:
-            yield Check(name, "fail", str(error))
-        except OSError as error:
-            yield Check(name, "fail", f"{error.filename}: {error.strerror}; check the path and its permissions")
