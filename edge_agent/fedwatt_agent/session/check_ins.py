@@ -71,12 +71,9 @@ class CheckIns:
             self._logs_wait_s = 2 * wait_s
         self.due_s = now_s + self._jittered(wait_s)
 
-    def is_new(self, census: Census) -> bool:
-        return census.name != self._census
-
     def on_census(self, census: Census, now_s: float) -> bool:
         """Return whether the census is new. If so, plan to check in after the delay."""
-        if not self.is_new(census):
+        if census.name == self._census:
             return False
         self._census = census.name
         has_delay = self._given_delay_s is not None

@@ -140,7 +140,7 @@ class SessionLogic:
     def handle(self, event: Event, now_s: float) -> list[Action]:
         """Take one event, and return the actions that the driver must carry out, in order."""
         session = self._session
-        if isinstance(event, Online | Call) or (isinstance(event, Census) and self.check_ins.is_new(event)):
+        if isinstance(event, Online | Call):
             self._undelivered.hurry()
         match event:
             case Online():
