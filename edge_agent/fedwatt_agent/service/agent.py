@@ -23,8 +23,6 @@ from fedwatt_agent.planning.availability import AvailabilityHistory
 from fedwatt_agent.planning.planner import Planner
 from fedwatt_agent.planning.timetable import Timetable
 from fedwatt_agent.privacy.account import Account
-from fedwatt_agent.privacy.demands import can_mask
-from fedwatt_agent.runtimes.errors import UnusableError
 from fedwatt_agent.runtimes.selection import RuntimeSelection
 from fedwatt_agent.service.cache import Cache
 from fedwatt_agent.service.current import CurrentSession
@@ -34,19 +32,19 @@ from fedwatt_agent.service.job import Job
 from fedwatt_agent.service.masking import Masker
 from fedwatt_agent.service.metering import SAMPLE_EVERY_S, EnergyMeter
 from fedwatt_agent.service.outcomes import Failures, log_outcome, public_detail
+from fedwatt_agent.service.own_capabilities import own_capabilities, require_capabilities
+from fedwatt_agent.service.readiness import Readiness
 from fedwatt_agent.service.residuals import Residuals
 from fedwatt_agent.service.settings import AgentSettings
 from fedwatt_agent.service.worker import Worker
 from fedwatt_agent.training.transforms import by_name
 from fedwatt_common.cpu_time import ThreadClock
-from fedwatt_common.logs import event as log_event
-from fedwatt_wire import FedwattError, capabilities
+from fedwatt_wire import FedwattError
 from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.link import Link, Received
 from fedwatt_wire.manifest import Manifest
 from fedwatt_wire.messages import Assign, Call, Census, Chunk, Probe, Refusal, Stale, Want
-from fedwatt_wire.schema import as_text
 from fedwatt_wire.topics import check_name
 from fedwatt_wire.transfer import Outbound
 
@@ -69,12 +67,7 @@ class Agent:
             check_name("the device id", settings.name)
         self._runtimes = runtimes = RuntimeSelection(device.threads, settings.runtime, settings.provider, root)
         transforms = by_name(settings.transforms)
-        stated = capabilities.supported(runtimes.usable, transforms)
-        # Scoring held-out rows and predicting need ONNX Runtime, so a device without it offers neither.
-        needs_onnx = "local.holdout", capabilities.FINAL_MODEL
-        lacking = [] if runtimes.can_score() else list(needs_onnx)
-        lacking += [] if can_mask() else [capabilities.MASKING]
-        self._capabilities = tuple(name for name in stated if name not in lacking)
+        self._capabilities = own_capabilities(runtimes, transforms)
         # This token lets the coordinator tell apart two agents with the same name. It is not kept in the state folder,
         # because cloned disks would then have the same one.
         self._instance = secrets.token_hex(8)
@@ -99,12 +92,13 @@ class Agent:
             self._monitor = cleanup.enter_context(closing(ConditionMonitor(settings.conditions)))
             self._cleanup = cleanup.pop_all()  # nothing failed, so keep all of it open until `serve` ends
         self._planner = Planner(self._link, name, self._timetable.input_for)
-        self._availability, self._outbound = session.Availability(), Outbound()
+        self._outbound = Outbound()
         self._current: CurrentSession | None = None
         self._unload_s = math.inf  # when to give the memory of the last session back, unless another begins
         self._is_refused = False  # whether the coordinator has said that another agent holds this name
         self._failures = Failures(sources, state)
         self._declines = self._failures.declines
+        self._readiness = Readiness(self._timetable, self._monitor, self._declines)
         self._fatal: FedwattError | None = None  # an error that ends `serve`, which then raises it
 
     def stop(self) -> None:
@@ -219,27 +213,8 @@ class Agent:
                 self._planner.receive(event)
 
     def _follow_availability(self) -> None:
-        """Tell the session logic and the log when the device's schedule or training conditions change."""
-        # `blocker` is the first training condition that does not hold, if any. `idle` is why the device cannot train.
-        availability, blocker = self._timetable.availability(), self._monitor.blocker
-        self._declines.review(time.monotonic())
-        availability = replace(availability, is_metered=self._monitor.is_metered, declines=self._declines.listed)
-        if blocker and not availability.idle:
-            availability = replace(availability, idle=blocker.obstacle)
-        if self._declines.idle and not availability.idle:
-            availability = replace(availability, idle=self._declines.idle)
-        if availability == self._availability:
-            return
-        if (idle := availability.idle) != self._availability.idle:
-            message = "ready to train again"
-            if idle:
-                stops = self._current and availability.obstacle_to(self._current.assign)
-                message = f"stopping the session: {idle}" if stops else f"not training: {idle}"
-            if blocker and blocker.obstacle == idle and blocker.seen != idle:
-                message += f" ({blocker.seen})"
-            log.info("%s", message, extra=log_event("availability", idle=idle))
-        self._availability = availability
-        self._dispatch(availability)
+        if availability := self._readiness.change(self._current.assign if self._current else None):
+            self._dispatch(availability)
 
     def _advance(self) -> None:
         """Move the current session on as far as it can go without waiting."""
@@ -278,12 +253,7 @@ class Agent:
         if assign.final:  # a device keeps the model whatever its data
             self._worker.models.require_room(assign, manifest, self._cache.max_bytes)
             return
-        terms = assign.recipe, assign.compression, assign.transforms, assign.personal
-        lacking = capabilities.missing(self._capabilities, manifest, *terms)
-        if assign.privacy:
-            lacking += capabilities.missing_for_privacy(self._capabilities, is_masked=bool(assign.privacy.masking))
-        if lacking:
-            raise UnusableError(as_text(f"it lacks {', '.join(lacking)}, which this task needs"))
+        require_capabilities(self._capabilities, assign, manifest)
         self._worker.screen(assign)
 
     def _dispatch(self, event: session.Event) -> None:
