@@ -17,7 +17,7 @@ from fedwatt_wire.schema import Amount, Count, Rule, Text, between, omit_if_defa
 from fedwatt_wire.topics import is_aggregator
 
 REPEAT_EVERY_S = 2.0  # how often each side repeats its state
-# These keep a message within the largest payload: the entries in one, and the numbers in `Orders.kept`.
+# The most entries in one message, and the most numbers in `Orders.kept`. They keep it within the largest payload.
 MAX_ENTRIES, MAX_KEPT = 100, 5000
 
 Address = Annotated[str, Rule("an aggregator's address", is_aggregator)]

@@ -53,7 +53,7 @@ class Access:
     allow_plain: bool
 
     def arguments(self) -> list[str]:
-        """Return these options for a child process, but for `broker`, which may hold a password."""
+        """Return these options as a child process's arguments. `broker` is left out, as it may hold a password."""
         values = {
             "fleet": self.fleet,
             "ca": self.ca,

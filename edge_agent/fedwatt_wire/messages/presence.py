@@ -8,7 +8,7 @@ from fedwatt_wire.messages.names import DEFAULT_DATASET, Name
 from fedwatt_wire.schema import Amount, Count, Rule, Text, omit_if_default
 
 HELLO_EVERY_S = 20.0
-DECLINED = "declined: "  # starts the `idle` of a device whose owner rules out the current run
+DECLINED = "declined: "  # starts the reason why a device rules out a run, in a `Decline` or in `idle`
 MAX_CAPABILITIES, MAX_CAPABILITY_CHARS = 128, 80
 MAX_LISTED = 64  # datasets, tags, declined runs or final models in one `Hello`
 _FEW = Rule(f"at most {MAX_LISTED} entries", lambda entries: len(entries) <= MAX_LISTED)

@@ -270,7 +270,8 @@ export class Controller extends EventTarget {
     const hasData = this.data.source !== null && (this.#order === "start" || !this.data.activity);
     const takesPart = this.hasAgreed && !this.choices.isPaused;
     const shouldRun = takesPart && hasData && !this.#isClosed;
-    const order = shouldRun ? "start" : this.choices.agreed && !takesPart && !this.#isClosed ? "settle" : "stop";
+    const shouldSettle = this.choices.agreed && !takesPart && !this.#isClosed; // paused, or a new consent is needed
+    const order = shouldRun ? "start" : shouldSettle ? "settle" : "stop";
     if (agent && order !== this.#order) {
       this.#order = order;
       queueMicrotask(() => agent[order]());
