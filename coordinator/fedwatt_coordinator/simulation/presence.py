@@ -23,7 +23,7 @@ HOURS_ENDED = "the device's daily window ended"  # recorded for a session that o
 
 
 class Clock(Protocol):
-    """What `Presence` needs of the simulator: the virtual time, timers, and a way to send the engine events."""
+    """What `Presence` needs of the driver: the virtual time, timers, and a way to send the engine events."""
 
     now_s: float
 

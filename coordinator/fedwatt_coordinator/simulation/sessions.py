@@ -21,8 +21,8 @@ from fedwatt_wire.messages import Usage
 class SimulatedSession:
     """One session on the simulated device `member`, which starts from `weights`.
 
-    `usage` has its times and bytes, and `figures` its joules and CO2e, for the case that it runs until `ends_s` on the
-    virtual clock. To deliver is to hand the update to the coordinator at that time.
+    `usage` has its times and bytes, and `figures` its joules and CO2e, for the case that it runs its whole
+    `duration_s` on the virtual clock. To deliver is to hand the update to the coordinator at the end of that.
     `future` is set if it is being trained ahead of time, and `result` once it has delivered.
     """
 
@@ -31,9 +31,13 @@ class SimulatedSession:
     weights: list[Array]
     usage: Usage
     figures: dict[str, Any]
-    ends_s: float
+    duration_s: float
     result: Result | None = None
     future: Future[Result] | None = None
+
+    @property
+    def ends_s(self) -> float:
+        return self.lease.started_s + self.duration_s
 
     @property
     def g_per_s(self) -> float:
@@ -44,9 +48,9 @@ class SimulatedSession:
 class SimulatedSessions:
     """Tracks the open sessions and their emissions, and trains them on demand.
 
-    The `trainers` may train the next few sessions to deliver in parallel. `residuals` holds what
-    compression lost of earlier deltas, by the name of their session, for error feedback. `local` holds each device's
-    local tensors, by its name.
+    The `trainers` may train the next few sessions to deliver in parallel. `residuals` holds what compression lost of
+    earlier deltas, by the name of their session, for error feedback. `local` holds each device's local tensors, by its
+    name.
     """
 
     def __init__(self, trainers: Trainers, residuals: Spool, local: Spool) -> None:
