@@ -171,6 +171,21 @@ def test_a_callback_that_keeps_weights_to_read_later_gets_the_real_ones(lab, att
     np.testing.assert_equal(dict(resumed.weights), whole.weights)
 
 
+def test_a_callback_that_reads_what_it_kept_of_a_failed_replay_ends_with_an_error(lab, attempt):
+    class Compare(Callback):
+        earlier = ()
+
+        def __call__(self, version):
+            dict(self.earlier)
+            self.earlier = self.context.weights
+
+    task, out = task_of(lab, **SMALL), lab.folder / "run"
+    attempt(replace(task, callbacks=(Compare(),)), out, 14)
+    with pytest.raises(FedwattError, match="new callback object"):
+        attempt(replace(task, callbacks=(Compare(),)), out)
+    assert attempt(replace(task, callbacks=(Compare(),)), out) == ("max_versions = 4", 16)
+
+
 WEIGHTING = """
 import collections, random, threading, fedwatt, torch
 RNG, TABLE = random.Random(0), torch.ones(3)

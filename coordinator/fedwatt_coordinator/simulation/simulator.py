@@ -29,6 +29,7 @@ from fedwatt_coordinator.simulation.training import Training
 from fedwatt_coordinator.simulation.world import World
 from fedwatt_coordinator.task.loading import part_files
 from fedwatt_coordinator.task.settings import Task
+from fedwatt_wire import FedwattError
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,12 @@ class Simulator:
         if reason := stored_reason(self._task, self._out):
             return reason
         with errors_explained_in(part_files(self._task)):
-            while not self._attempt():
-                pass
+            # A failed replay deletes the checkpoint. So the second attempt fails only on what a callback has kept.
+            if not (self._attempt() or self._attempt()):
+                raise FedwattError(
+                    f"{self._out}: a callback has kept weights or deltas from the replay of a checkpoint, which had "
+                    "none; simulate again with a new callback object"
+                )
         if self._driver.halt:
             raise self._driver.halt
         return self._driver.stop_reason
