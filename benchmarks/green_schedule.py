@@ -16,7 +16,8 @@ from fedwatt_coordinator.simulation.presence import available_slots
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.sweep import load_grid, sweep
-from fedwatt_coordinator.task.settings import Carbon, Schedule, Simulation, Task
+from fedwatt_coordinator.task.settings import Carbon, Schedule, Task
+from fedwatt_coordinator.task.simulation import Simulation
 from fedwatt_epos import solve
 from fedwatt_epos.windows import BETA, ITERATIONS, SLOTS
 

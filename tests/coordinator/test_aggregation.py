@@ -8,7 +8,8 @@ from fedwatt_coordinator.aggregation.pipeline import Pipeline
 from fedwatt_coordinator.algorithms import Context, Update
 from fedwatt_coordinator.algorithms.builtin.fednova import effective_steps
 from fedwatt_coordinator.algorithms.parts import Parts
-from fedwatt_coordinator.task.settings import Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.messages import LocalConfig
 from tests.support.runs import scalar_manifest
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from fedwatt_coordinator.simulation.shards import load_shards
-from fedwatt_coordinator.task.settings import Simulation
+from fedwatt_coordinator.task.simulation import Simulation
 from tests.support.samples import blobs
 
 

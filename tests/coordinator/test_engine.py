@@ -8,7 +8,8 @@ from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine import events as e
 from fedwatt_coordinator.engine.pool import Pool
-from fedwatt_coordinator.task.settings import Server, Stop, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Stop, Task
 from tests.support.runs import scalar_manifest
 
 

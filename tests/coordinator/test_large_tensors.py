@@ -11,7 +11,8 @@ from fedwatt_coordinator.algorithms import Context, ServerTransform, Update
 from fedwatt_coordinator.algorithms.builtin.fedadam import FedAdam
 from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
 from fedwatt_coordinator.algorithms.parts import Parts
-from fedwatt_coordinator.task.settings import Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.blocks import BLOCK_VALUES, MAPPED_BLOCKS, blocks_of
 from fedwatt_wire.compression import encode, encode_in_pieces, view

@@ -9,7 +9,8 @@ import pytest
 from fedwatt_coordinator.dashboard.view import Watcher
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.task.settings import Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Task
 from tests.support.fleet import rows_of
 from tests.support.runs import add_version
 

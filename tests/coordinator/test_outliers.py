@@ -14,7 +14,8 @@ from fedwatt_coordinator.algorithms.builtin import trimmed_mean
 from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.engine.events import Lease
 from fedwatt_coordinator.simulation.training import Training
-from fedwatt_coordinator.task.settings import Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.messages import Offer, Score
 from tests.support.runs import scalar_manifest
 from tests.support.samples import blobs

@@ -19,7 +19,7 @@ from fedwatt_coordinator.algorithms.builtin.fedavg import WeightedMean
 from fedwatt_coordinator.algorithms.state import load_state, save_state
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.simulation import simulate
-from fedwatt_coordinator.task.settings import Server
+from fedwatt_coordinator.task.server import Server
 from fedwatt_wire import FedwattError
 from fedwatt_wire.tensor_bytes import pack
 from tests.support.models import mlp

@@ -11,7 +11,8 @@ from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.service.estimates import ObservedUsage, with_last_moments
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.store.database import Database
-from fedwatt_coordinator.task.settings import Carbon, Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Carbon, Task
 from fedwatt_power import find_country
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Offer, Usage

@@ -11,7 +11,8 @@ from fedwatt_coordinator.dashboard.page import write_page
 from fedwatt_coordinator.report import summarise
 from fedwatt_coordinator.report.text import notes
 from fedwatt_coordinator.service.served_run import ServedRun
-from fedwatt_coordinator.task.settings import Server, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from tests.support.runs import add_version
 

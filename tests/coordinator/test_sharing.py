@@ -15,7 +15,8 @@ from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine import events as e
 from fedwatt_coordinator.service.turns import Turns
 from fedwatt_coordinator.store.session_kinds import DELIVERY_MARK
-from fedwatt_coordinator.task.settings import Server, Stop, Task
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.settings import Stop, Task
 from fedwatt_wire.broker import Broker
 from fedwatt_wire.messages import Release
 from fedwatt_wire.topics import Topics

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fedwatt_coordinator.task import settings
+from fedwatt_coordinator.task import settings, simulation
 from fedwatt_wire.messages import Compression, LocalConfig
 
 ROOT = Path(__file__).parents[2]
@@ -93,7 +93,7 @@ def test_the_api_reference_is_up_to_date():
 
 def test_the_task_reference_has_every_key():
     tables = [settings.Task, settings.Server, settings.Stop, settings.Carbon, settings.Schedule, settings.Simulation]
-    tables += [settings.Radio, LocalConfig, Compression, settings.Privacy, settings.Repeat]
+    tables += [simulation.Radio, LocalConfig, Compression, settings.Privacy, settings.Repeat]
     keys = {field.name for table in tables for field in dataclasses.fields(table)} - {"auto_steps"}
     code = " ".join(re.findall(r"`(.*?)`", prose(DOCS / "reference/task-file.md")))
     assert not keys - set(re.findall(r"\w+", code))

@@ -12,7 +12,7 @@ from fedwatt_agent.cli.commands import main as agent_main
 from fedwatt_agent.cli.options import Options
 from fedwatt_agent.device.description import describe_device
 from fedwatt_coordinator.simulation.fleet import assign_hardware
-from fedwatt_coordinator.task.settings import Simulation
+from fedwatt_coordinator.task.simulation import Simulation
 from fedwatt_power import PowerError, default_profile, find_phone, read_profile
 from fedwatt_power.cli.commands import main
 from fedwatt_power.devices.boards import find_board

@@ -23,7 +23,7 @@ from fedwatt_coordinator.algorithms.builtin.step_normalisation import StepNormal
 from fedwatt_coordinator.algorithms.builtin.synchronous import Synchronous
 from fedwatt_coordinator.algorithms.builtin.trimmed_mean import TrimmedMean
 from fedwatt_coordinator.task.metric_names import ALWAYS_REPORTED, OPTIONAL, built_in_for
-from fedwatt_coordinator.task.settings import BUILT_IN_PARTS, OPTIMIZER_KEYS
+from fedwatt_coordinator.task.server import BUILT_IN_PARTS, OPTIMIZER_KEYS
 from fedwatt_wire import FedwattError
 from fedwatt_wire.statistics import Statistic
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from sortedcontainers import SortedList
 
 from fedwatt_coordinator.algorithms import Candidates
-from fedwatt_coordinator.task.settings import Server
+from fedwatt_coordinator.task.server import Server
 
 
 def devices_needed(server: Server) -> int:

@@ -10,7 +10,7 @@ from fedwatt_coordinator.engine import Engine
 from fedwatt_coordinator.engine.events import End
 from fedwatt_coordinator.engine.pool import devices_needed
 from fedwatt_coordinator.run.base import Run, headline
-from fedwatt_coordinator.task.settings import Server
+from fedwatt_coordinator.task.server import Server
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from fedwatt_coordinator.delay import shannon_bps
 from fedwatt_coordinator.simulation.fitting import Fit
 from fedwatt_coordinator.simulation.hardware import Hardware
-from fedwatt_coordinator.task.settings import Simulation
+from fedwatt_coordinator.task.simulation import Simulation
 from fedwatt_power import PowerError, find_country, find_phone
 from fedwatt_power.countries import country_of_zone
 from fedwatt_power.devices.catalogue import known_names, phone_names

@@ -22,7 +22,7 @@ from fedwatt_agent.data.text.records import is_json_lines
 from fedwatt_common import cells
 from fedwatt_coordinator.run.evaluation import IN_MEMORY_BYTES
 from fedwatt_coordinator.simulation import partition
-from fedwatt_coordinator.task.settings import Simulation
+from fedwatt_coordinator.task.simulation import Simulation
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.manifest import Array, Manifest
 from fedwatt_wire.topics import check_name

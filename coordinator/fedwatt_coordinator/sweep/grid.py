@@ -13,7 +13,9 @@ from typing import Any
 
 from fedwatt_common.documents import read_toml
 from fedwatt_coordinator.task.loading import file_of_part, task_from
-from fedwatt_coordinator.task.settings import OPTIMIZER_KEYS, PARTITION_KEYS, Task
+from fedwatt_coordinator.task.server import OPTIMIZER_KEYS
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_coordinator.task.simulation import PARTITION_KEYS
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import ConflictError, SchemaError, to_json
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from fedwatt_common.documents import read_toml
 from fedwatt_coordinator.task.default_batch import with_batch_size
-from fedwatt_coordinator.task.settings import BUILT_IN_PARTS, PART_IN_FILE, Task
+from fedwatt_coordinator.task.server import BUILT_IN_PARTS
+from fedwatt_coordinator.task.settings import Task
+from fedwatt_coordinator.task.values import PART_IN_FILE
 from fedwatt_wire import FedwattError
 from fedwatt_wire.schema import SchemaError, to_json
 

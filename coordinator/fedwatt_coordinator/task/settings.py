@@ -1,23 +1,26 @@
 """The keys of a task, with their types, limits and defaults. Each class is one table of a task file.
 
+[server], [simulation], [personal], [privacy] and [repeat] have modules of their own, which work in the same way.
+
 docs/reference/task-file.md explains each key. A key's limits are in its annotation: a `Rule` pairs a test with the
 words for its error message, and `OneOrMore` takes a single value or a list. `@validated` enforces them whenever a class
 is constructed, after passing the arguments through the class's `_normalise`, if it has one. `__post_init__` then checks
 keys against each other.
 """
 
-import re
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from fedwatt_coordinator.task.metric_names import ALWAYS_REPORTED, BUILT_IN_METRICS, higher_is_better, in_lower_case
 from fedwatt_coordinator.task.personal import DEFAULT_HOLDOUT, Personal
 from fedwatt_coordinator.task.privacy import Privacy, check_private, with_private_defaults
 from fedwatt_coordinator.task.repeat import Repeat
+from fedwatt_coordinator.task.server import Server
+from fedwatt_coordinator.task.simulation import Simulation
 from fedwatt_coordinator.task.validation import validated
+from fedwatt_coordinator.task.values import FileName, OwnParts, part_rule
 from fedwatt_power import PowerError, find_country
-from fedwatt_power.model import Link, Method
+from fedwatt_power.model import Method
 from fedwatt_power.pricing import NETWORK_NJ_PER_BIT, SERVER_CORE_W, SERVER_PUE
 from fedwatt_wire.messages import DEFAULT_DATASET, Compression, LocalConfig, Name
 from fedwatt_wire.schema import (
@@ -35,107 +38,9 @@ from fedwatt_wire.schema import (
     omit_if_default,
 )
 
-DEFAULT_CONCURRENCY = 10
-MAX_SIMULATED_DEVICES = 2_000_000
-MAX_SIMULATED_ROWS = 200_000_000
-FileName = Annotated[str, Rule("a path", lambda text: text and "\0" not in text)]
-# `Decay` also serves for `simulation.dropout`, the share of sessions that break off.
-Decay = Annotated[float, Rule("from 0 to below 1", lambda decay: 0 <= decay < 1)]
-Rate = Annotated[float, between(1e-6, 10**9)]  # a speed, or a size of memory
-Spread = Annotated[float, between(1, 10**6)]  # the fastest device's speed or link rate divided by the slowest's
-# How many times the median an update's norm, or its claimed number of examples, may be.
-Ratio = Annotated[float, Rule("at least 1, or 0 for no bound", lambda ratio: ratio == 0 or ratio >= 1)]
 # The keys of [carbon] that describe the columns and unit of an intensity file.
 SERIES_LAYOUT_KEYS = ("intensity_time_column", "intensity_value_column", "intensity_unit")
-# Keys that apply only to some partitions or server optimisers, each with those that it applies to.
-PARTITION_KEYS = {"alpha": ["dirichlet"], "column": ["column"]}
-OPTIMIZER_KEYS = {"momentum": ["momentum"], **{key: ["adam", "yogi"] for key in ("beta1", "beta2", "tau")}}
-# The keys of [server] that choose a part of the algorithm, each with the built-in names that it accepts.
-BUILT_IN_PARTS = {
-    "mode": ("sync", "async"),
-    "selector": ("random",),
-    "weighting": ("examples", "equal"),
-    "aggregator": ("mean", "median", "trimmed_mean"),
-    "optimizer": ("sgd", "momentum", "adam", "yogi"),
-}
-PART_IN_FILE = re.compile(r"[^\0]+\.py:\w+")  # a user's own part, as FILE.py:NAME
-PART_AS_OBJECT = re.compile(r"<.*>", re.DOTALL)  # how a stored task describes a part that was given as an object
-
-
-def _part(*built_in: str) -> Rule:
-    """Return the rule for a key that chooses a part of the algorithm: by a built-in name, FILE.py:NAME or an object."""
-
-    def holds(choice: object) -> object:
-        if isinstance(choice, str):
-            return choice.lower() in built_in or PART_IN_FILE.fullmatch(choice) or PART_AS_OBJECT.fullmatch(choice)
-        # Any object passes here except a plain TOML value. Its class is checked when the run makes its parts.
-        return not isinstance(choice, int | float | list | dict | None)
-
-    return Rule(" or ".join([*map(repr, built_in), "a part of your own, as 'FILE.py:NAME'"]), holds)
-
-
 Capability = Annotated[str, matching(r"[\w.-]{1,80}", 'a capability, such as "runtime.executorch"')]
-OwnParts = OneOrMore[Annotated[Any, _part()]]
-
-
-@validated
-@dataclass(frozen=True)
-class Server:
-    """[server]: how devices are selected, and how their updates become versions."""
-
-    mode: Annotated[Any, _part(*BUILT_IN_PARTS["mode"])] = "sync"
-    concurrency: PositiveCount | None = None
-    aggregation_goal: PositiveCount | None = None
-    max_staleness: Count | None = None
-    optimizer: Annotated[Any, _part(*BUILT_IN_PARTS["optimizer"])] = "sgd"
-    lr: Annotated[float, between(0, 1000)] | None = None
-    momentum: Decay | None = None
-    beta1: Decay | None = None
-    beta2: Decay | None = None
-    tau: PositiveAmount | None = None
-    weighting: Annotated[Any, _part(*BUILT_IN_PARTS["weighting"])] | None = None
-    fednova: bool = False
-    session_timeout_s: PositiveAmount = 240.0
-    aggregator: Annotated[Any, _part(*BUILT_IN_PARTS["aggregator"])] = "mean"
-    trim: Annotated[float, between(0, 0.5)] | None = None
-    max_norm_ratio: Ratio = 10.0
-    max_weight_ratio: Ratio = 100.0
-    selector: Annotated[Any, _part(*BUILT_IN_PARTS["selector"])] = "random"
-    transforms: OwnParts = ()
-
-    @staticmethod
-    def _normalise(keys: dict[str, Any]) -> dict[str, Any]:
-        """Accept the names of built-in parts in any letter case."""
-        lowered = {key: str(keys.get(key)).lower() for key in BUILT_IN_PARTS}
-        return keys | {key: name for key, name in lowered.items() if name in BUILT_IN_PARTS[key]}
-
-    def __post_init__(self) -> None:
-        if self.trim is not None and self.aggregator in ("mean", "median"):
-            raise ConflictError('trim has no effect unless aggregator = "trimmed_mean"; set that, or drop it')
-        if self.weighting not in (None, "equal") and self.aggregator in ("median", "trimmed_mean"):
-            raise ConflictError(f'aggregator = "{self.aggregator}" counts every update alike; drop weighting')
-        goal, concurrency = self.aggregation_goal or 0, self.max_concurrent
-        if self.mode == "sync" and goal > concurrency:
-            raise ConflictError(f"aggregation_goal {goal} is above concurrency {concurrency}; lower it")
-        is_built_in = self.optimizer in BUILT_IN_PARTS["optimizer"]
-        for key, optimizers in OPTIMIZER_KEYS.items():
-            if is_built_in and getattr(self, key) and self.optimizer not in optimizers:
-                raise ConflictError(f'{key} has no effect unless optimizer = "{optimizers[0]}"; set that, or drop it')
-
-    @property
-    def max_concurrent(self) -> int:
-        """How many devices train at once: `concurrency`, or its default."""
-        return self.concurrency or max(DEFAULT_CONCURRENCY, self.aggregation_goal or 0)
-
-    @property
-    def buffer_size(self) -> int:
-        """How many updates make a version in async mode: `aggregation_goal`, or half the concurrency, rounded up."""
-        return self.aggregation_goal or (self.max_concurrent + 1) // 2
-
-    @property
-    def round_size(self) -> int:
-        """How many devices should be online together to make a version. Only a synchronous round needs several."""
-        return (self.aggregation_goal or self.max_concurrent) if self.mode == "sync" else 1
 
 
 @validated
@@ -231,80 +136,6 @@ class Schedule:
 
 @validated
 @dataclass(frozen=True)
-class Radio:
-    """[simulation.radio]: an uplink whose rate follows from Shannon's formula."""
-
-    bandwidth_hz: Annotated[float, between(1, 10**12)] = 20e6
-    power_w: Annotated[float, between(1e-6, 1000)] = 0.2
-    gain_db: OneOrMore[Annotated[float, between(-200, 0)]] = (-100.0,)
-    noise_dbm_per_hz: Annotated[float, between(-250, -50)] = -174.0
-
-
-@validated
-@dataclass(frozen=True)
-class Simulation:
-    """[simulation]: the virtual fleet.
-
-    The values of a list, such as `phones` or `gflops`, go to the devices in turn. If a list is empty, the value is
-    fitted to the real runs or benchmarks that `fit` names, or is else a default.
-    """
-
-    data: Annotated[OneOrMore[FileName], Rule("one path or more", len)]
-    devices: Annotated[int, between(1, MAX_SIMULATED_DEVICES)] | None = None
-    partition: Literal["iid", "dirichlet", "moderate", "strong", "column"] | None = None
-    alpha: Annotated[float, between(1e-3, 10**6)] | None = None
-    column: str | None = None
-    examples_per_device: PositiveCount | None = None
-    fit: OneOrMore[FileName] = ()
-    phones: OneOrMore[str] = ()
-    countries: OneOrMore[str] = ()
-    link: Link = "wifi"
-    gflops: OneOrMore[Rate] = ()
-    step_overhead_s: OneOrMore[Amount] = ()
-    speed_spread: Spread | None = None
-    memory_mb: OneOrMore[Rate] = ()
-    uplink_mbps: OneOrMore[Rate] = ()
-    downlink_mbps: OneOrMore[Rate] = ()
-    radio: Radio | None = None
-    link_spread: Spread = 1.0
-    latency_s: OneOrMore[Amount] = ()
-    dropout: Decay | None = None
-    available_hours: OneOrMore[Annotated[float, between(0.01, 24)]] = ()
-    available_from_hour: OneOrMore[Annotated[float, between(0, 24)]] = ()
-    server_update_cpu_s: Amount | None = None
-    server_version_s: Amount | None = None
-    start: str | None = None
-    centralised: bool = False
-    zones: OneOrMore[Text] = ()
-
-    def __post_init__(self) -> None:
-        try:
-            datetime.fromisoformat(self.start or "2020-01-31")
-        except ValueError:
-            raise SchemaError("start must be a date like 2020-01-31, perhaps with a time") from None
-        for key, (partition,) in PARTITION_KEYS.items():
-            if getattr(self, key) is not None and self.partition not in (None, partition):
-                raise ConflictError(f'{key} has no effect unless partition = "{partition}"; set that, or drop it')
-        if self.split == "column" and (self.column is None or self.alpha or self.examples_per_device):
-            raise SchemaError('partition = "column" needs column = "NAME", and neither alpha nor examples_per_device')
-        if self.radio and (self.uplink_mbps or not self.radio.gain_db):
-            raise SchemaError("radio takes the place of uplink_mbps, and needs a gain_db; keep one of the two")
-        # 100 is the default number of devices.
-        if (self.devices or 100) * (self.examples_per_device or 0) > MAX_SIMULATED_ROWS:
-            raise SchemaError(f"devices x examples_per_device is above {MAX_SIMULATED_ROWS:,}; lower one")
-
-    @property
-    def split(self) -> str:
-        """How the rows are split: `partition`, or what `column` or `alpha` implies."""
-        if self.partition:
-            return self.partition
-        if self.column is not None:
-            return "column"
-        return "dirichlet" if self.alpha else "iid"
-
-
-@validated
-@dataclass(frozen=True)
 class Task:
     """The top level of a task file: what to train, how, and when to stop. Users meet it as `fedwatt.Task`."""
 
@@ -322,7 +153,7 @@ class Task:
     simulation: Simulation | None = None
     auto_steps: bool = False  # set by local.steps = "auto"; see `_normalise`
     device_transforms: OwnParts = ()
-    metrics: OneOrMore[Annotated[Any, _part(*BUILT_IN_METRICS)]] = ()
+    metrics: OneOrMore[Annotated[Any, part_rule(*BUILT_IN_METRICS)]] = ()
     callbacks: OwnParts = ()
     start_from: FileName | None = None  # a run, an adapter or a safetensors file with the weights of version 0
     personal: Personal | None = None
