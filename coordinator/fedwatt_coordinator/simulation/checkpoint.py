@@ -32,7 +32,7 @@ import numpy as np
 
 from fedwatt_coordinator.algorithms import Part
 from fedwatt_coordinator.algorithms.state import load_state, save_state
-from fedwatt_coordinator.simulation.journal import ReplayError
+from fedwatt_coordinator.simulation.journal import DIVERGED, ReplayError
 from fedwatt_coordinator.simulation.simulated_run import SimulatedRun
 from fedwatt_coordinator.simulation.spool import Spool
 from fedwatt_coordinator.simulation.unsaved import UnsavedData
@@ -49,6 +49,7 @@ CHECKPOINT_FORMAT = 1
 HEADER_FILE, JOURNAL_FILE, ARRAYS_FILE = "simulation.json", "simulation.journal", "simulation.{}.arrays"
 MIN_INTERVAL_S = 2.0
 MAX_TIME_SHARE = 0.03  # of the real time, for writing checkpoints
+_DAMAGED = "its checkpoint is damaged"
 # The parts that a replay calls as usual, so that it rebuilds their state.
 _REPLAYED_ROLES = ("server.mode", "server.selector", "privacy.rounds", "callbacks")
 
@@ -78,7 +79,7 @@ class _Header:
 
 
 class Checkpoints:
-    """Writes and reads the checkpoint of a `run`, whose deltas, residuals and local tensors are in `spools`.
+    """Writes and reads the checkpoint of a `run`, whose deltas, residuals and local tensors are in the three `spools`.
 
     `now_s` reads the virtual clock. If the folder has a checkpoint of this task, creating this starts the replay.
     `stack` closes its files.
@@ -126,7 +127,8 @@ class Checkpoints:
     def _write(self) -> None:
         run, began_s = self._run, time.monotonic()
         # Waiting masked updates could not be unmasked after a resume, as the simulated keepers get new keys.
-        has_masked_updates = run.task.privacy and run.task.privacy.masking and self._spools[0].names()
+        deltas, *_ = self._spools
+        has_masked_updates = run.task.privacy and run.task.privacy.masking and deltas.names()
         if not run.journal.is_recording or has_masked_updates or self._position == self._written_at:
             return
         if changed := self._unsaved.first_change():
@@ -201,20 +203,20 @@ class Checkpoints:
                 raise FedwattError(f"{path}: its format is not {CHECKPOINT_FORMAT}; upgrade fedwatt, or delete it")
             header = structure(keys, _Header)
         except SchemaError:
-            raise ReplayError("its checkpoint is damaged") from None
+            raise ReplayError(_DAMAGED) from None
         if (header.inputs, header.stop) != (run.inputs_sha256, to_json(run.task.stop)):
             raise ReplayError("its task or files have changed")
         if not run.is_resumable:
             raise ReplayError("a part is given as an object, whose code may have changed")
         arrays_path, journal_path = self._folder / ARRAYS_FILE.format(header.position), self._folder / JOURNAL_FILE
         if not (holds(arrays_path, header.arrays) and journal_path.is_file()):
-            raise ReplayError("its checkpoint is damaged")
+            raise ReplayError(_DAMAGED)
         os.truncate(journal_path, header.journal.size_bytes)
         journal = stack.enter_context(journal_path.open("rb"))
         while block := journal.read(2**18):
             self._journal_hash.update(block)
         if self._journal_hash.hexdigest() != header.journal.sha256:
-            raise ReplayError("its checkpoint is damaged")
+            raise ReplayError(_DAMAGED)
         self._journal_bytes, self._written_at = header.journal.size_bytes, header.position
         journal.seek(0)
         self._arrays = stack.enter_context(arrays_path.open("rb"))
@@ -229,7 +231,7 @@ class Checkpoints:
         run = self._run
         run.end_replay()
         if (self._now_s(), run.co2e_g) != (header.now_s, header.co2e_g):
-            raise ReplayError("it took another course than before")
+            raise ReplayError(DIVERGED)
         load_state(self._parts(), header.parts_state, Path(self._arrays.name))
         if run.baseline:
             run.baseline.weights = self._next(run.bundle.manifest.weights) if header.has_baseline else None

@@ -41,10 +41,11 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5
 NO_WORKERS_S = 30.0  # how long to wait for a worker after the last one is lost
 SILENT_SCHEDULER_S = 30.0
-MAX_LOSSES = 3  # a job or the data is taken for the cause once this many workers were lost while they had it
+MAX_LOSSES = 3  # give up once this many workers were lost on one job, or while they loaded the data
 CHUNK_BYTES = 2**24
 MAX_AHEAD_BYTES = 2**30  # of the deltas that are trained before they are needed
 FINAL_WEIGHTS = -1  # the key of the uncompressed weights from which personal models start. Other keys are versions.
+_SCHEDULER_LOST = "the Dask scheduler is lost; start it again"
 
 
 class _LostError(Exception):
@@ -125,8 +126,8 @@ class ClusterTrainers:
         self._taken: set[_Queued] = set()  # the jobs that are on a worker
         self._last_worker: dict[str, _Worker] = {}  # by device
         self._workers: dict[str, _Worker] = {}  # by address. The monitor replaces the whole dict.
-        self._in_use: set[int] = set()
-        self._failure: str | None = None
+        self._in_use: set[int] = set()  # the keys of the weights that workers must keep
+        self._failure: str | None = None  # why no more results will come
         self._failed_loads = 0  # workers that were lost before they had loaded the data, while no other had it
         self._closed = threading.Event()
         self._list_workers()
@@ -175,7 +176,7 @@ class ClusterTrainers:
             try:
                 self._list_workers()
             except HaltedError:
-                self._failure = "the Dask scheduler is lost; start it again"
+                self._failure = _SCHEDULER_LOST
                 return
             if self._workers:
                 seen_s = time.monotonic()
@@ -190,7 +191,7 @@ class ClusterTrainers:
                 raise ConnectionError
             listed = self._client.nthreads(callback_timeout=SILENT_SCHEDULER_S)
         except Exception:  # Dask has many ways to say that the connection has ended
-            raise HaltedError(f"{self._scheduler}: the Dask scheduler is lost; start it again") from None
+            raise HaltedError(f"{self._scheduler}: {_SCHEDULER_LOST}") from None
         for address, known in self._workers.items():
             if address not in listed:
                 log.warning("the worker %s is lost; its sessions will be trained again", address)
@@ -231,7 +232,7 @@ class ClusterTrainers:
             self._failure = f"the worker {target.address} failed ({cause}); {fix}"
 
     def _take(self, target: _Worker) -> _Queued | None:
-        """Wait for a job. Prefer a device that no other worker has had, as each caches the frozen prefix's outputs."""
+        """Wait for a job. Prefer a device that was not last on another worker, which has its frozen prefix cached."""
         with self._changed:
             while not (target.is_lost or self._closed.is_set()):
                 if not self._queue:

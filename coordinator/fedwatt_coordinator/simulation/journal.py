@@ -21,6 +21,7 @@ from fedwatt_wire.schema import SchemaError, structure, to_json
 
 T = TypeVar("T")
 Fields = dict[str, Any]
+DIVERGED = "its replay differs from the first run"
 _UPDATE_FIELDS = [field.name for field in fields(Update) if field.name not in ("entry", "read_unscaled")]
 
 
@@ -80,7 +81,7 @@ class Journal:
     def end_replay(self) -> None:
         """Go over to running the steps. Raise `ReplayError` if entries are left."""
         if self._lines and next(self._lines, None):
-            raise ReplayError("it took another course than before")
+            raise ReplayError(DIVERGED)
         self._lines = None
 
     def new_lines(self) -> bytes:
@@ -88,16 +89,12 @@ class Journal:
         entries, self._new = self._new, []
         return "".join(json.dumps(entry, separators=(",", ":"), default=_plain) + "\n" for entry in entries).encode()
 
-    def note(self, kind: str, name: str, value: object) -> None:
-        if self.is_recording:
-            self._new.append((kind, name, value))
-
-    def recall(self, kind: str, name: str, read: Callable[[Any], T]) -> T:
+    def _recall(self, kind: str, name: str, read: Callable[[Any], T]) -> T:
         """Return what `read` makes of the next entry. Raise `ReplayError` unless it has this kind and name."""
         assert self._lines
         entry = json.loads(next(self._lines, b"[]"))
         if entry[:2] != [kind, name]:
-            raise ReplayError("it took another course than before")
+            raise ReplayError(DIVERGED)
         try:
             return read(entry[2])
         except SchemaError as error:
@@ -107,10 +104,10 @@ class Journal:
         self, kind: str, name: str, run: Callable[[], T], write: Callable[[T], Any], read: Callable[[Any], T]
     ) -> T:
         if self.is_replaying:
-            return self.recall(kind, name, read)
+            return self._recall(kind, name, read)
         value = run()
         if self.is_recording:
-            self.note(kind, name, write(value))
+            self._new.append((kind, name, write(value)))
         return value
 
     def session(self, lease: Lease, run: Callable[[], Outcome]) -> Outcome:
@@ -128,10 +125,10 @@ class Journal:
     def note_aggregation(self, version: int, aggregation: Aggregation) -> None:
         if self.is_recording:
             updates = [list(map(_write_update, each)) for each in (aggregation.counted, aggregation.rejected)]
-            self.note("aggregation", str(version), [*updates, list(aggregation.keeper_work)])
+            self._new.append(("aggregation", str(version), [*updates, list(aggregation.keeper_work)]))
 
     def recall_aggregation(self, version: int) -> Aggregation:
-        return self.recall("aggregation", str(version), _read_aggregation)
+        return self._recall("aggregation", str(version), _read_aggregation)
 
 
 def _name_of(lease: Lease) -> str:

@@ -1,6 +1,6 @@
 """Where the sessions of a simulation really train: the interface, and this process's threads.
 
-`cluster.py` has the other choice. A job's result depends only on the job, so it is the same wherever that runs.
+`cluster.py` implements it on Dask. A job's result depends only on the job, so it is the same wherever that runs.
 """
 
 from collections.abc import Sequence
