@@ -124,8 +124,8 @@ class Api:
             raise Refusal("busy", "The server has had too many requests from here. Try again in a moment.")
 
     async def _preview(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:
-        register = self._directory.browsers().register
-        link = self._directory.browsers().link_of(proven)
+        browsers = self._directory.browsers()
+        register, link = browsers.register, browsers.link_of(proven)
         tasks = read_serving(self._folder.path, link.dataset, link.tags)
         is_invitation = isinstance(proven, IssuedLink) and proven.devices is not None
         preview = {
@@ -143,8 +143,9 @@ class Api:
             raise _malformed("it needs a code, and a random password of 22 to 256 ASCII characters without spaces")
         member = await self._directory.join(given.code, str(given.password))
         browsers = self._directory.browsers()
-        link, names = browsers.link_of(member), {"name": member.name, "fleet": browsers.register.name}
-        return JSONResponse(names | {"user": member.user, "dataset": link.dataset, "tags": link.tags}, headers=HEADERS)
+        link, fleet = browsers.link_of(member), browsers.register.name
+        joined = {"name": member.name, "fleet": fleet, "user": member.user, "dataset": link.dataset, "tags": link.tags}
+        return JSONResponse(joined, headers=HEADERS)
 
     async def _leave(self, proven: Member | IssuedLink, _given: _Credentials) -> Response:
         await self._directory.leave(_member(proven))

@@ -36,7 +36,7 @@ class FleetDay:
         name: A random name, by which a device shows that its window is for this day.
         max_devices: The lowest `schedule.max_devices` of the tasks that have been served on this day, if any has one.
         cap: The limit on devices at once that the latest plan had, or 0 before the first.
-        taken: How many devices train in each half hour, for each choice of devices that a task has planned for.
+        taken: How many devices train in each half hour, by the dataset, tags and capabilities that their task needs.
     """
 
     name: Name = "none"
@@ -55,8 +55,9 @@ class FleetDay:
         """How many devices train in each half hour, for all tasks together."""
         return self.total_without(None)
 
-    def total_without(self, choice: str | None) -> Array:
-        return sum((np.array(slots) for key, slots in self.taken.items() if key != choice), np.zeros(SLOTS))
+    def total_without(self, device_filter: str | None) -> Array:
+        """Return `total` without the devices under one key of `taken`."""
+        return sum((np.array(slots) for key, slots in self.taken.items() if key != device_filter), np.zeros(SLOTS))
 
     @classmethod
     def starting_now(cls) -> "FleetDay":

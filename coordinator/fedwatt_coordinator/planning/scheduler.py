@@ -43,15 +43,16 @@ class Scheduler:
     ) -> None:
         self._run, self._devices, self._dispatch, self._calendar = run, devices, dispatch, calendar
         self._max_devices = run.task.schedule.max_devices if run.task.schedule else None
-        # Tasks that pick the same devices can make up each other's quorum.
-        self._choice = " ".join([run.task.dataset, *sorted(run.task.tags), *sorted(run.task.requires)])
+        # Tasks with the same filter use the same devices, so each counts the other's windows towards its quorum.
+        self._device_filter = " ".join([run.task.dataset, *sorted(run.task.tags), *sorted(run.task.requires)])
         self._plan: PlanCoordinator | None = None
-        self._day, self._cap, self._read_s = FleetDay(), 0, -READ_EVERY_S
+        self._day, self._read_s = FleetDay(), -READ_EVERY_S  # the calendar's day, and when that was last read
+        self._cap = 0  # of the latest plan
         self._attempts = Counter[str]()  # for each of today's devices, the plans that it was in without a window
         self._willing: set[str] = set()  # those of them that have not declined the run, and so share its versions
         self._waiting_since_s: dict[str, float] = {}
         self._recheck_s = math.inf  # when to look for the devices that the last plan has left without a window
-        self._is_new_day()
+        self._read_calendar()
 
     def close(self) -> None:
         """Give up any plan, so that other tasks can make theirs."""
@@ -87,7 +88,7 @@ class Scheduler:
 
         Those are all of them when a new day begins, and otherwise any that a plan has failed.
         """
-        if self._is_new_day():
+        if self._read_calendar():
             return list(self._devices)
         if self._plan or time.monotonic() < self._recheck_s:
             return []
@@ -111,7 +112,7 @@ class Scheduler:
                 self._calendar.unlock()
         return self._plan.tick(now_s) if self._plan else []
 
-    def _is_new_day(self) -> bool:
+    def _read_calendar(self) -> bool:
         """Catch up with the calendar, and return whether a new day has begun. All windows are then void.
 
         A day starts in the half hour in which the last is found to be over. While a plan is under way, that waits.
@@ -146,8 +147,8 @@ class Scheduler:
         """Add a finished plan's windows to the day."""
         # The sums come from devices, so bound them by the number of devices that there can be.
         added = np.clip(plan.response, 0, len(self._devices) + len(plan.lost) + plan.agents)
-        own = tuple((added + self._day.taken.get(self._choice, 0)).tolist())
-        self._follow(replace(self._day, cap=self._cap, taken=self._day.taken | {self._choice: own}))
+        own = tuple((added + self._day.taken.get(self._device_filter, 0)).tolist())
+        self._follow(replace(self._day, cap=self._cap, taken=self._day.taken | {self._device_filter: own}))
         self._calendar.write(self._day)
         self.close()
         self._recheck_s = time.monotonic() + PATIENCE_S
@@ -170,7 +171,8 @@ class Scheduler:
         task, today, devices = self._run.task, self._day, {name: self._devices[name] for name in names}
         start_unix_s, taken = today.start_unix_s, today.total.tolist()
         goals = day_goals(task, self._run.prices, [*devices.values()], len(self._devices), start_unix_s, taken)
-        others = tuple(today.total_without(self._choice).tolist()) if today.taken.keys() - {self._choice} else None
+        has_others = today.taken.keys() - {self._device_filter}
+        others = tuple(today.total_without(self._device_filter).tolist()) if has_others else None
         place = new_plan(ITERATIONS, task.seed)
         # The cap, which is the most devices that should train at once, is the same in every location's goal.
         cap = self._cap = today.max_devices or max(today.cap, next(iter(goals.values())).cap)

@@ -90,10 +90,11 @@ class Budget:
         self._charge = Charge("", run, self._mu, "") if self._mu else Charge("", "", 0.0, task.dataset)
         self.refused: dict[str, str] = {}
         self._admitted: set[str] = set()
-        self._rivals: defaultdict[bytes, set[str]] = defaultdict(set)  # the refused devices that other folders hold
+        self._rivals: defaultdict[bytes, set[str]] = defaultdict(set)  # refused devices, by the folder of a holder
         self._charged: set[str] = set()
         self._unsaved: list[Charge] = []
-        with self._totals.transaction() as db:  # the folder's lock would revive these, perhaps under a lower total
+        # Holds that an earlier process left would count again now that the folder is locked, even above a lower total.
+        with self._totals.transaction() as db:
             db.execute("DELETE FROM holds WHERE run = ? OR folder = ?", (run, self._folder))
 
     def close(self) -> None:
@@ -125,10 +126,9 @@ class Budget:
         """Admit or refuse a device, in one transaction, so that two runs cannot both take the rest of its budget."""
         with self._totals.transaction() as db:
             runs = {(self._run, self._mu), *db.execute("SELECT run, mu FROM charges WHERE device = ?", [device])}
+            holds = db.execute("SELECT run, mu, folder FROM holds WHERE device = ?", [device]).fetchall()
             rivals = []
-            for run, mu, folder in db.execute(
-                "SELECT run, mu, folder FROM holds WHERE device = ?", [device]
-            ).fetchall():
+            for run, mu, folder in holds:
                 if _is_served(folder):
                     runs.add((run, mu))
                     rivals.append(folder)

@@ -58,7 +58,7 @@ class Charge(NamedTuple):
 class Total:
     """What one device has spent in `runs` runs with differential privacy.
 
-    That says nothing of its `unprotected` datasets, on which it has also trained without.
+    That says nothing of its `unprotected` datasets, on which it has also trained without noise.
     """
 
     epsilon: float
