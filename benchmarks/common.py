@@ -17,6 +17,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 import tomlkit
 
 from fedwatt_agent.runtimes.noise import draw
@@ -162,6 +163,12 @@ class Device:
     def step(self, batch: list[np.ndarray]) -> None:
         noise = draw(self.manifest.train_noise, len(batch[0]), self._rng, self.manifest.length_of(batch))
         self.trainer.step(batch + noise)
+
+
+def tree_cpu_s(pid: int) -> float:
+    """Return the CPU time of a process and its living descendants."""
+    root = psutil.Process(pid)
+    return sum(sum(process.cpu_times()[:2]) for process in (root, *root.children(recursive=True)))
 
 
 def print_table(header: list[str], rows: list[list[object]]) -> None:

@@ -10,10 +10,7 @@ those has a device, and their memory does not count.
 
 import argparse
 import multiprocessing
-import os
-import re
 import shutil
-import subprocess
 import time
 from contextlib import closing, suppress
 from itertools import pairwise
@@ -26,6 +23,8 @@ from load import Fleet, free_port, generate
 
 from fedwatt_wire.bundle import Bundle
 from fedwatt_wire.compression import encoded_bytes
+from tests.support.proc_status import status_mb
+from tests.support.release import python_path, unpack
 
 DEVICES, VERSIONS = 2, 4
 # The widths of each model's layers. Both have 67 MB.
@@ -45,7 +44,7 @@ CASES = {
 
 
 class Served(NamedTuple):
-    peak_bytes: int
+    peak_mb: float
     cpu_s: float  # for one version
     sha256: str  # of the last weights
 
@@ -61,31 +60,28 @@ def source_of(commit: str, folder: Path) -> Path:
     """Unpack a commit, and return its root."""
     shutil.rmtree(root := folder / "against", ignore_errors=True)
     root.mkdir()
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, check=True, capture_output=True).stdout
-    subprocess.run(["tar", "x"], cwd=root, input=archive, check=True)
+    unpack(commit, root)
     return root
 
 
 def python_from(source: Path) -> list[str]:
     """Return a wrapper under which commands run the code in `source`."""
-    packages = (source / name for name in ("coordinator", "edge_agent", "export", "power_profiles"))
-    return ["env", f"PYTHONPATH={os.pathsep.join(map(str, packages))}"]
+    return ["env", f"PYTHONPATH={python_path(source)}"]
 
 
 def serve(fleet: Fleet, keys: dict, versions: int, aggregators: int) -> Served:
     count, options = max(DEVICES, aggregators), ["--aggregators", aggregators] if aggregators else []
     server = {"concurrency": count, "aggregation_goal": count} | keys.get("server", {})
     fleet.task(**keys | {"server": server, "stop": {"max_versions": versions, "deliver": False}})
-    served, peak_bytes = fleet.serve("--dashboard", f"127.0.0.1:{free_port()}", *options), 0
+    served, peak_mb = fleet.serve("--dashboard", f"127.0.0.1:{free_port()}", *options), 0
     served.says(f"version {versions - VERSIONS}")
     size_bytes = encoded_bytes(Bundle.open(fleet.bundle).manifest, keys.get("compression", {}).get("upload", "none"))
     devices = multiprocessing.get_context("spawn").Process(target=generate, args=(fleet.folder, count, size_bytes))
     devices.start()
     try:
         while served.poll() is None:
-            with suppress(OSError, TypeError):  # it has just ended
-                status = Path(f"/proc/{served.pid}/status").read_text()
-                peak_bytes = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            with suppress(OSError):  # it has just ended
+                peak_mb = status_mb(pid=served.pid) or peak_mb
             time.sleep(0.01)
     finally:
         devices.kill()
@@ -94,7 +90,7 @@ def serve(fleet: Fleet, keys: dict, versions: int, aggregators: int) -> Served:
     assert (fleet.run / "model.onnx").exists()
     first, *_, last = fleet.rows("SELECT * FROM versions WHERE version > ? ORDER BY version", versions - VERSIONS)
     assert last["version"] == versions
-    return Served(peak_bytes, (last["server_cpu_s"] - first["server_cpu_s"]) / (VERSIONS - 1), last["sha256"])
+    return Served(peak_mb, (last["server_cpu_s"] - first["server_cpu_s"]) / (VERSIONS - 1), last["sha256"])
 
 
 def measure(folder: Path, source: Path, widths: list[int], cases: list[str], aggregators: int) -> dict[str, Served]:
@@ -127,19 +123,19 @@ def main() -> None:
     cases = options.case or list(CASES)
     sources = [ROOT, *([source_of(options.against, folder)] if options.against else [])]
     baselines = [measure(folder, source, TINY, cases, options.aggregators) for source in sources]
-    print("With a tiny model:", ", ".join(f"{each.peak_bytes / 1e6:.0f}" for each in baselines[0].values()), "MB")
+    print("With a tiny model:", ", ".join(f"{each.peak_mb:.0f}" for each in baselines[0].values()), "MB")
     for model, widths in MODELS.items():
-        size_bytes = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+        size_mb = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths)) / 1e6
         results, rows = [measure(folder, source, widths, cases, options.aggregators) for source in sources], []
         for case in cases:
             runs = [each[case] for each in results]
             # FedBuff's result depends on when the updates arrive.
             assert case == "FedBuff" or len({run.sha256 for run in runs}) == 1, f"{case}: the weights differ"
-            extra_bytes = [run.peak_bytes - tiny[case].peak_bytes for run, tiny in zip(runs, baselines, strict=True)]
-            multiples = [f"{each / size_bytes:.1f}" for each in extra_bytes]
+            extra_mb = [run.peak_mb - tiny[case].peak_mb for run, tiny in zip(runs, baselines, strict=True)]
+            multiples = [f"{each / size_mb:.1f}" for each in extra_mb]
             rows.append([case, *multiples, *(f"{runs[0].cpu_s / run.cpu_s:.2f}" for run in runs[1:])])
         against = [f"At {options.against}", "CPU time for a version / that commit's"] if options.against else []
-        print_table([f"{model}, {size_bytes / 1e6:.0f} MB", "Peak / model", *against], rows)
+        print_table([f"{model}, {size_mb:.0f} MB", "Peak / model", *against], rows)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from random import Random
 
 import paho.mqtt.client as mqtt
 import psutil
-from common import ROOT, print_table, work_folder
+from common import ROOT, print_table, tree_cpu_s, work_folder
 
 sys.path.insert(0, str(ROOT))
 
@@ -118,11 +118,6 @@ class Crowd:
     def all_had(self, kind: str) -> bool:
         return len(self._devices[kind]) == self.size
 
-    def server_cpu_s(self) -> float:
-        """Return the CPU time of the server and its children."""
-        server = psutil.Process(self.server.pid)
-        return sum(sum(process.cpu_times()[:2]) for process in (server, *server.children(recursive=True)))
-
     def wake(self, device: Device, at_s: float) -> None:
         device.wake_s = at_s
         heapq.heappush(self._wakes, (at_s, device.name, device))
@@ -148,9 +143,9 @@ def idle_cost(crowd: Crowd, idle_s: float) -> str:
     """Return the share of a core that the server takes, and the check-ins meanwhile."""
     crowd.run_for(4)
     crowd.forget()
-    before_s = crowd.server_cpu_s()
+    before_s = tree_cpu_s(crowd.server.pid)
     crowd.run_for(idle_s)
-    share, hellos = (crowd.server_cpu_s() - before_s) / idle_s, sum(crowd.rates("hello").values())
+    share, hellos = (tree_cpu_s(crowd.server.pid) - before_s) / idle_s, sum(crowd.rates("hello").values())
     return f"{share:.2%} of a core, {hellos / idle_s:.1f} check-ins a second"
 
 
@@ -158,9 +153,9 @@ def return_of(crowd: Crowd, after: str, counted: str, last: str) -> str:
     """Return the peak rate of the `counted` events, from the first of the kind `after` until all have had `last`."""
     crowd.forget()
     crowd.run(lambda: bool(crowd.rates(after)))
-    start_s, before_s = int(time.monotonic()), crowd.server_cpu_s()
+    start_s, before_s = int(time.monotonic()), tree_cpu_s(crowd.server.pid)
     crowd.run(lambda: crowd.all_had(last))
-    rates, each_ms = crowd.rates(counted), (crowd.server_cpu_s() - before_s) / crowd.size * 1000
+    rates, each_ms = crowd.rates(counted), (tree_cpu_s(crowd.server.pid) - before_s) / crowd.size * 1000
     pace = f"at most {max(rates.values()):,} in a second, all within {max(rates) + 1 - start_s} s"
     # The peer answers no check-in, so nothing shows when it has handled them all.
     return f"{pace}, {each_ms:.2f} ms of CPU each" if last == "noted" else pace

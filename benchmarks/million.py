@@ -22,7 +22,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from common import ROOT, print_table, work_folder
+from common import ROOT, print_table, tree_cpu_s, work_folder
 
 sys.path.insert(0, str(ROOT))
 
@@ -39,6 +39,7 @@ from fedwatt_wire.manifest import WEIGHTS_FILE
 from fedwatt_wire.topics import UP, Topics
 from tests.golden.data import BUNDLES
 from tests.support.fleet import write_task
+from tests.support.proc_status import status_mb
 from tests.support.samples import DEVICE
 from tests.support.waiting import until
 
@@ -127,11 +128,6 @@ class Replay(Link):
         self._queue.append(RawMessage(Topics().of(UP, device, kind), device, kind, payload))
 
 
-def peak_mb(process: psutil.Process) -> float:
-    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith("VmHWM"))
-
-
 def online(run: Path) -> int:
     with suppress(Exception), closing(connect(run, "ro")[0]) as db:  # it may not be there yet
         return json.loads(db.execute("SELECT activity FROM heartbeat").fetchone()[0])["online"]
@@ -142,7 +138,7 @@ def measure(replay: Replay, folder: Path, is_service: bool) -> list[list[str]]:
     own, rows, run = psutil.Process(), [], folder / ("dir/runs/task" if is_service else "run")
 
     def cpu_s() -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in (own, *own.children()))
+        return tree_cpu_s(own.pid)
 
     def rounds() -> str:
         waits_s = sorted(replay.play_round() for _ in range(ROUNDS))
@@ -170,7 +166,7 @@ def measure(replay: Replay, folder: Path, is_service: bool) -> list[list[str]]:
     before_s = cpu_s()
     time.sleep(10)
     rows.append(["Share of a core while they train", f"{(cpu_s() - before_s) / 10:.1%}"])
-    peaks_mb = [peak_mb(each) for each in (own, *own.children())]
+    peaks_mb = [status_mb(pid=each.pid) for each in (own, *own.children())]
     return [*rows, ["Peak memory, MB", f"{sum(peaks_mb):,.0f} ({' + '.join(f'{mb:,.0f}' for mb in peaks_mb)})"]]
 
 

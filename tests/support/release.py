@@ -24,15 +24,25 @@ def has_commit(commit):
     return found.returncode == 0
 
 
+def unpack(commit, folder):
+    """Write the source of a commit into a folder."""
+    archive = subprocess.check_output(["git", "archive", commit, *_SOURCE_FOLDERS], cwd=_REPOSITORY)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+
+
+def python_path(folder):
+    """Return the PYTHONPATH under which the source in a folder is run."""
+    return os.pathsep.join(str(folder / name) for name in _SOURCE_FOLDERS)
+
+
 class Release:
     """The commands of `commit`, as scripts in the folder `programs`."""
 
     def __init__(self, commit, folder):
-        archive = subprocess.check_output(["git", "archive", commit, *_SOURCE_FOLDERS], cwd=_REPOSITORY)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        unpack(commit, folder)
         self.programs = folder / "bin"
         self.programs.mkdir()
-        search_path = shlex.quote(os.pathsep.join(str(folder / name) for name in _SOURCE_FOLDERS))
+        search_path = shlex.quote(python_path(folder))
         for name, arguments in _PROGRAMS.items():
             script = self.programs / name
             script.write_text(
