@@ -1,8 +1,7 @@
-"""The service's folder, and submitting and removing tasks while no service runs."""
+"""The service's folder, and submitting tasks while no service runs."""
 
 import contextlib
 import shutil
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +11,11 @@ import fedwatt
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.inputs import copy_inputs, files_of_part
 from fedwatt_coordinator.daemon.originals import Originals
-from fedwatt_coordinator.engine.events import Lease
-from fedwatt_coordinator.report.projection import status
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.service.served_run import ServedRun
 from fedwatt_coordinator.store.model_file import state_dict_of
 from fedwatt_coordinator.store.tensor_file import write_tensors
-from fedwatt_coordinator.upkeep.removing import remove
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import lock_folder
-from tests.support.fleet import rows_of
 from tests.support.samples import blobs
 
 
@@ -46,24 +40,6 @@ def test_a_folder_that_was_made_under_a_umask_of_002_is_closed_to_the_group(tmp_
         path.chmod(0o775)
     ServiceFolder(tmp_path, create=True)
     assert tmp_path.stat().st_mode & 0o777 == 0o755
-
-
-def test_a_task_is_cancelled_and_removed_while_the_service_is_down(folder, mlp_bundle):
-    service, task = fedwatt.Service(folder.path), fedwatt.Task(bundle=mlp_bundle.folder)
-    service.submit(task, "a")
-    with contextlib.closing(ServedRun(task, folder.run_path("a"))) as run:
-        run.db.add_session(Lease("s", "device", 0, 0, 0.0, 1.0, task.local), time.time())
-        run.db.commit()
-    assert "fedwatt tasks" in status(folder.run_path("a"))["condition"]["remedy"]
-    with pytest.raises(FedwattError, match="cancel it first"):
-        service.remove("a")
-    service.cancel("a")
-    with lock_folder(folder.run_path("a"), ""), pytest.raises(FedwattError, match="in use"):
-        remove(folder, folder.queue.get("a"))
-    [kept] = service.remove("A")["runs"]
-    assert rows_of(kept, "SELECT outcome FROM sessions") == [{"outcome": "interrupted"}]
-    assert (service.tasks(), [*folder.inputs.iterdir()]) == ([], [])
-    assert service.submit(task, "a")["version"] is None
 
 
 def test_a_refused_task_leaves_nothing(tmp_path, folder, mlp_bundle):

@@ -16,7 +16,7 @@ from fedwatt_coordinator.service.usage_records import UsageRecords
 from fedwatt_coordinator.store.connection import explaining_damage
 from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.prices import Prices
-from fedwatt_coordinator.store.reading import reading, stored_task
+from fedwatt_coordinator.store.reading import reading, stamp_of, stored_task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import lock_folder
 from fedwatt_wire.manifest import MANIFEST_FILE, parse_manifest
@@ -62,7 +62,7 @@ class LateRecords:
         self._runs, self._warn = runs, RateLimitedLog(log).warn
         self._waiting: dict[_Key, tuple[Log, float]] = {}  # with when each came
         self._unclosed: set[Path] = set()
-        self._paths: dict[str, Path] = {}  # by the run's id
+        self._ids: dict[Path, tuple[list[int], str]] = {}  # of the runs, each with the stamp at which it was read
         self._executor = ThreadPoolExecutor(1, "late records")
         self._batch: Future[_Receipts] | None = None
         self._next_batch_s = 0.0
@@ -103,12 +103,11 @@ class LateRecords:
 
     def _enter_all(self, records: dict[_Key, Log], unclosed: set[Path], served: set[Path]) -> _Receipts:
         """Enter the records in their ledgers. Those of another folder's runs stay with their devices."""
-        if any(record.run not in self._paths for record in records.values()):
-            self._find_runs()
+        paths = self._paths_by_id()
         by_path: defaultdict[Path, dict[_Key, Log]] = defaultdict(dict)
         for key, record in records.items():
-            if record.run in self._paths:
-                by_path[self._paths[record.run]][key] = record
+            if record.run in paths:
+                by_path[paths[record.run]][key] = record
         for path in unclosed:
             close_sessions(path)
         receipts: _Receipts = {}
@@ -117,7 +116,6 @@ class LateRecords:
                 receipts |= self._enter(path, by_path[path])
             except Exception as error:  # one damaged run must not end the service
                 self._warn("late", f"{path} cannot take usage records now, so their devices keep them ({error})")
-                self._paths = {run: other for run, other in self._paths.items() if other != path}
         return receipts
 
     def _enter(self, path: Path, records: dict[_Key, Log]) -> _Receipts:
@@ -130,7 +128,14 @@ class LateRecords:
                 ledger.enter(device, record, run["elapsed_s"])
             return {key: ledger.receipt(key[0], record) for key, record in ours.items()}
 
-    def _find_runs(self) -> None:
-        for path in {*self._runs.glob("*")} - {*self._paths.values()}:
-            with suppress(FedwattError, OSError), reading(path) as db:
-                self._paths[db.execute("SELECT id FROM run").fetchone()["id"]] = path
+    def _paths_by_id(self) -> dict[str, Path]:
+        """Find the runs. One that has changed is read again, as its folder may now hold a new task's run."""
+        known, self._ids = self._ids, {}
+        for path in sorted(self._runs.glob("*"), reverse=True):  # so that "x" prevails over its copy "x-copy"
+            stamp, (known_stamp, run_id) = stamp_of(path), known.get(path, (None, ""))
+            with suppress(FedwattError, OSError):
+                if stamp != known_stamp:
+                    with reading(path) as db:
+                        run_id = db.execute("SELECT id FROM run").fetchone()["id"]
+                self._ids[path] = stamp, run_id
+        return {run_id: path for path, (_, run_id) in self._ids.items()}

@@ -69,6 +69,12 @@ def forget_run(folder: ServiceFolder, run_id: str) -> None:
             db.execute(f"DELETE FROM {table} WHERE run = ?", (run_id,))
 
 
+def rename_task(folder: ServiceFolder, name: str, new_name: str) -> None:
+    """Move the costs that were copied under a task's name to `new_name`."""
+    with opened(folder.path) as db, db:
+        db.execute("UPDATE runs SET task = ? WHERE task = ?", (new_name, name))
+
+
 def _copy_run(db: sqlite3.Connection, folder: Path) -> None:
     """Replace a run's costs, unless the folder is an older copy of the run. A ledger never loses a session."""
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
+from fedwatt_coordinator.inventory.sources import rename_task
 from fedwatt_coordinator.upkeep.turns import turn_at
 from fedwatt_wire.files import lock_folder
 
@@ -25,6 +26,7 @@ def remove(folder: ServiceFolder, entry: Entry) -> list[Path]:
             if path.exists():
                 with lock_folder(path, "it is in use; try again"):  # as the service may be entering a usage record
                     moved.append(path.rename(folder.run_path(new_name, number)))
+        rename_task(folder, entry.name, new_name)
         log_path = folder.log_path(entry.name)
         if log_path.exists():
             log_path.rename(folder.log_path(new_name))
