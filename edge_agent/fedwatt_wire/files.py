@@ -1,4 +1,4 @@
-"""File helpers: hashing, writes that survive a crash, and a lock that gives a folder to one owner."""
+"""File helpers: hashing, writes that survive a crash, and locks on folders."""
 
 import contextlib
 import fcntl
@@ -44,6 +44,22 @@ def holds(path: Path, blob: Blob) -> bool:
 
 
 @contextlib.contextmanager
+def _descriptor_of(path: Path) -> Iterator[int]:
+    """Open a file or a folder for reading. Python's `open` refuses a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's contents, or a folder's list of names, are on disk."""
+    with _descriptor_of(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextlib.contextmanager
 def committing(draft: Path, path: Path) -> Iterator[None]:
     """Replace `path` by the file `draft`, which the body of the `with` statement writes.
 
@@ -52,8 +68,7 @@ def committing(draft: Path, path: Path) -> Iterator[None]:
     """
     try:
         yield
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
+        flush(draft)
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
@@ -93,12 +108,18 @@ def _replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     draft.unlink(missing_ok=True)
     with committing(draft, path), os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         yield file
-    # The rename is on disk only once the folder has been flushed too.
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    flush(path.parent)  # the rename is on disk only then
+
+
+@contextlib.contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Run a `with` block once no other such block is running for this folder, in any process.
+
+    This is for short changes, and is independent of `lock_folder`, which is for a folder's owner and does not wait.
+    """
+    with _descriptor_of(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def is_locked(folder: Path) -> bool:

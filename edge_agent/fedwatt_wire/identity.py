@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import fcntl
 import os
 import re
 import ssl
@@ -14,7 +13,7 @@ from fedwatt_wire.broker import Broker
 from fedwatt_wire.client_tls import ClientTls, client_tls
 from fedwatt_wire.enrollment.messages import Renewal
 from fedwatt_wire.errors import FedwattError
-from fedwatt_wire.files import write_atomically
+from fedwatt_wire.files import taking_turns, write_atomically
 from fedwatt_wire.messages import Name
 from fedwatt_wire.schema import SchemaError, omit_if_default, parse_json, structure, to_json
 
@@ -105,14 +104,10 @@ class Identity:
     def save(self) -> None:
         """Put the certificate in use into the file, in one step. The file keeps its owner, and a link stays a link."""
         path = self.path.resolve()
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)  # an agent and `doctor` may both have renewed
+        with taking_turns(path.parent):  # an agent and `doctor` may both have renewed
             stat, pem = path.stat(), path.read_bytes().partition(b"\n")[2]
             owner = (stat.st_uid, stat.st_gid) if os.geteuid() == 0 else None
             write_atomically(path, self.header.line() + self.certificate + _CERTIFICATE.sub(b"", pem), 0o600, owner)
-        finally:
-            os.close(folder)
 
 
 def is_exposed(path: Path) -> bool:

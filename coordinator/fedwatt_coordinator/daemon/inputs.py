@@ -22,6 +22,7 @@ from fedwatt_coordinator.task.loading import map_paths, part_files, series_files
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
 from fedwatt_wire.bundle import Bundle
+from fedwatt_wire.files import flush
 from fedwatt_wire.manifest import MANIFEST_FILE, Array
 
 START_FILE = "start.safetensors"
@@ -88,11 +89,7 @@ def _sync(folder: Path) -> None:
         os.sync()
         return
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        flush(path)
 
 
 def copy_inputs(task: Task, bundle: Bundle, weights: Sequence[Array], folder: Path) -> Task:

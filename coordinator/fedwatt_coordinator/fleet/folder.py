@@ -3,7 +3,6 @@
 The register, `fleet.json`, has the broker's addresses, the enrolled devices, and the codes and links that were issued.
 """
 
-import fcntl
 import os
 import secrets
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,7 @@ from fedwatt_coordinator.fleet.page import LOOPBACK, Page, checked_host
 from fedwatt_coordinator.fleet.register import FLEET_FORMAT, Member, Register, new_user
 from fedwatt_wire import FedwattError
 from fedwatt_wire.enrollment.code import Code
-from fedwatt_wire.files import is_locked, write_atomically
+from fedwatt_wire.files import is_locked, taking_turns, write_atomically
 from fedwatt_wire.identity import SUFFIX, Header, Identity
 from fedwatt_wire.messages import DEFAULT_DATASET
 from fedwatt_wire.schema import SchemaError, from_json, to_json
@@ -237,9 +236,5 @@ class FleetFolder:
         """Hold the folder's lock, so that two commands do not change the fleet at once."""
         if not self.path.is_dir():
             self.register()  # raises the error for a missing fleet
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with taking_turns(self.path):
             yield
-        finally:
-            os.close(descriptor)

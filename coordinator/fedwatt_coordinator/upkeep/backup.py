@@ -36,9 +36,9 @@ from fedwatt_coordinator.upkeep.archive import (
     is_lasting,
     lasting_tree,
 )
-from fedwatt_coordinator.upkeep.turns import scratch_folder, turn_at
+from fedwatt_coordinator.upkeep.scratch import scratch_folder
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import blob_of, committing, is_locked
+from fedwatt_wire.files import blob_of, committing, is_locked, taking_turns
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +218,7 @@ def back_up(folder: ServiceFolder, out: Path) -> Saved:
         raise FedwattError(f"{out}: each backup would hold the one before it; name a file in another folder")
     # The name is the same for each backup of this service, so the next one removes what a killed one has left.
     name = f".backup-{blob_of(bytes(folder.path.resolve())).sha256[:16]}.draft"
-    with turn_at(folder.runs), scratch_folder(target.with_name(name)) as scratch:
+    with taking_turns(folder.runs), scratch_folder(target.with_name(name)) as scratch:
         (draft := scratch / "backup").touch(0o600)
         with committing(draft, target), _naming_sources(scratch), zipfile.ZipFile(draft, "w") as archive:
             tasks, runs = _write(folder, Writer(archive), scratch)

@@ -24,9 +24,8 @@ from fedwatt_coordinator.store.heartbeat import last_heartbeat
 from fedwatt_coordinator.store.model_file import MODEL_FILE, weights_sha256
 from fedwatt_coordinator.store.reading import reading
 from fedwatt_coordinator.store.results import derived_files
-from fedwatt_coordinator.upkeep.turns import turn_at
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import is_locked
+from fedwatt_wire.files import is_locked, taking_turns
 from fedwatt_wire.manifest import MANIFEST_FILE, parse_manifest
 
 log = logging.getLogger(__name__)
@@ -128,7 +127,7 @@ def _unneeded_of_task(folder: ServiceFolder, entry: Entry, policy: Policy) -> It
 def prune(folder: ServiceFolder, policy: Policy, *, is_dry_run: bool = False) -> dict[str, int]:
     """Delete what `policy` allows, unless this `is_dry_run`. Return the bytes of each file or folder, by its path."""
     sizes_bytes = {}
-    with turn_at(folder.runs):
+    with taking_turns(folder.runs):
         for entry in folder.queue.entries():
             for path in filter(Path.exists, list(_unneeded_of_task(folder, entry, policy))):
                 files = filter(Path.is_file, [path, *path.rglob("*")])

@@ -10,8 +10,7 @@ from pathlib import Path
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.inventory.sources import rename_task
-from fedwatt_coordinator.upkeep.turns import turn_at
-from fedwatt_wire.files import lock_folder
+from fedwatt_wire.files import lock_folder, taking_turns
 
 
 def remove(folder: ServiceFolder, entry: Entry) -> list[Path]:
@@ -21,7 +20,7 @@ def remove(folder: ServiceFolder, entry: Entry) -> list[Path]:
     """
     new_name = entry.name + time.strftime("~%Y%m%dT%H%M%S", time.gmtime())
     moved = []
-    with turn_at(folder.runs):
+    with taking_turns(folder.runs):
         for number, path in enumerate(folder.run_paths(entry), start=1):
             if path.exists():
                 with lock_folder(path, "it is in use; try again"):  # as the service may be entering a usage record

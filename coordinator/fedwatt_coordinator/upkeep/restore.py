@@ -21,9 +21,9 @@ from fedwatt_coordinator.privacy.totals import read_max_epsilon
 from fedwatt_coordinator.store.connection import DamagedRunError, connect
 from fedwatt_coordinator.upkeep.archive import fleet_contents, reading_archive
 from fedwatt_coordinator.upkeep.private_tasks import hold_private_tasks, missing_charges
-from fedwatt_coordinator.upkeep.turns import scratch_folder, turn_at
+from fedwatt_coordinator.upkeep.scratch import scratch_folder
 from fedwatt_wire import FedwattError
-from fedwatt_wire.files import write_atomically
+from fedwatt_wire.files import taking_turns, write_atomically
 from fedwatt_wire.messages import NAME
 
 STAGING_FOLDER = ".restoring"
@@ -88,7 +88,7 @@ def _staging(target: Path, option: str) -> Iterator[Path]:
     made = [path for path in (target, *target.parents) if not path.exists()]
     target.mkdir(0o700, parents=True, exist_ok=True)
     try:
-        with turn_at(target):
+        with taking_turns(target):
             if {path.name for path in target.iterdir()} - {"lost+found", STAGING_FOLDER}:
                 raise not_empty
             with scratch_folder(target / STAGING_FOLDER) as staging:
