@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 from fedwatt_coordinator.daemon.queue import Queue
 from fedwatt_coordinator.daemon.states import Entry
-from fedwatt_coordinator.store.reading import reading
+from fedwatt_coordinator.store.reading import latest_version, reading
 from fedwatt_coordinator.task.loading import map_paths
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
@@ -33,11 +33,10 @@ def is_service_folder(path: Path) -> bool:
     return (path / OWN_FOLDER / QUEUE_FILE).is_file()
 
 
-def latest_version(run_path: Path) -> int | None:
+def version_reached(run_path: Path) -> int | None:
     """Return the number of a run's latest version, or None if the run has not begun or cannot be read."""
     with suppress(FedwattError), reading(run_path) as db:
-        version: int | None = db.execute("SELECT max(version) FROM versions").fetchone()[0]
-        return version
+        return latest_version(db)
     return None
 
 

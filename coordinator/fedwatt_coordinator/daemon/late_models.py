@@ -14,7 +14,7 @@ from pathlib import Path
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.dispatch.matching import knows_one_run
-from fedwatt_coordinator.store.reading import devices_without, reading, stored_task
+from fedwatt_coordinator.store.reading import devices_without, latest_version, reading, stored_task
 from fedwatt_coordinator.store.session_kinds import TRAINING_SESSIONS
 from fedwatt_wire import FedwattError
 from fedwatt_wire.messages import Hello
@@ -35,7 +35,7 @@ class _Owed:
     @classmethod
     def read(cls, path: Path) -> "_Owed":
         with suppress(FedwattError), reading(path) as db:
-            (version,) = db.execute("SELECT max(version) FROM versions").fetchone()
+            version = latest_version(db)
             (trained_unix_s,) = db.execute(f"SELECT max(started_unix_s) FROM {TRAINING_SESSIONS}").fetchone()
             if version and stored_task(db).stop.deliver and time.time() - (trained_unix_s or 0.0) < MAX_AGE_S:
                 return cls(devices_without(db, version), trained_unix_s)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
+from fedwatt_coordinator.daemon.folder import ServiceFolder, version_reached
 from fedwatt_coordinator.daemon.states import Entry, State
 from fedwatt_coordinator.report.condition import condition_of
 from fedwatt_coordinator.store.folder import locked_since_unix_s
@@ -64,7 +64,7 @@ def listed(folder: ServiceFolder, entry: Entry) -> Listed:
         detail=detail,
         priority=entry.priority,
         dataset=task.dataset,
-        version=latest_version(path),
+        version=version_reached(path),
         max_versions=task.stop.max_versions,
         runs=entry.number,
         run=str(path),

@@ -10,6 +10,7 @@ from dataclasses import astuple, fields
 from pathlib import Path
 
 from fedwatt_coordinator.daemon.states import Entry, State
+from fedwatt_coordinator.store.sqlite_errors import explaining_errors
 from fedwatt_wire import FedwattError
 
 SERVICE_FORMAT = 1  # of the service folder, stored as SQLite's user_version
@@ -80,13 +81,12 @@ class Queue:
     @contextmanager
     def _connected(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:
         """Yield a connection. A transaction that the block begins is committed, or rolled back after an exception."""
-        try:
-            with closing(sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", BUSY_S, uri=True)) as db, db:
-                yield db
-        except sqlite3.OperationalError as error:
-            raise FedwattError(f"{self.path}: {error}; check the file, its permissions and the free space") from None
-        except sqlite3.DatabaseError as error:
-            raise FedwattError(f"{self.path}: damaged ({error}); restore it from a backup") from None
+        with (
+            explaining_errors(self.path, "restore it from a backup"),
+            closing(sqlite3.connect(f"{self.path.as_uri()}?mode={mode}", BUSY_S, uri=True)) as db,
+            db,
+        ):
+            yield db
 
 
 def _format_of(db: sqlite3.Connection) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedwatt_common.user_code import errors_explained_in
-from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
+from fedwatt_coordinator.daemon.folder import ServiceFolder, version_reached
 from fedwatt_coordinator.daemon.inputs import copy_inputs
 from fedwatt_coordinator.daemon.states import Entry
 from fedwatt_coordinator.privacy.budget import check_task
@@ -90,7 +90,7 @@ def _trial_run(task: Task, out: Path) -> Iterator[ServedRun]:
 def _check_resumable(folder: ServiceFolder, old: Entry, new: Entry) -> None:
     """Raise if the `new` entry's task could not go on with the run that the `old` one has begun."""
     out = folder.latest_run(old)
-    if old.due_unix_s is not None or not latest_version(out):
+    if old.due_unix_s is not None or not version_reached(out):
         return
     old_task, new_task = folder.task_of(old), folder.task_of(new)
     changed = fixed_changes(old_task, new_task)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedwatt_common.logs import event
-from fedwatt_coordinator.daemon.folder import ServiceFolder, latest_version
+from fedwatt_coordinator.daemon.folder import ServiceFolder, version_reached
 from fedwatt_coordinator.daemon.late_models import LateModels
 from fedwatt_coordinator.daemon.process import MAX_HOLDING_S, TaskProcess
 from fedwatt_coordinator.daemon.states import ACTIVE, AT_REST, Entry, State
@@ -166,7 +166,7 @@ class Supervisor:
             self._change(name, "running", lambda entry: entry.finished(outcome.reason))
 
     def _count_crash(self, entry: Entry, cause: str, backoff_s: float) -> None:
-        before, version = self._crashes.pop(entry.name, _Crashes()), latest_version(self._folder.latest_run(entry))
+        before, version = self._crashes.pop(entry.name, _Crashes()), version_reached(self._folder.latest_run(entry))
         times = before.times + 1 if version == before.version else 1
         if times >= MAX_CRASHES:
             reason = f"its process ended {times} times with no new version, and last {cause}; see its log"

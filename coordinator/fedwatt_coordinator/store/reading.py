@@ -40,6 +40,12 @@ def reading(folder: Path) -> Iterator[sqlite3.Connection]:
         yield db
 
 
+def latest_version(db: sqlite3.Connection) -> int | None:
+    """Return the number of the run's latest version, or None if it has none yet."""
+    version: int | None = db.execute("SELECT max(version) FROM versions").fetchone()[0]
+    return version
+
+
 def devices_without(db: sqlite3.Connection, version: int) -> set[str]:
     """Return the devices that have checked in to a run, and have not been given `version` as its final model."""
     given = "SELECT device FROM sessions WHERE outcome = 'delivered' AND version = ?"

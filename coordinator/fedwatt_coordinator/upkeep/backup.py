@@ -26,8 +26,9 @@ from fedwatt_coordinator.inventory.database import INVENTORY_FILE
 from fedwatt_coordinator.privacy.totals import TOTALS_FILE
 from fedwatt_coordinator.store.connection import DATABASE_FILE, DiskError
 from fedwatt_coordinator.store.folder import checkpoint_versions
-from fedwatt_coordinator.store.reading import reading
+from fedwatt_coordinator.store.reading import latest_version, reading
 from fedwatt_coordinator.store.results import ADAPTER_FOLDER
+from fedwatt_coordinator.store.sqlite_errors import explaining_errors
 from fedwatt_coordinator.upkeep.archive import (
     PLAIN_FOLDERS,
     Writer,
@@ -64,10 +65,6 @@ def _volatile_folders(run: Path) -> list[Path]:
     return [run, run / "checkpoints", run / ADAPTER_FOLDER]
 
 
-def _latest_version(db: sqlite3.Connection) -> int:
-    return db.execute("SELECT max(version) FROM versions").fetchone()[0] or 0
-
-
 class _Backup:
     """Copies the service's `folder` into an archive. `scratch` takes the copy of one database at a time."""
 
@@ -90,13 +87,11 @@ class _Backup:
     def add_database(self, path: Path) -> None:
         if not path.is_file():
             return
-        try:
-            with closing(sqlite3.connect(path, PATIENCE_S)) as db:
-                self._copy_database(db)
-        except sqlite3.OperationalError as error:
-            raise FedwattError(f"{path}: {error}; check the file, its permissions and the free space") from None
-        except sqlite3.DatabaseError as error:
-            raise FedwattError(f"{path}: damaged ({error}); restore it from an earlier backup") from None
+        with (
+            explaining_errors(path, "restore it from an earlier backup"),
+            closing(sqlite3.connect(path, PATIENCE_S)) as db,
+        ):
+            self._copy_database(db)
         self._add_copy(path)
 
     def add_tree(self, top: Path) -> None:
@@ -138,7 +133,7 @@ class _Backup:
         """
         files: dict[Path, BinaryIO] = {}
         with reading(run) as db:
-            version = _latest_version(db)
+            version = latest_version(db) or 0
             paths = {path for folder in _volatile_folders(run) for path in folder.glob("*") if is_lasting(path)}
             later = {path for path, number in checkpoint_versions(run).items() if number > version}
             for path in sorted(paths - later):
@@ -146,7 +141,7 @@ class _Backup:
                     with suppress(FileNotFoundError):
                         files[path] = stack.enter_context(path.open("rb"))
             with reading(run) as again:
-                if _latest_version(again) != version:
+                if (latest_version(again) or 0) != version:
                     raise _ChangedError
             self._copy_database(db)
         return version, files

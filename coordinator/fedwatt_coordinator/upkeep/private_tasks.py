@@ -17,7 +17,7 @@ from fedwatt_coordinator.privacy.budget import mu_of_task, runs_of
 from fedwatt_coordinator.privacy.totals import Totals, read_max_epsilon
 from fedwatt_coordinator.service.private_state import PrivateState
 from fedwatt_coordinator.store.connection import connect
-from fedwatt_coordinator.store.reading import reading, stored_plan, stored_task
+from fedwatt_coordinator.store.reading import latest_version, reading, stored_plan, stored_task
 from fedwatt_coordinator.store.session_kinds import DEVICE_SESSIONS
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire import FedwattError
@@ -59,7 +59,7 @@ def _guard(folder: ServiceFolder, run: Path) -> str:
         with reading(run) as db:
             task, plan = stored_task(db), stored_plan(db)
             run_id, stop_reason = db.execute("SELECT id, stop_reason FROM run").fetchone()
-            version = db.execute("SELECT max(version) FROM versions").fetchone()[0] or 0
+            version = latest_version(db) or 0
             has_sessions = db.execute(f"SELECT 1 FROM {DEVICE_SESSIONS} LIMIT 1").fetchone()
     except FedwattError:
         return _MAY_HAVE_RUN
