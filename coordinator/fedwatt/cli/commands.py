@@ -15,6 +15,7 @@ from fedwatt.cli import (
     service,
     setup_page,
     tables,
+    tasks,
     training,
     upkeep,
 )
@@ -25,8 +26,7 @@ from fedwatt_common import console, logs
     cls=console.Commands,
     commands=[
         *(training.export, training.serve, training.simulate, training.demo),
-        *(service.service, service.submit, service.tasks),
-        *(service.pause, service.resume, service.cancel, service.remove),
+        *(service.service, tasks.submit, tasks.tasks, tasks.pause, tasks.resume, tasks.cancel, tasks.remove),
         *(inventory.devices, upkeep.backup, upkeep.restore, upkeep.prune),
         *(fleet.init, enrollment.enroll, enrollment.revoke, fleet.broker, setup_page.setup_page),
         *(keeper.keeper, aggregator.aggregator),
