@@ -1,8 +1,8 @@
 """Decides when a finished run is served again, to give its final model to devices that were off when it ended.
 
 That happens when a device comes online which the run had seen and has not given the model. It applies to a task's
-latest run, for `MAX_AGE_S` after its last training. Between two such times there is a pause that grows with the run's
-age, so a device that cannot take the model causes about a hundred in all.
+latest run, for `MAX_AGE_S` after its last training. The pause between two such deliveries grows with the run's age, so
+a device that cannot take the model causes only about a hundred of them.
 """
 
 import time

@@ -31,10 +31,10 @@ TICK_S = 0.25  # how often the queue is read
 
 
 class _Observer(Observer):
-    """Passes what the dispatcher says of the fleet to the inventory, and to those that see to ended runs."""
+    """Passes what the dispatcher says of the fleet to the inventory, and to `LateRecords` and `LateModels`."""
 
-    def __init__(self, recorder: Recorder, late: LateRecords, late_models: LateModels) -> None:
-        self._recorder, self._late, self._late_models = recorder, late, late_models
+    def __init__(self, recorder: Recorder, late_records: LateRecords, late_models: LateModels) -> None:
+        self._recorder, self._late_records, self._late_models = recorder, late_records, late_models
 
     def arrived(self, device: str, hello: Hello) -> None:
         self._late_models.arrived(device, hello)
@@ -49,7 +49,7 @@ class _Observer(Observer):
         self._recorder.aggregator_reported(name, status)
 
     def logged(self, device: str, record: Log) -> None:
-        self._late.add(device, record)
+        self._late_records.add(device, record)
 
 
 class Daemon:
@@ -72,9 +72,9 @@ class Daemon:
     ) -> None:
         self._folder, self._summary_path, self._has_aggregators = folder, summary_path, has_aggregators
         self._recorder = recorder
-        self._late = LateRecords(folder.runs)
+        self._late_records = LateRecords(folder.runs)
         self._supervisor = Supervisor(folder, self._start_process, max_tasks)
-        observer = _Observer(recorder, self._late, self._supervisor.late_models)
+        observer = _Observer(recorder, self._late_records, self._supervisor.late_models)
         self._dispatcher = Dispatcher(broker, topics, revoked, observer, has_aggregators=has_aggregators)
         self._link = self._dispatcher.link
         self._warn = RateLimitedLog(log).warn
@@ -91,7 +91,7 @@ class Daemon:
     def serve(self, on_claim: Callable[[], object] = lambda: None) -> None:
         """Serve until `stop`. Raise `FedwattError` if another coordinator has the fleet, or else call `on_claim`."""
         claim = self._dispatcher.claim
-        with closing(self._late), closing(self._link):
+        with closing(self._late_records), closing(self._link):
             self._connect()
             if self._link.is_stopped:
                 return
@@ -136,25 +136,24 @@ class Daemon:
         """Do what needs the folder. While that cannot be used, as on a full disk, the running tasks go on."""
         if self._link.is_online:
             self._recorder.note_connected()
-        for device, receipt in self._late.receipts():
+        for device, receipt in self._late_records.receipts():
             self._link.send(device, receipt)
         try:
             for path in self._supervisor.record_ends():
-                self._late.close_sessions(path)
-            self._supervisor.reconcile(may_start=not self._late.is_busy)
+                self._late_records.close_sessions(path)
+            self._supervisor.reconcile(may_start=not self._late_records.is_busy)
         except (FedwattError, OSError) as error:
             self._warn("folder", str(error))
-        self._late.work([process.run_path for process in self._supervisor.processes.values()])
+        self._late_records.work([process.run_path for process in self._supervisor.processes.values()])
 
     def _start_process(self, entry: Entry, stays_finished: bool) -> TaskProcess:
-        may_reconnect = time.monotonic() - self._connected_s < MAX_RECONNECT_S
         job = Job(
-            self._folder.path,
-            entry.name,
-            logs.format_in_use(),
-            may_reconnect,
-            self._summary_path,
-            self._has_aggregators,
-            stays_finished,
+            service_dir=self._folder.path,
+            name=entry.name,
+            log_format=logs.format_in_use(),
+            is_broker_new=time.monotonic() - self._connected_s < MAX_RECONNECT_S,
+            summary_path=self._summary_path,
+            has_aggregators=self._has_aggregators,
+            stays_finished=stays_finished,
         )
         return TaskProcess(job, self._dispatcher, self._folder.latest_run(entry), self._folder.log_path(entry.name))

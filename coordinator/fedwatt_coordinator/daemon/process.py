@@ -25,15 +25,22 @@ _GUARD = 'read _; kill -s KILL -- "-$0"'
 
 @dataclass(frozen=True)
 class Job:
-    """What a task's process is told. The last four are as for the coordinator."""
+    """What a task's process is told. It finds the task by its `name` in the queue of `service_dir`.
+
+    Attributes:
+        is_broker_new: Whether the broker may have only just started, so that devices are yet to reconnect.
+        summary_path: The folder in which to describe the task for the page that browsers open, if there is one.
+        has_aggregators: Whether aggregators carry the devices' files.
+        stays_finished: Whether to only send out the final model of a run that had finished.
+    """
 
     service_dir: Path
     name: str
     log_format: str
     is_broker_new: bool
     summary_path: Path | None
-    has_aggregators: bool = False
-    stays_finished: bool = False
+    has_aggregators: bool
+    stays_finished: bool
 
 
 @dataclass(frozen=True)

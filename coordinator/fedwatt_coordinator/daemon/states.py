@@ -1,9 +1,11 @@
 """A task's entry in the queue, and how each event changes it. There is no I/O here.
 
-queued --> running --> finished        `pause` and `cancel` apply to a task that has not ended. `resume` queues a
-   ^          |  |                     paused or a failed task, or a finished one, which then gives its model to
-   |          |  +---> failed          the devices that lack it. A cancelled task stays so until it is removed.
-   +------ waiting (for its next repeat)
+A task goes from queued to running, and then to finished or failed. One that repeats goes from running to waiting, and
+is queued again when its next run is due.
+
+`pause` applies to a task that has not ended, and `cancel` to a failed one too. `resume` queues a paused or a failed
+task, or a finished one, which then gives its model to the devices that lack it. A cancelled task stays so until it is
+removed.
 """
 
 from dataclasses import dataclass, replace

@@ -177,7 +177,7 @@ class Supervisor:
         log.warning("%s: its process %s; starting it again in %g s", entry.name, cause, backoff_s)
 
     def _change(self, name: str, state: State, change: Callable[[Entry], Entry]) -> bool:
-        """Change an entry, and log that, unless a command has taken it out of `state` meanwhile. Return which."""
+        """Change an entry and log that, if no command has taken it out of `state`. Return whether it was changed."""
         is_changed = False
 
         def if_in_state(entry: Entry) -> Entry:

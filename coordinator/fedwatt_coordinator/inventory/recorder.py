@@ -68,8 +68,8 @@ class Recorder:
 
     def changed(self, device: str, hello: Hello, state: str) -> None:
         """Note that a device is online, in this `state`."""
-        it = hello.device
-        hardware = it.model, it.threads, it.memory_bytes, it.country, it.zone
+        stated = hello.device
+        hardware = stated.model, stated.threads, stated.memory_bytes, stated.country, stated.zone
         description = _description(hello.version, *hardware, hello.datasets, hello.tags)
         with self._lock:
             self._unwritten[device] = device, description, state, time.time(), self._start
@@ -86,15 +86,9 @@ class Recorder:
             if status is None:
                 self._aggregators.pop(name, None)
             elif name in self._aggregators or len(self._aggregators) < MAX_AGGREGATORS:
-                machine, sessions = status.machine and status.machine.model, sum(status.sessions.values())
-                self._aggregators[name] = (
-                    name,
-                    machine,
-                    min(sessions, 2**53),
-                    status.capacity,
-                    status.fault,
-                    time.time(),
-                )
+                machine = status.machine and status.machine.model
+                sessions = min(sum(status.sessions.values()), 2**53)  # so that SQLite can store any claim
+                self._aggregators[name] = name, machine, sessions, status.capacity, status.fault, time.time()
 
     @contextmanager
     def running(self) -> Iterator["Recorder"]:
