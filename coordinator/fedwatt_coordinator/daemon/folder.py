@@ -40,6 +40,16 @@ def version_reached(run_path: Path) -> int | None:
     return None
 
 
+def entry_of(run_path: Path) -> Entry | None:
+    """Return the task whose latest run is at `run_path`, in a service's folder, or None if none can be found."""
+    name, _, number = run_path.name.partition("@")
+    with suppress(FedwattError):
+        entry = Queue(run_path.parent.parent / OWN_FOLDER / QUEUE_FILE).find(name)
+        if entry and str(entry.number) == (number or "1"):
+            return entry
+    return None
+
+
 def _check_private(path: Path) -> None:
     """Raise unless only this user can write to the folder. Whoever can write there can make the service run code."""
     status = path.stat()

@@ -128,7 +128,7 @@ class LiveRuns:
     def _state(self, condition: Condition) -> dict[str, Any]:
         """Return the bar at the top, and with it whether that stays true once the server is gone."""
         if self._is_in_service:
-            condition = for_a_service(condition)
+            condition = for_a_service(condition, self._watchers[0].folder)
         values = {"view": self._edition.views[0], "checked_unix_s": time.time(), "is_in_service": self._is_in_service}
         bar = render("state.html", condition=condition, **values)
         return {"state": bar, "isOver": condition.is_over}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from urllib.parse import urlencode
@@ -15,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from fedwatt_coordinator.daemon.folder import ServiceFolder
 from fedwatt_coordinator.daemon.listing import listed
-from fedwatt_coordinator.daemon.states import ACTIVE
+from fedwatt_coordinator.daemon.states import ACTIVE, Entry
 from fedwatt_coordinator.dashboard import http, metrics, page
 from fedwatt_coordinator.dashboard.server import RunSite
 from fedwatt_coordinator.inventory import text
@@ -45,6 +46,11 @@ def _address_of(query: Query, offset: int) -> str:
     return f"?{urlencode({key: value for key, value in values.items() if value})}#devices"
 
 
+def _place_in_list(entry: Entry) -> tuple[bool, bool, float]:
+    """Failed tasks come first, and then the active ones. Among those alike, the latest is first."""
+    return entry.state != "failed", entry.state not in ACTIVE, -entry.submitted_unix_s
+
+
 class _ServiceSite:
     """The web application. `health` asks the service how it is doing, if it runs in this process."""
 
@@ -69,15 +75,14 @@ class _ServiceSite:
 
     def _page(self, request: Request) -> Response:
         query, entries = _query_of(request), self._folder.queue.entries()
-        shown = sorted(entries, key=lambda entry: (entry.state not in ACTIVE, -entry.submitted_unix_s))[:MAX_TASKS]
+        shown = sorted(entries, key=_place_in_list)[:MAX_TASKS]
         with listing(self._folder) as inventory:
             html = page.of_service(
                 name=self._folder.path.name,
                 problem=self._problem(),
                 checked_unix_s=time.time(),
                 tasks=[listed(self._folder, entry) for entry in shown],
-                task_count=len(entries),
-                running_count=sum(entry.state == "running" for entry in entries),
+                task_counts=Counter(entry.state for entry in entries),
                 costs=inventory.task_costs(),
                 counts=inventory.counts(),
                 aggregators=inventory.aggregators(),

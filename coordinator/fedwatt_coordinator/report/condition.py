@@ -10,15 +10,17 @@ import sqlite3
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+from fedwatt_coordinator.daemon.folder import entry_of
 from fedwatt_coordinator.engine.pool import devices_needed
 from fedwatt_coordinator.engine.stopping import HOPELESS
 from fedwatt_coordinator.report.formatting import counted, whole_duration
 from fedwatt_coordinator.store.heartbeat import BEAT_EVERY_S, Activity, Heartbeat, last_heartbeat
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_epos.windows import SLOT_S
-from fedwatt_wire.messages import HELLO_EVERY_S
+from fedwatt_wire.messages import DEFAULT_DATASET, HELLO_EVERY_S
 
 FROZEN_S = 3 * BEAT_EVERY_S  # without a heartbeat
 DEAF_S = 1.5 * HELLO_EVERY_S  # without any message, not even the echo of the coordinator's own claim
@@ -27,8 +29,6 @@ MIN_FAILURES = 3  # in a row, to say that sessions keep failing
 MAX_REASONS = 3
 HEARTBEAT_FORMAT = 3  # the first run format that has a heartbeat
 _IS_AWAY = "state IN ('offline', 'revoked')"
-_RESUME = "Run the same `fedwatt serve` command again to resume it."
-_IN_SERVICE = "The service goes on with it by itself, unless `fedwatt tasks` lists it as paused, failed or cancelled."
 Level = Literal["good", "waiting", "problem", "done"]
 
 
@@ -69,9 +69,21 @@ def condition_of(db: sqlite3.Connection, task: Task, locked_unix_s: float | None
     return _of_fleet(db, task, beat.activity)
 
 
-def for_a_service(condition: Condition) -> Condition:
-    """Return a run's condition with the remedy that applies if a service has the run, and not `fedwatt serve`."""
-    return replace(condition, remedy=_IN_SERVICE) if condition.is_over and condition.remedy else condition
+def for_a_service(condition: Condition, run_path: Path) -> Condition:
+    """Return the condition of a run in a service's folder. If it is unfinished, its task's state tells why."""
+    if not (condition.is_over and condition.remedy):
+        return condition
+    entry = entry_of(run_path.resolve())
+    if entry is None:  # such as the run of a removed task
+        return replace(condition, remedy="")
+    if entry.state == "cancelled":
+        return replace(condition, title="Cancelled", remedy="")
+    if entry.state == "failed":
+        remedy = f"See its log. `fedwatt resume {entry.name}` tries again, and `submit --replace` changes the task."
+        return replace(condition, level="problem", title="Failed", cause=f"{entry.detail}.", remedy=remedy)
+    if entry.state == "paused":
+        return replace(condition, title="Paused", remedy=f"`fedwatt resume {entry.name}` goes on with it.")
+    return replace(condition, remedy="The service goes on with it by itself; `fedwatt tasks` gives its state.")
 
 
 def _of_ended_run(stop_reason: str | None, beat: Heartbeat | None, *, is_simulated: bool) -> Condition:
@@ -84,7 +96,7 @@ def _of_ended_run(stop_reason: str | None, beat: Heartbeat | None, *, is_simulat
         return Condition("waiting", "Finished, but cut short", cause, remedy, is_over=True)
     if stop_reason:
         return Condition("done", "Finished", f"It met a stop rule: {stop_reason}.", is_over=True)
-    remedy = "Run the same `fedwatt simulate` command to start it again." if is_simulated else _RESUME
+    remedy = f"Run the same `fedwatt {'simulate' if is_simulated else 'serve'}` command again to resume it."
     if has_died:
         cause = "The coordinator was killed or failed before the run had finished."
         return Condition("problem", "Interrupted", cause, f"Look at its log. {remedy}", is_over=True)
@@ -126,7 +138,7 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
         return Condition("problem", "Waiting for a lost device", lost, remedy)
     if not now.online:
         has_had_any = db.execute(f"SELECT 1 FROM devices WHERE {_IS_AWAY}").fetchone()
-        cause = "Every device is offline." if has_had_any else "No device has checked in."
+        cause = "Every device is offline." if has_had_any else f"No device{_choice(task)} has checked in."
         remedy = "Start an agent. If one is running, run `fedwatt-agent doctor` on its device."
         return Condition("waiting", "Waiting for devices", cause, remedy)
     is_stalled = now.failures >= max(MIN_FAILURES, now.online)
@@ -155,6 +167,13 @@ def _of_fleet(db: sqlite3.Connection, task: Task, now: Activity) -> Condition:
     if now.lost:
         return Condition("waiting", "Training, with a lost device", f"{cause} {lost}", f"{restart}.")
     return Condition("good", "Training", cause)
+
+
+def _choice(task: Task) -> str:
+    """Return what a task chooses its devices by, as in " with the dataset photos and the tag lab", or ""."""
+    wanted = [] if task.dataset == DEFAULT_DATASET else [f"the dataset {task.dataset}"]
+    wanted += [*(f"the tag {tag}" for tag in task.tags), *task.requires]
+    return f" with {' and '.join(wanted)}" if wanted else ""
 
 
 def _lost_devices(now: Activity) -> str:

@@ -141,7 +141,7 @@ def status(run_folder: str | os.PathLike[str]) -> dict[str, Any]:
         condition = condition_of(db, stored_task(db), locked_unix_s)
         progress = status_of(db, summary, is_locked=locked_unix_s is not None)
     if is_service_folder(Path(run_folder).resolve().parent.parent):
-        condition = for_a_service(condition)
+        condition = for_a_service(condition, Path(run_folder))
     return progress | {"condition": asdict(condition), "incapable": summary["incapable"]}
 
 

@@ -77,4 +77,5 @@ class Progress:
             return f"{ready} devices are online and aggregation_goal is {self._goal}: rounds wait for their deadline"
         if connected:
             return f"{connected} devices are connected, but none can train now; the dashboard says why"
-        return "waiting for devices; if agents are running, check their --fleet and the broker's access rules"
+        checks = "their --fleet, --data and --tag, and the broker's access rules"
+        return f"waiting for devices; if agents are running, check {checks}"

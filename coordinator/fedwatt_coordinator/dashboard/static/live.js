@@ -13,7 +13,7 @@ const TROUBLES = {
   unreachable: [
     "Not connected",
     "The server cannot be reached: it may have been killed or have ended, or the network is down. The figures are out of date.",
-    "Run `fedwatt serve` again to resume, or `fedwatt dashboard` to look. This page keeps trying.",
+    "Run `fedwatt serve` or `service` again to resume, or `fedwatt dashboard` to look. This page keeps trying.",
   ],
 };
 

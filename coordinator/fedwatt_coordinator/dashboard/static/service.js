@@ -12,6 +12,8 @@ const UNREACHABLE = [
   "Run `fedwatt service` again, or `fedwatt dashboard` to look. This page keeps trying.",
 ];
 
+let lastTookMs = 0;
+
 /** Load the page again, and return how long to wait before the next time. */
 async function refresh() {
   const startedMs = performance.now();
@@ -25,7 +27,10 @@ async function refresh() {
     const wanted = new DOMParser().parseFromString(text, "text/html");
     showState(find("#state", wanted));
     patch(find("main"), find("main", wanted));
-    return Math.min(Math.max(MIN_WAIT_MS, WAIT_PER_WORK * (performance.now() - startedMs)), MAX_WAIT_MS);
+    const tookMs = performance.now() - startedMs;
+    const workMs = Math.min(tookMs, lastTookMs); // so that a single slow answer does not hold the page up
+    lastTookMs = tookMs;
+    return Math.min(Math.max(MIN_WAIT_MS, WAIT_PER_WORK * workMs), MAX_WAIT_MS);
   } catch {
     showTrouble(UNREACHABLE, find(".updated").textContent);
     return MIN_WAIT_MS;
