@@ -202,6 +202,7 @@ def main() -> None:
             service.submit("waiting")
             crowd.server = service.start()
             measure("`service`: check-ins after a restart", return_of(crowd, "census", "hello", "noted"))
+            crowd.run_for(5)  # a small fleet is back before the task's process has started
             assert len(service.rows("waiting", "SELECT * FROM devices")) > 0.9 * crowd.size
             measure("`service` and one task: idle", idle_cost(crowd, options.idle_s))
             measure("Mosquitto's memory", f"{psutil.Process(broker.process.pid).memory_info().rss / 1e6:.0f} MB")
