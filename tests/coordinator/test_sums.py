@@ -234,6 +234,21 @@ def test_files_of_several_blocks_add_up_to_the_exact_sum(tmp_path, encoding):
         np.testing.assert_allclose(total.parameters["w"], exact, rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("counts", "mean"),
+    [([100_000_001] * 6, 100_000_001), ([1, 2, 3, 4, 5, 6], 4), ([0, 0, 0, 1, 7, 7], 2), ([5, 11, 2, 13, 7, 1], 6)],
+)
+@pytest.mark.parametrize("aggregators", [0, 1, 4])
+def test_a_counter_grows_by_the_exact_mean_with_a_half_rounded_to_even(folder, aggregators, counts, mean):
+    training = Training({}, 0, folder)
+    zeros = [np.zeros(each.shape, each.dtype) for each in MANIFEST.weights[:-1]]
+    changes = {session: [*zeros, np.array(count)] for session, count in zip(SESSIONS, counts, strict=False)}
+    updates = [Update(session, session, 1, None) for session in changes]
+    holders = Holders(aggregators, MANIFEST, changes.get, folder) if aggregators else None
+    step = Pipeline(training.parts, training.model, updates, changes.get, holders).run()
+    assert step.weights[-1] - training.model.weights[-1] == mean
+
+
 def test_masked_words_wrap_around(tmp_path):
     words = np.random.default_rng(0).integers(2**32, size=(len(SESSIONS), BLOCK_VALUES + 1), dtype=np.uint32)
     request = sums.SumRequest(tuple(map(sums.Term, SESSIONS)), words.shape[1])

@@ -151,7 +151,8 @@ class Pipeline:
         trial._parts, trial._rejected = self._parts.copy_for_trial(), []
         if not (kept := trial._weighted(list(updates))):
             return self._model.weights
-        (delta, buffer_changes, _), may_overwrite = trial._aggregated(kept), is_built_in(self._parts.aggregator)
+        delta, buffer_changes, _ = trial._aggregated(kept)
+        may_overwrite = is_built_in(self._parts.aggregator)
         parameters = (
             _plus_blocks(old, blocks_of(change), change if may_overwrite else None)
             for old, change in zip(self._model.shared, delta.values(), strict=False)  # not the buffers
@@ -308,7 +309,8 @@ def _put_back(part: Part, state: dict[str, Any]) -> None:
 def _plus(old: Array, change: Array) -> Array:
     """Return the sum in the type of `old`. The change to an integer tensor is rounded first."""
     if old.dtype.kind != "f":
-        change = np.rint(change).astype(old.dtype)
+        # Rounding twice keeps the order of a sum from deciding which way a mean of exactly a half goes.
+        change = np.rint(np.asarray(change, np.float64).round(6)).astype(old.dtype)
     return np.asarray(old + change, old.dtype)
 
 

@@ -9,7 +9,7 @@ With aggregators, all those that hold some of the updates get the same request. 
 `write_partial_sum`. The last adds those files to its own updates with `write_total`, and the coordinator reads only
 that total, with `read_total`.
 
-Aggregators round each product to the tensor's type, usually float32, and add the products in float64. Such additions
+Aggregators round each product for a float32 tensor to that type, and add the products in float64. Such additions
 are exact unless the products differ by a factor of many millions. So the total, which is rounded once, does not depend
 on which aggregator held which update.
 
@@ -205,7 +205,7 @@ def _add_updates(
 ) -> None:
     """Add the request's updates that are `held` to `total`, one tensor at a time.
 
-    The products for a buffer are rounded to `buffer_type`, unless the buffer's own type is more precise.
+    The products for a buffer are rounded to `buffer_type`, unless it holds integers or float64, which need more digits.
     """
     if request.is_empty:
         return
@@ -224,7 +224,7 @@ def _add_updates(
         if term.buffer_factor is not None:
             received = versions[term.staleness]
             for tensor, change, is_negative in rebased_buffers(manifest.buffers, changes, received, versions[0]):
-                product_type = np.float64 if tensor.dtype == "float64" else buffer_type
+                product_type = buffer_type if tensor.dtype == "float32" else np.float64
                 add_scaled(total.buffers[tensor.name], change, term.buffer_factor, product_type)
                 total.negative[position] |= is_negative
 
