@@ -75,6 +75,12 @@ def stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def child_environment() -> dict[str, str]:
+    """Return this process's environment, with a PYTHONPATH that means the same from another working folder."""
+    folders = [str(Path(folder).absolute()) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+
+
 def stop_with_parent(stop: Callable[[], None]) -> None:
     """Call `stop`, from a background thread, once the parent process has ended.
 

@@ -4,6 +4,7 @@ import hashlib
 import resource
 import stat
 from contextlib import closing, suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -177,6 +178,13 @@ def test_a_local_aggregator_that_hangs_is_replaced_and_old_updates_are_deleted(m
         [hung] = until(running)
         hung.suspend()
         until(lambda: is_gone(hung) and running())
+
+
+def test_a_local_aggregator_imports_nothing_from_the_users_working_folder(mosquitto, tmp_path, monkeypatch):
+    (tmp_path / "selectors.py").write_text("raise SystemExit('this is not the standard module')")
+    monkeypatch.chdir(tmp_path)
+    with local.local_aggregators(1, Path("my farm"), Access(mosquitto.url, None, None, None, None, 60, False), None):
+        assert (tmp_path / "my farm/aggregators/local-1/lock").exists()
 
 
 def test_a_second_coordinator_is_turned_away_before_it_starts_any_aggregator(fleet):

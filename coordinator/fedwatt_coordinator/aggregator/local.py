@@ -14,7 +14,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from fedwatt_agent.cli.access import Access
-from fedwatt_common import logs
+from fedwatt_common import console, logs
 from fedwatt_coordinator.fleet.folder import FleetFolder
 from fedwatt_coordinator.fleet.page import LOOPBACK
 from fedwatt_coordinator.fleet.supervisor import await_broker
@@ -48,7 +48,7 @@ def local_aggregators(number: int, parent: Path, access: Access, fleet: FleetFol
     names = list(islice(_names(fleet), number))
     # The URL is no argument, as it may hold a password.
     url = access.broker or (fleet.register().url(host=LOOPBACK) if fleet else "")
-    environment = os.environ | {
+    environment = console.child_environment() | {
         "FEDWATT_BROKER": url,
         "FEDWATT_IDENTITY": "",
         "FEDWATT_LOG_FORMAT": logs.format_in_use(),
@@ -59,7 +59,7 @@ def local_aggregators(number: int, parent: Path, access: Access, fleet: FleetFol
         children = []
         for name in names:
             options = [*access.arguments(), *(["--identity", str(_identity(fleet, name))] if fleet else [])]
-            children.append(child := _Child(name, parent / LOCAL_FOLDER / name, options, environment))
+            children.append(child := _Child(name, parent.absolute() / LOCAL_FOLDER / name, options, environment))
             stack.callback(child.stop)
         for child in children:
             child.wait_until_started()
@@ -77,7 +77,7 @@ def _names(fleet: FleetFolder | None) -> Iterator[str]:
 
 
 def _identity(fleet: FleetFolder, name: str) -> Path:
-    return fleet.path / IDENTITIES_FOLDER / f"{name}{SUFFIX}"
+    return fleet.path.absolute() / IDENTITIES_FOLDER / f"{name}{SUFFIX}"
 
 
 def _enroll(fleet: FleetFolder, names: list[str]) -> None:
@@ -115,8 +115,8 @@ class _Child:
             process.wait()
         if self._has_started:
             shutil.rmtree(self._folder, ignore_errors=True)
-            with suppress(OSError):  # others may still be in it
-                self._folder.parent.rmdir()
+        with suppress(OSError):  # others may still be in it
+            self._folder.parent.rmdir()
 
     def _keep_running(self) -> None:
         failures = 0
@@ -139,8 +139,10 @@ class _Child:
             if self._is_stopping.is_set():
                 return "was not started"
             try:
+                cwd = self._folder.parent  # Python imports from there, so it must hold none of the user's files
+                cwd.mkdir(0o700, parents=True, exist_ok=True)
                 process = subprocess.Popen(
-                    command, stdin=pipe, stdout=pipe, env=self._environment, start_new_session=True
+                    command, stdin=pipe, stdout=pipe, cwd=cwd, env=self._environment, start_new_session=True
                 )
             except OSError as error:
                 return f"could not be run ({error.strerror})"

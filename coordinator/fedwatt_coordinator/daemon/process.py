@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 
+from fedwatt_common import console
 from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
 from fedwatt_coordinator.dispatch.pipes import TaskPipe
 from fedwatt_coordinator.service.health import MAX_SILENT_S
@@ -54,12 +55,6 @@ class Outcome:
         object.__setattr__(self, "reason", self.reason[:MAX_DETAIL_CHARS].encode(errors="replace").decode())
 
 
-def _environment() -> dict[str, str]:
-    """Return this process's environment, with a PYTHONPATH that means the same from another working folder."""
-    folders = [str(Path(folder).absolute()) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
-
-
 class TaskProcess:
     """A task's process, in a process group of its own, and its pipe to the dispatcher.
 
@@ -83,7 +78,7 @@ class TaskProcess:
                 stderr=log,
                 pass_fds=descriptors,
                 cwd=job.service_dir,  # Python imports from there, so it must be a folder that only this user writes to
-                env=_environment(),
+                env=console.child_environment(),
                 start_new_session=True,
             )
         self._guard = subprocess.Popen(

@@ -53,14 +53,10 @@ class Access:
     allow_plain: bool
 
     def arguments(self) -> list[str]:
-        """Return these options as a child process's arguments. `broker` is left out, as it may hold a password."""
-        values = {
-            "fleet": self.fleet,
-            "ca": self.ca,
-            "cert": self.cert,
-            "key": self.key,
-            "keepalive-s": self.keepalive_s,
-        }
+        """Return these options as arguments for a child in any folder, without `broker`, which may hold a password."""
+        files = {"ca": self.ca, "cert": self.cert, "key": self.key}
+        values = {"fleet": self.fleet, "keepalive-s": self.keepalive_s}
+        values |= {name: str(path.absolute()) for name, path in files.items() if path}
         arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
         return [*arguments, "--allow-plain"] if self.allow_plain else arguments
 
