@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fedwatt_wire.aggregators import Fetch
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.connection import CertificateRefusedError, Connection
+from fedwatt_wire.connection import BrokerUnreachableError, CertificateRefusedError, Connection
 from fedwatt_wire.enrollment.renewal import Renewer
 from fedwatt_wire.envelope import KINDS, Message, decode, encode
 from fedwatt_wire.errors import FedwattError
@@ -64,6 +64,14 @@ class Link(Connection):
         else:
             filters = [topics.of(UP, "+", kind) for kind in (CONTROL_KINDS if has_aggregators else ["+"])]
             super().__init__(broker, client_id, inbox, [*filters, topics.of(DOWN, COORDINATORS)])
+
+    def open_or_wait(self) -> None:
+        """Connect. If the broker cannot be reached, say so, and go on trying in the background."""
+        try:
+            self.open()
+        except BrokerUnreachableError:
+            log.warning("cannot reach the broker %s; waiting for it", self._broker)
+            self.keep_trying()
 
     def keep_trying(self) -> None:
         super().keep_trying()

@@ -17,7 +17,6 @@ from fedwatt_coordinator.service.remote.exchange import shared_folder
 from fedwatt_wire import FedwattError
 from fedwatt_wire.aggregators import REPEAT_EVERY_S, Fetch, Muster, Orders, Result, Status
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.envelope import Message
 from fedwatt_wire.files import lock_folder
 from fedwatt_wire.inbox import Connected
@@ -75,7 +74,10 @@ class Aggregator:
         self._prepare_folder()
         taken = "another aggregator is using this folder; stop it, or give each its own --state"
         with lock_folder(self._folder, taken), closing(self._link):
-            self._connect()
+            if self._machine and not self._broker.is_enrolled:  # the address was typed in, and so may be wrong
+                self._link.open()
+            else:
+                self._link.open_or_wait()
             self._cpu_s = time.thread_time()
             while not self._link.is_stopped:
                 self._step()
@@ -95,16 +97,6 @@ class Aggregator:
             raise FedwattError(f"{self._folder}: it holds files that are not an aggregator's; choose another --state")
         self._folder.chmod(0o700)
         (self._folder / MARK_FILE).touch()
-
-    def _connect(self) -> None:
-        """Connect. Wait for an unreachable broker, unless its address was typed in and so may be wrong."""
-        try:
-            self._link.open()
-        except BrokerUnreachableError:
-            if self._machine and not self._broker.is_enrolled:
-                raise
-            log.warning("cannot reach the broker %s; waiting for it", self._broker)
-            self._link.keep_trying()
 
     def _step(self) -> None:
         """Handle the messages that come, and move the work on. After an error, have the sessions placed elsewhere."""

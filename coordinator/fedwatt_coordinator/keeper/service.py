@@ -15,7 +15,6 @@ from fedwatt_coordinator.keeper.folder import KeeperFolder
 from fedwatt_coordinator.keeper.rules import Keeper, RefusedError
 from fedwatt_wire import FedwattError
 from fedwatt_wire.broker import Broker
-from fedwatt_wire.connection import BrokerUnreachableError
 from fedwatt_wire.files import blob_of, lock_folder
 from fedwatt_wire.inbox import Connected
 from fedwatt_wire.keepers import MAX_REQUEST_BYTES, Query, Request, Response
@@ -66,7 +65,10 @@ class KeeperService:
         with lock_folder(self._folder.path, taken), closing(self._link):
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._scratch.mkdir()
-            self._connect()
+            if self._broker.is_enrolled:  # a fleet's broker may run only while a task is served
+                self._link.open_or_wait()
+            else:
+                self._link.open()
             tidied_s = -IDLE_POLL_S
             while not self._link.is_stopped:
                 if time.monotonic() >= tidied_s + IDLE_POLL_S:
@@ -75,16 +77,6 @@ class KeeperService:
                 for event in self._link.poll(BUSY_POLL_S if self._exchanges else IDLE_POLL_S):
                     self._receive(event)
                 self._advance()
-
-    def _connect(self) -> None:
-        """Connect. An enrolled keeper waits for its broker, which may run only while a task is served."""
-        try:
-            self._link.open()
-        except BrokerUnreachableError:
-            if not self._broker.is_enrolled:
-                raise
-            log.warning("cannot reach the broker %s; waiting for it", self._broker)
-            self._link.keep_trying()
 
     def _receive(self, event: Connected | Received) -> None:
         match event:
