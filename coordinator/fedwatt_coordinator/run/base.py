@@ -15,16 +15,14 @@ it keeps answering devices. Only the driver's own thread uses the database.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedwatt_agent.training.augmentation import check_augmentation
-from fedwatt_agent.training.row_floor import DEFAULT_MIN_ROWS
 from fedwatt_common.logs import event
 from fedwatt_coordinator.aggregation.model import GlobalModel
 from fedwatt_coordinator.aggregation.pipeline import Pipeline, Step
@@ -36,15 +34,17 @@ from fedwatt_coordinator.algorithms.builtin.private_rounds import BUDGET_SPENT
 from fedwatt_coordinator.algorithms.parts import Parts
 from fedwatt_coordinator.engine.events import Aggregate, Committed
 from fedwatt_coordinator.engine.stopping import CALLBACK_REASON
-from fedwatt_coordinator.run.evaluation import EvalData, Evaluation, Metrics, metrics_of
+from fedwatt_coordinator.run.evaluation import EvalData, Evaluation, Metrics
 from fedwatt_coordinator.run.metric_checks import check_metrics, warn_of_missing_class
+from fedwatt_coordinator.run.offload import AbandonedError, Offload
 from fedwatt_coordinator.run.protection import Protection
+from fedwatt_coordinator.run.scores import Scores
 from fedwatt_coordinator.store.connection import checked_latest_version, explaining_damage
 from fedwatt_coordinator.store.database import Database
 from fedwatt_coordinator.store.folder import RunFolder
 from fedwatt_coordinator.store.prices import Prices
 from fedwatt_coordinator.tables.schema_file import write_schema
-from fedwatt_coordinator.task.metric_names import CENTRALISED, DEVICE, GLOBAL, without_classes
+from fedwatt_coordinator.task.metric_names import without_classes
 from fedwatt_coordinator.task.personal import split_of
 from fedwatt_coordinator.task.settings import Task
 from fedwatt_wire.bundle import Bundle
@@ -56,17 +56,6 @@ log = logging.getLogger(__name__)
 DOMINANT_SHARE = 0.75  # a device with more than this share of a version's weight gets a warning in the log
 SCHEMA_FILE = "model.schema.toml"  # written beside a model that was trained on CSV tables
 LOST_DETAIL = "its update was lost with its aggregator"
-
-Offload = Callable[[Callable[[], Any]], Any]  # runs a slow function, and returns its result
-
-
-class AbandonedError(Exception):
-    """An `Offload` raises this in place of a result, when the run is to stop and cannot wait any longer."""
-
-
-def run_here(work: Callable[[], Any]) -> Any:
-    """Run `work` on the calling thread. This is the `Offload` of a driver that has nothing to do meanwhile."""
-    return work()
 
 
 def headline(version: Version) -> str:
@@ -122,13 +111,7 @@ class Run(ABC):
         check_augmentation(source.manifest, task.local)
         self.protection = Protection(self, task.privacy) if task.privacy else None
         self._intervened, self._dominant = set[str](), set[str]()  # the devices already warned about
-        # With `eval_data`, "loss" is the coordinator's score, so that of the devices is called "device_loss".
-        self._device_prefix = DEVICE if task.is_judged_on_eval_data else ""
-        # With local tensors, "loss" is the devices' score all the same, and the coordinator's is "global_loss".
-        self._eval_data_prefix = "" if task.is_judged_on_eval_data else GLOBAL
-        # Devices score the version that they train from, so their scores arrive with the version after it. If those
-        # scores decide, the stop rules therefore judge the version that is 1 behind the latest.
-        self._scores_lag = 1 if task.local.holdout and not task.is_judged_on_eval_data else 0
+        self._scores = Scores(task, self.parts.metrics, has_local_tensors=bool(self.split.local))
         self._evaluation = None
         with explaining_damage(out), ExitStack() as stack:
             if task.eval_data:
@@ -142,7 +125,7 @@ class Run(ABC):
             self.parts.context.scratch_folder = str(self.folder.scratch)
             self._open(source)
             # Earlier scores, for the stop rule's moving average. The newest are left out, as `start` returns those.
-            self.history = self.db.all_metrics()[: -1 - self._scores_lag]
+            self.history = self.db.all_metrics()[: -1 - self._scores.lag]
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -166,7 +149,7 @@ class Run(ABC):
     def committed(self) -> Committed:
         """Return the engine's event for the latest version, with the scores that became known when it was made."""
         scored = self._scored_version()
-        awaits_scores = bool(self.task.local.holdout) and f"{self._device_prefix}loss" not in self.latest.metrics
+        awaits_scores = self._scores.awaits_devices(self.latest)
         reason = BUDGET_SPENT if self.protection and self.protection.rounds.is_spent else None
         return Committed(self.latest.version, scored.metrics if scored else {}, awaits_scores, stop_reason=reason)
 
@@ -175,7 +158,7 @@ class Run(ABC):
 
         If the devices' scores decide and the version has none yet, it is shown with those of the version before.
         """
-        before = self.db.version(version.version - 1) if self._scores_lag else None
+        before = self.db.version(version.version - 1) if self._scores.lag else None
         return replace(version, metrics={**before.metrics, **version.metrics}) if before else version
 
     def save_clocks(self) -> None:
@@ -256,9 +239,9 @@ class Run(ABC):
         `reason` is None if the run was interrupted, rather than finished.
         """
         with suppress(AbandonedError):
-            if self._evaluation and f"{self._eval_data_prefix}loss" not in self.latest.metrics:
+            if self._evaluation and not self._scores.has_eval_data(self.latest):
                 self._set_eval_data_metrics(self.offload(self._score))
-            if self._scores_lag and reason:  # the callbacks have been one version behind, so show them the last one
+            if self._scores.lag and reason:  # the callbacks have been one version behind, so show them the last one
                 self._call_callbacks(self.latest)
         if self.bundle.manifest.table:
             write_schema(self.bundle.manifest.table, self.folder.path / SCHEMA_FILE)
@@ -326,7 +309,7 @@ class Run(ABC):
         final round, in which devices score the last version once a stop rule is met. Otherwise a finished run that is
         served again would judge that extra score, and might find its target no longer met and train on.
         """
-        return self.db.version(self.latest.version - 1) if self._scores_lag else self.latest
+        return self.db.version(self.latest.version - 1) if self._scores.lag else self.latest
 
     def _call_callbacks(self, version: Version | None) -> Committed:
         """Show the callbacks a version, and return the event for the engine. A callback returns True to stop."""
@@ -350,30 +333,13 @@ class Run(ABC):
 
         They are committed at once, so that a crash cannot undo a score that the log or a callback has been shown.
         """
-        kept = {name: value for name, value in self.latest.metrics.items() if self._is_from_devices(name)}
-        named = {
-            name if name.startswith(CENTRALISED) else self._eval_data_prefix + name: value
-            for name, value in metrics.items()
-        }
-        self._set_metrics(named | kept)
+        self._set_metrics(self._scores.with_eval_data(self.latest, metrics))
         self.db.commit()
 
-    def _is_from_devices(self, name: str) -> bool:
-        """Return whether the figure `name` came from the devices, in a run that is or was scored on `eval_data`."""
-        return not name.startswith((CENTRALISED, GLOBAL)) if self.split.local else name.startswith(DEVICE)
-
     def _add_device_metrics(self, updates: Sequence[Update]) -> None:
-        """Combine the scores that came with the updates, and add them to the latest version's metrics."""
-        if not self.task.local.holdout:
-            return
-        metrics = metrics_of((update.score for update in updates if update.score), self.parts.metrics)
-        if not metrics and self.latest.version == 0:
-            log.warning(
-                "there is no score yet, as no device holds out enough rows (%d by default); raise local.holdout",
-                DEFAULT_MIN_ROWS,
-            )
-        metrics = {self._device_prefix + name: value for name, value in metrics.items()}
-        self._set_metrics({**self.latest.metrics, **metrics})
+        """Add the scores that came with the updates to the latest version's metrics."""
+        if self.task.local.holdout:
+            self._set_metrics(self._scores.with_devices(self.latest, updates))
 
     def _commit(self, updates: Sequence[Update], sha256: str, optimizer_sha256: str) -> None:
         """Record the model's current version in the database, and make it `latest`.

@@ -10,13 +10,13 @@ A keeper releases each version only once. So after a crash, the committed set is
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedwatt_coordinator.aggregation.sums import SumRequest, Term
 from fedwatt_coordinator.aggregation.uploads import Uploads
 from fedwatt_coordinator.algorithms import Update
+from fedwatt_coordinator.run.offload import Offload
 from fedwatt_privacy.fixed_point import WORD
 from fedwatt_wire import FedwattError
 from fedwatt_wire.files import write_atomically
@@ -63,9 +63,7 @@ class Unmasker:
     `path`, unless that is None, as in a simulation.
     """
 
-    def __init__(
-        self, base: Request, ask: AskKeepers, offload: Callable[[Callable[[], Any]], Any], path: Path | None
-    ) -> None:
+    def __init__(self, base: Request, ask: AskKeepers, offload: Offload, path: Path | None) -> None:
         self.base, self._ask, self._offload, self._path = base, ask, offload, path
 
     def check(self, version: int, updates: Sequence[Update] = ()) -> dict[str, str]:

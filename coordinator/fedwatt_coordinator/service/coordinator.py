@@ -31,7 +31,7 @@ from fedwatt_coordinator.dispatch.ports import DirectPort, FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.fleet.serving import describing
 from fedwatt_coordinator.privacy.budget import check_task
-from fedwatt_coordinator.run.base import AbandonedError
+from fedwatt_coordinator.run.offload import AbandonedError
 from fedwatt_coordinator.service.driver import Driver
 from fedwatt_coordinator.service.health import Health
 from fedwatt_coordinator.service.needs import interest_of

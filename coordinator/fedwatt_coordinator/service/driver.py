@@ -16,8 +16,8 @@ from fedwatt_coordinator.dispatch.notices import REVOKED, STOPPED, Left, Notice,
 from fedwatt_coordinator.dispatch.ports import FleetPort
 from fedwatt_coordinator.engine import Engine, events
 from fedwatt_coordinator.engine.stopping import budget_spent
-from fedwatt_coordinator.run.base import AbandonedError
 from fedwatt_coordinator.run.delivery import has_final_model
+from fedwatt_coordinator.run.offload import AbandonedError
 from fedwatt_coordinator.service.assignments import Assignments
 from fedwatt_coordinator.service.clocks import Clocks
 from fedwatt_coordinator.service.delivery import Deliveries

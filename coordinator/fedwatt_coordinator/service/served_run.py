@@ -19,7 +19,8 @@ from fedwatt_coordinator.engine.stopping import CALLBACK_REASON, target_reason
 from fedwatt_coordinator.feeds.choice import service_named
 from fedwatt_coordinator.feeds.feed import Feed
 from fedwatt_coordinator.privacy.budget import Budget
-from fedwatt_coordinator.run.base import Offload, Run, run_here
+from fedwatt_coordinator.run.base import Run
+from fedwatt_coordinator.run.offload import Offload, run_here
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.service.private_state import PrivateState
 from fedwatt_coordinator.service.revisions import Revisions

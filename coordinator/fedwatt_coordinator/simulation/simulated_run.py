@@ -14,8 +14,9 @@ from fedwatt_coordinator.algorithms.parts import is_built_in
 from fedwatt_coordinator.algorithms.state import save_state
 from fedwatt_coordinator.engine.events import Aggregate, Committed
 from fedwatt_coordinator.engine.stopping import HOPELESS
-from fedwatt_coordinator.run.base import Run, run_here
+from fedwatt_coordinator.run.base import Run
 from fedwatt_coordinator.run.evaluation import EvalData, Metrics
+from fedwatt_coordinator.run.offload import run_here
 from fedwatt_coordinator.run.starting import starting_weights
 from fedwatt_coordinator.simulation.baseline import CentralisedBaseline
 from fedwatt_coordinator.simulation.inputs import fingerprint

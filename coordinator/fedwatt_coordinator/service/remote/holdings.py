@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from fedwatt_coordinator.aggregation.sums import InvalidSumError, Sum, SumRequest, read_total, sum_bytes
 from fedwatt_coordinator.aggregation.uploads import LostError
-from fedwatt_coordinator.run.base import AbandonedError
+from fedwatt_coordinator.run.offload import AbandonedError
 from fedwatt_coordinator.service.remote.exchange import Exchange
 from fedwatt_coordinator.service.remote.pool import Peer, Pool
 from fedwatt_coordinator.service.served_run import ServedRun
