@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from fedwatt_agent.data.names import checked_tags
+from fedwatt_agent.data.names import checked_name, checked_tags
 from fedwatt_coordinator.fleet.authority import Authority
 from fedwatt_coordinator.fleet.links import MAX_INVITED_DEVICES, code_sha256, new_code
 from fedwatt_coordinator.fleet.page import Page
@@ -86,7 +86,7 @@ def with_links(
         raise FedwattError(f"--devices must be from 1 to {MAX_INVITED_DEVICES:,}, not {devices}")
     codes, page = {name: new_code() for name in new_names(register, typed)}, register.page or Page()
     register = register.withdrawing(codes).with_page(page)
-    dataset, tags = check_name("--dataset", dataset.strip()).lower(), checked_tags(tags)
+    dataset, tags = checked_name("--dataset", dataset), checked_tags(tags)
     issued = (
         IssuedLink(code_sha256(code), name, expires_unix_s, devices, dataset=dataset, tags=tags)
         for name, code in codes.items()

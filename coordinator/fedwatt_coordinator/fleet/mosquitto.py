@@ -85,7 +85,10 @@ def device_topics(topics: Topics, name: str) -> tuple[list[str], list[str]]:
 
 
 def aggregator_topics(topics: Topics, name: str) -> tuple[list[str], list[str]]:
-    """Do the same for an aggregator. Of the devices' topics it has only those of file transfers."""
+    """Return the topics that an aggregator may read, and those that it may write.
+
+    Of the devices' topics it has only those of file transfers.
+    """
     address, between = aggregator_address(name), ("fetch", "chunk")
     reads = [topics.of(DOWN, address), topics.of(DOWN, AGGREGATORS), topics.between(address)]
     writes = [topics.of(UP, address), *(topics.between("+", address, kind) for kind in between)]

@@ -181,8 +181,8 @@ class Register:
         """Return the register with its format raised so far that a release which would misread it refuses it."""
         has_aggregators = any(each.is_aggregator for each in self.members + self.codes)
         has_link_data = any(link.dataset != DEFAULT_DATASET or link.tags for link in self.links)
-        needed = 4 if has_aggregators or has_link_data else 3 if self.page else 2 if self.codes else 1
-        return replace(self, format=max(self.format, needed))
+        is_needed = {2: bool(self.codes), 3: bool(self.page), 4: has_aggregators or has_link_data}
+        return replace(self, format=max([self.format, *(number for number in is_needed if is_needed[number])]))
 
     def with_page(self, page: Page | None) -> "Register":
         """Return the register with these settings for its page, or with no page."""

@@ -12,13 +12,14 @@ from fedwatt_wire.messages import DEFAULT_DATASET, MAX_LISTED
 from fedwatt_wire.topics import check_name
 
 
-def _lower_case(what: str, typed: object) -> str:
+def checked_name(what: str, typed: object) -> str:
+    """Return a dataset's name or a tag in lower case. `what` says which it is, for the error if it is not valid."""
     return check_name(what, str(typed).strip()).lower()
 
 
 def checked_tags(typed: Iterable[str]) -> tuple[str, ...]:
     """Return tags in order and without repeats. Each text may hold several, between commas or spaces."""
-    tags = sorted({_lower_case("the tag", word) for text in typed for word in text.replace(",", " ").split()})
+    tags = sorted({checked_name("the tag", word) for text in typed for word in text.replace(",", " ").split()})
     if len(tags) > MAX_LISTED:
         raise FedwattError(f"a device may have {MAX_LISTED} tags, not {len(tags)}; drop some")
     return tuple(tags)
@@ -27,7 +28,7 @@ def checked_tags(typed: Iterable[str]) -> tuple[str, ...]:
 def _by_name(named: Iterable[tuple[object, Any]]) -> dict[str, Source]:
     sources: dict[str, Source] = {}
     for typed, data in named:
-        name = _lower_case("the dataset's name", typed)
+        name = checked_name("the dataset's name", typed)
         if name in sources:
             note = "data without a name is called that" if name == DEFAULT_DATASET else "letter case does not count"
             raise FedwattError(f"two datasets are called {name!r} ({note}); give each its own name, as in NAME=PATH")
