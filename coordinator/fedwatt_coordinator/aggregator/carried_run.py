@@ -3,7 +3,7 @@
 import logging
 import secrets
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from fedwatt_coordinator.aggregator.jobs import Summing
 from fedwatt_coordinator.aggregator.spool import Spool
 from fedwatt_coordinator.service.remote.exchange import Exchange
 from fedwatt_wire import FedwattError
-from fedwatt_wire.aggregators import MAX_ENTRIES, Fetch, Job, Orders, Progress, Report, Result, Work
+from fedwatt_wire.aggregators import MAX_ENTRIES, Fetch, Job, Order, Orders, Progress, Report, Result, Work
 from fedwatt_wire.frozen import Location, locations
 from fedwatt_wire.local_tensors import Split
 from fedwatt_wire.manifest import Manifest, parse_manifest
@@ -27,15 +27,15 @@ Start = Callable[[Summing], Future[tuple[Result, float]]]  # begins to work on a
 
 
 class CarriedRun:
-    """Is made for the first `orders` of a run's instance, with a folder in `runs`. `address` is this aggregator's.
+    """One serving of a run, from its first `orders` on. Its files are in a subfolder of `runs`.
 
-    `shared` is as for `Exchange`.
+    `shared` is the folder that it shares with its coordinator, if any, and `address` is this aggregator's.
 
     Attributes:
         orders: The latest orders, which came at `heard_s`.
         manifest: That of the shared tensors, once it has been fetched. `bundle` then has all its files, by hash.
         ended: The last progress of each upload that is over, for as long as its number is kept.
-        news, unknown: What the next report is to say.
+        news: The progress and results for the next report. That also lists the `unknown` numbers, which have nothing.
         effort: The messages that were handled for this run lately, by which the process's CPU time is divided.
     """
 
@@ -47,7 +47,6 @@ class CarriedRun:
             shutil.rmtree(stale, ignore_errors=True)
         self._files.mkdir()
         self.exchange = Exchange(orders.run, self._files, shared)
-        self._relay = orders.relay
         self.manifest: Manifest | None = None
         self.bundle, self.bundle_bytes = dict[str, Blob](), 0
         self.ended: dict[int, Progress] = {}
@@ -67,19 +66,26 @@ class CarriedRun:
         self.exchange.remove_shared()
         shutil.rmtree(self._folder.parent, ignore_errors=True)
 
-    def follow(self, orders: Orders, open_numbers: Iterable[int], weights: Iterable[Blob]) -> None:
-        """Take on new jobs, and drop what is no longer needed. The open sessions have these numbers and weights."""
-        if orders.relay != self._relay:  # the last may have died
-            self._relay = orders.relay
+    def hear(self, orders: Orders, now_s: float) -> None:
+        """Make these the latest orders."""
+        if orders.relay != self.orders.relay:  # the last may have died
             self.exchange.fall_back()
+        self.orders, self.heard_s = orders, now_s
+        self.effort += 1
+
+    def follow_orders(self, open_sessions: Sequence[Order]) -> None:
+        """Take on the new jobs of the latest orders, and drop what neither they nor the open sessions need."""
+        orders = self.orders
         kept = set(orders.kept)
         self.spool.retain(kept)
         self.ended = {number: progress for number, progress in self.ended.items() if number in kept}
         self._results = {number: result for number, result in self._results.items() if number in kept}
         self._jobs = {job.number: job for job in (*self._jobs.values(), *orders.jobs) if job.number in kept}
         self.news |= {job.number: self._results[job.number] for job in orders.jobs if job.number in self._results}
+        open_numbers = (order.number for order in open_sessions)
         self.unknown |= kept.difference(open_numbers, self.ended, self.spool.held, self._jobs)
-        needed = [*weights, *(result.answer for result in self._results.values() if result.answer)]
+        needed = [order.weights for order in open_sessions]
+        needed += [result.answer for result in self._results.values() if result.answer]
         for job in self._jobs.values():
             needed += job.request, *(addend.answer for addend in job.addends)
         hashes = {orders.layout.manifest.sha256, *self.bundle, *(blob.sha256 for blob in needed)}
@@ -87,8 +93,8 @@ class CarriedRun:
 
     def fetch(self, blob: Blob) -> Location | None:
         """Return a file of the coordinator's, or begin to download it, through the relay if that is another."""
-        if self._relay and self._relay != self._address:
-            return self.exchange.fetch(blob, self._relay, fallback=COORDINATORS)
+        if (relay := self.orders.relay) and relay != self._address:
+            return self.exchange.fetch(blob, relay, fallback=COORDINATORS)
         return self.exchange.fetch(blob, COORDINATORS)
 
     def serve(self, peer: str, fetch: Fetch) -> None:

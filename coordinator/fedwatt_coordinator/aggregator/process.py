@@ -130,9 +130,9 @@ class Aggregator:
             case Want() as want if is_device:
                 self._sessions.on_want(sender, want)
             case Chunk() as chunk:
-                takers = [run for run in self._runs.values() if run.exchange.accept(chunk, time.monotonic())]
-                for run in takers[:1]:  # two runs may want one file, but its bytes travelled once
-                    run.effort, run.download_bytes = run.effort + 1, run.download_bytes + len(chunk.data)
+                if takers := [run for run in self._runs.values() if run.exchange.accept(chunk, time.monotonic())]:
+                    takers[0].effort += 1  # two runs may want one file, but its bytes travelled once
+                    takers[0].download_bytes += len(chunk.data)
             case Fetch() as fetch if fetch == ECHO:
                 self._echo_due_s = math.inf
             case Fetch() as fetch if not is_device and fetch.run in self._runs:
@@ -155,7 +155,8 @@ class Aggregator:
             run = self._runs[orders.run] = CarriedRun(orders, self._runs_folder, shared, self._address, now_s)
         elif orders.sequence <= run.orders.sequence:
             return
-        run.orders, run.heard_s, run.effort, kept = orders, now_s, run.effort + 1, set(orders.kept)
+        run.hear(orders, now_s)
+        kept = set(orders.kept)
         for served in self._sessions.of(run):
             if served.order.number not in kept:
                 self._sessions.close(served)
@@ -164,8 +165,7 @@ class Aggregator:
         ]
         if not all(taken):
             self._send_status()  # before the report, so that the run does not try here again
-        open_orders = [served.order for served in self._sessions.of(run)]
-        run.follow(orders, (order.number for order in open_orders), (order.weights for order in open_orders))
+        run.follow_orders([served.order for served in self._sessions.of(run)])
 
     def _advance(self) -> None:
         """Move the jobs and transfers on. Files for the coordinator and other aggregators go before devices' chunks."""

@@ -1,6 +1,6 @@
 """The updates that aggregators hold for a run, and how the run gets their sums."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -44,9 +44,10 @@ class _ForgottenError(Exception):
 
 
 class Holdings:
-    """The `Aggregators` of a served run. `total` and `fetch` are for the slow thread, and all else for the other.
+    """The `Aggregators` of a served run.
 
-    `wake` makes the message thread call `advance`.
+    The thread for slow work calls `total` and `fetch`, which block. All state belongs to the thread that handles
+    messages, so each call hands its `Steps` to that thread, and `wake` makes it call `advance`.
     """
 
     def __init__(
@@ -136,9 +137,7 @@ class Holdings:
         """Get a partial sum from each holder but the one with the most updates, and then the total from that one."""
         sessions, manifest = request.sessions, self._run.split.shared
         self._check(sessions)
-        updates = defaultdict[Peer, int](int)
-        for session in sessions:
-            updates[self.held[session].peer] += 1
+        updates = Counter(self.held[session].peer for session in sessions)
         *others, last = sorted(updates, key=updates.__getitem__)
         jobs = {peer: self._ask(peer, blob, updates[peer]) for peer in others}
         addends, partial_bytes = [], sum_bytes(request, manifest, is_partial=True)
@@ -171,7 +170,8 @@ class Holdings:
         self._check([session])
         holding = self.held[session]
         try:
-            (yield from self._download(holding.peer, holding.delta, [session])).rename(self._run.folder.spool(session))
+            path = yield from self._download(holding.peer, holding.delta, [session])
+            path.rename(self._run.folder.spool(session))
         finally:
             self._exchange.retain(())
 
@@ -184,7 +184,8 @@ class Holdings:
         return file.path
 
     def _rejecting(self, peer: Peer, fault: str, sessions: list[str]) -> Steps[Sum]:
-        yield from ()
+        """Give up an aggregator's updates, as `_lose` does, but on the message thread."""
+        yield from ()  # makes this a generator
         self._lose(peer, fault, sessions)
 
     def _pause(self, sessions: list[str]) -> Steps[None]:
