@@ -1,16 +1,20 @@
 """How files pass between a coordinator and its aggregators, and how their reports add up."""
 
+from contextlib import closing
 from random import Random
 
 import pytest
 
+from fedwatt_coordinator.aggregator.process import Aggregator
 from fedwatt_coordinator.service.estimates import ObservedUsage
 from fedwatt_coordinator.service.remote.exchange import Exchange
 from fedwatt_coordinator.service.remote.pool import Pool
 from fedwatt_wire.aggregators import MAX_ENTRIES, MAX_KEPT, Layout, Order, Orders, Progress, Report, Status, Work
+from fedwatt_wire.broker import Broker
 from fedwatt_wire.envelope import decode, encode
 from fedwatt_wire.files import blob_of
 from fedwatt_wire.messages import CHUNK_BYTES, Blob, Chunk
+from fedwatt_wire.topics import Topics
 from tests.support.samples import BLOB
 
 
@@ -78,6 +82,20 @@ def test_reports_that_are_repeated_or_late_count_each_byte_once(seed):
         for report in rng.sample(reports, len(reports)):
             last = seen.catch_up(last, report, 1)
     assert (seen.download_bytes, seen.upload_bytes, seen.download_s) == (2000, 10, pytest.approx(2))
+
+
+@pytest.mark.parametrize("is_reported", [False, True])
+def test_an_aggregator_never_serves_a_number_that_it_has_called_unknown(tmp_path, is_reported):
+    """That report may come late, and the run would then give up the session or its finished update."""
+    aggregator = Aggregator("x", tmp_path, None, Broker.parse("mqtt://127.0.0.1:1"), Topics(), 10)
+    with closing(aggregator._link):  # which is never opened
+        aggregator._on_orders(Orders("run", "instance", 2, Layout(BLOB), kept=(1,)))  # the first orders were lost
+        run = aggregator._runs["run"]
+        assert not is_reported or run.report().unknown == (1,)
+        sessions = Order(1, "s-1", "a", BLOB), Order(2, "s-2", "b", BLOB)
+        aggregator._on_orders(Orders("run", "instance", 3, Layout(BLOB), (1, 2), sessions))
+        assert [served.order.number for served in aggregator._sessions] == [2]
+        assert run.report().unknown == (1,)
 
 
 def test_a_run_gets_its_share_of_an_aggregator_that_another_keeps_full():

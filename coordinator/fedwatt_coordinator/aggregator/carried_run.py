@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -55,6 +56,7 @@ class CarriedRun:
         self._results: dict[int, Result] = {}
         self.news: dict[int, Progress | Result] = {}
         self.unknown: set[int] = set()
+        self._reported_unknown: set[int] = set()
         self._start = secrets.token_hex(4)
         self.cpu_s = self.reported_s = 0.0
         self.effort = self.download_bytes = self.upload_bytes = 0
@@ -67,10 +69,14 @@ class CarriedRun:
         shutil.rmtree(self._folder.parent, ignore_errors=True)
 
     def hear(self, orders: Orders, now_s: float) -> None:
-        """Make these the latest orders."""
+        """Make these the latest orders, without any entry that it has called unknown, which the run is to give up."""
         if orders.relay != self.orders.relay:  # the last may have died
             self.exchange.fall_back()
-        self.orders, self.heard_s = orders, now_s
+        self._reported_unknown.intersection_update(orders.kept)
+        unknown = self._reported_unknown | self.unknown
+        sessions = tuple(order for order in orders.sessions if order.number not in unknown)
+        jobs = tuple(job for job in orders.jobs if job.number not in unknown)
+        self.orders, self.heard_s = replace(orders, sessions=sessions, jobs=jobs), now_s
         self.effort += 1
 
     def follow_orders(self, open_sessions: Sequence[Order]) -> None:
@@ -131,6 +137,7 @@ class CarriedRun:
         """Return a report with as much of the news as fits. The rest is left for the next."""
         news = [self.news.pop(number) for number in list(islice(self.news, MAX_ENTRIES))]
         unknown, self.unknown = tuple(self.unknown), set()
+        self._reported_unknown.update(unknown)
         work = Work(self._start, self.cpu_s, self.download_bytes, self.upload_bytes)
         sessions = tuple(each for each in news if isinstance(each, Progress))
         results = tuple(each for each in news if isinstance(each, Result))

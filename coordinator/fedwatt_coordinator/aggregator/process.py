@@ -161,7 +161,8 @@ class Aggregator:
             if served.order.number not in kept:
                 self._sessions.close(served)
         taken = [
-            self._sessions.take(run, each, has_room=len(self._sessions) < self._capacity) for each in orders.sessions
+            self._sessions.take(run, order, has_room=len(self._sessions) < self._capacity)
+            for order in run.orders.sessions
         ]
         if not all(taken):
             self._send_status()  # before the report, so that the run does not try here again
