@@ -3,7 +3,7 @@ import sqlite3
 import subprocess
 import sys
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ BIN = Path(sys.executable).parent
 TRAINING = "sessions WHERE " + " AND ".join(
     f"session NOT LIKE '%-{mark}-%'" for mark in ("final", "keeper", "aggregator")
 )
+_THEN_RUN_THE_PROGRAM = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
 def command(*arguments, programs=BIN, **options):
@@ -110,6 +111,13 @@ class Fleet:
         log = self.folder / f"process-{len(self._processes)}.log"
         self._processes.append(Process(arguments, log, cwd=self.folder))
         return self._processes[-1]
+
+    @contextmanager
+    def patched(self, code):
+        """Have each program that the block starts run this Python code first."""
+        own, self.wrapper = self.wrapper, [sys.executable, "-c", f"{code}\n{_THEN_RUN_THE_PROGRAM}"]
+        yield
+        self.wrapper = own
 
     def operate(self, *arguments):
         """Run a `fedwatt` command to its end, and return its JSON."""

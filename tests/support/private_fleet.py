@@ -1,6 +1,5 @@
 """Real keepers, and coordinators and agents that fail at chosen points, for the tests of [privacy]."""
 
-import sys
 from itertools import pairwise
 
 import numpy as np
@@ -11,32 +10,27 @@ from tests.support.fleet import command
 KEEPERS = ("k1", "k2")
 # An agent that drops out of 30% of its sessions, just after it has offered its update.
 _DROPPING_AGENT = """
-import random, sys
-from fedwatt_agent import cli, session
+import random
+from fedwatt_agent import session
 from fedwatt_agent.service.agent import Agent
-rng, finish = random.Random(sys.argv[1]), Agent._finish_job
+rng, finish = random.Random({seed!r}), Agent._finish_job
 def finish_and_drop(agent, current, job):
     finish(agent, current, job)
     if not current.assign.final and rng.random() < 0.3:
         agent._dispatch(session.Availability("on battery"))
         agent._dispatch(session.Availability())
 Agent._finish_job = finish_and_drop
-del sys.argv[:2]
-cli.main()
 """
 # A coordinator that dies as soon as the method MODULE:CLASS.NAME has returned for the Nth time.
 _DYING_COORDINATOR = """
-import itertools, os, pkgutil, sys
-from fedwatt import cli
-owner, _, name = sys.argv[1].rpartition(".")
-owner, calls, last = pkgutil.resolve_name(owner), itertools.count(1), int(sys.argv[2])
+import itertools, os, pkgutil
+owner, _, name = {method!r}.rpartition(".")
+owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
 method = getattr(owner, name)
 def dying(*arguments):
     result = method(*arguments)
-    return os._exit(9) if next(calls) == last else result
+    return os._exit(9) if next(calls) == {calls} else result
 setattr(owner, name, dying)
-del sys.argv[:3]
-cli.main()
 """
 
 
@@ -53,20 +47,14 @@ def start_keeper(fleet, name, *options):
     return fleet.start("fedwatt", *_keeper_options(fleet, name), *options)
 
 
-def _wrapped(fleet, start, *wrapper):
-    fleet.wrapper = [sys.executable, "-c", *wrapper]
-    try:
-        return start()
-    finally:
-        fleet.wrapper = []
-
-
 def dropping_agent(fleet, name, seed, *options):
-    return _wrapped(fleet, lambda: fleet.agent(name, *options), _DROPPING_AGENT, f"{seed}{name}")
+    with fleet.patched(_DROPPING_AGENT.format(seed=f"{seed}{name}")):
+        return fleet.agent(name, *options)
 
 
 def dying_coordinator(fleet, method, calls):
-    return _wrapped(fleet, fleet.serve, _DYING_COORDINATOR, method, calls)
+    with fleet.patched(_DYING_COORDINATOR.format(method=method, calls=calls)):
+        return fleet.serve()
 
 
 def moved(run, bundle):

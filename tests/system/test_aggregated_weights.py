@@ -1,7 +1,5 @@
 """Real agents, keepers and aggregators make the same weights, however many aggregators there are."""
 
-import sys
-
 import numpy as np
 
 from tests.support.private_fleet import KEEPERS, keeper_address, moved, start_keeper
@@ -10,12 +8,10 @@ from tests.support.samples import blobs
 DEVICES, VERSIONS = "abcd", 2
 WITH_FIXED_NOISE = """
 import sys
-from fedwatt import cli
+sys.path.append({root!r})
 from fedwatt_coordinator.privacy import noise
 from tests.support.sums import fixed_noise
 noise.masks = fixed_noise()
-del sys.argv[:1]
-cli.main()
 """
 
 
@@ -32,16 +28,15 @@ def test_one_and_four_aggregators_give_the_same_weights_also_with_noise_and_with
         "masked": {"masking": True, "keepers": keepers, "devices": len(DEVICES)},
     }
     keys = {"server": {"aggregation_goal": len(DEVICES)}, "stop": {"max_versions": VERSIONS, "deliver": False}}
-    program = f"import sys; sys.path.append({str(pytestconfig.rootpath)!r}){WITH_FIXED_NOISE}"
     changes = {}
     for count, new in (1, "w"), (4, "xyz"):
         for aggregator in [fleet.start("fedwatt", "aggregator", "--id", name, "--state", name) for name in new]:
             aggregator.says("is connected")
         for case, privacy in cases.items():
             fleet.task(**keys, privacy=privacy)
-            fleet.run, fleet.wrapper = fleet.folder / f"{case}-{count}", [sys.executable, "-c", program]
-            fleet.serve("--remote-aggregators").ends()
-            fleet.wrapper = []
+            fleet.run = fleet.folder / f"{case}-{count}"
+            with fleet.patched(WITH_FIXED_NOISE.format(root=str(pytestconfig.rootpath))):
+                fleet.serve("--remote-aggregators").ends()
             assert fleet.outcomes() == {"accepted": VERSIONS * len(DEVICES)}
             assert min(count, 2) <= len(fleet.rows("SELECT DISTINCT device FROM sessions WHERE outcome = 'aggregated'"))
             changes[case, count] = moved(fleet.run, mlp_bundle)
