@@ -17,7 +17,7 @@ from fedwatt_coordinator.aggregator import process
 from fedwatt_coordinator.engine import events
 from fedwatt_coordinator.service import Coordinator, coordinator
 from fedwatt_coordinator.service.driver import Driver
-from fedwatt_coordinator.service.remote import holdings, pool
+from fedwatt_coordinator.service.remote import holdings, pool, sessions
 from fedwatt_coordinator.task import load_task
 from fedwatt_wire import transfer
 from fedwatt_wire.broker import Broker
@@ -34,7 +34,7 @@ class Rig:
     """A coordinator and its aggregators, which repeat themselves ten times as often as usual."""
 
     def __init__(self, fleet, stack):
-        self.fleet, self._stack = fleet, stack
+        self.fleet, self._stack, self._names = fleet, stack, set()
         self.threads = stack.enter_context(ThreadPoolExecutor(12))
 
     def aggregator(self, name, url=None, max_sessions=10, **options):
@@ -45,15 +45,19 @@ class Rig:
         running.callback(self.threads.submit(made.run, started.set).result)
         running.callback(made.stop)
         assert started.wait(30)
+        self._names.add(name)
         return running
 
     def serve(self, versions, devices=tuple(VALUES)):
+        """Start a run, and wait until it knows all aggregators. They then share the devices that come evenly."""
         server = {"concurrency": len(devices), "aggregation_goal": len(devices), "max_norm_ratio": 0}
         self.fleet.task(server=server, stop={"max_versions": versions})
         task, route = load_task(self.fleet.folder / "task.toml"), (Broker.parse(self.fleet.url), Topics())
         served = Coordinator(task, self.fleet.run, *route, has_aggregators=True)
         self._stack.callback(served.stop)
-        return self.threads.submit(served.serve)
+        run = self.threads.submit(served.serve)
+        until(lambda: run.done() or (served._driver and len(served._driver.sessions._pool.peers) == len(self._names)))
+        return run
 
     def train(self, versions):
         """Serve a run to its end, with devices that download the weights and move them by their `VALUES`."""
@@ -67,8 +71,8 @@ class Rig:
                     puppet.log(assign)
                     done.add(assign["session"])
 
-        devices = [self.threads.submit(work, self.fleet.puppet(name)) for name in VALUES]
         run = self.serve(versions)
+        devices = [self.threads.submit(work, self.fleet.puppet(name)) for name in VALUES]
         for each in *devices, run:
             each.result(120)
 
@@ -138,10 +142,11 @@ def test_a_version_is_made_without_the_updates_of_an_aggregator_that_stays_silen
             publish(self, topic, payload, qos)
 
     monkeypatch.setattr(Connection, "publish", unless_silenced)
-    monkeypatch.setattr(pool, "SILENCE_S", 3.0)
+    for module in pool, sessions:  # by the second, the coordinator notices its own stalls
+        monkeypatch.setattr(module, "SILENCE_S", 3.0)
     rig.aggregator("x")
     rig.aggregator("y")
-    puppets, run = [rig.fleet.puppet(name) for name in "ab"], rig.serve(1, "ab")
+    run, puppets = rig.serve(1, "ab"), [rig.fleet.puppet(name) for name in "ab"]
     for puppet, assign in [(puppet, puppet.expect("assign")) for puppet in puppets]:
         assert puppet.upload(assign, constant_delta(assign, VALUES[puppet.name]))["verdict"] == "received"
         silenced += silenced or [path.parts[-6] for path in rig.fleet.folder.glob("?/runs/*/*/updates/*_*")]
@@ -153,7 +158,7 @@ def test_a_version_is_made_without_the_updates_of_an_aggregator_that_stays_silen
 @pytest.mark.parametrize("fate", ["kept", "deleted", "damaged"])
 def test_a_held_update_is_recovered_after_a_crash_or_else_left_out(rig, mlp_bundle, fate):
     fleet, aggregators = rig.fleet, {name: rig.aggregator(name) for name in "xy"}
-    a, b, run = fleet.puppet("a"), fleet.puppet("b"), rig.serve(1, "ab")
+    run, a, b = rig.serve(1, "ab"), fleet.puppet("a"), fleet.puppet("b")
     first, second = a.expect("assign"), b.expect("assign")
     assert a.upload(first, constant_delta(first, VALUES["a"]))["verdict"] == "received"
     [update] = fleet.folder.glob("?/runs/*/*/updates/*_*")

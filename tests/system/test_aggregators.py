@@ -1,6 +1,7 @@
 """Real aggregator processes, between a real coordinator and its devices."""
 
 import hashlib
+import re
 import resource
 import stat
 from contextlib import closing, suppress
@@ -23,6 +24,9 @@ from tests.support.tap import Tap
 from tests.support.waiting import is_gone, until
 
 AGGREGATED = "SELECT * FROM sessions WHERE outcome = 'aggregated'"
+# On a busy machine, a relay or a serving coordinator may answer later than these limits allow by default.
+WAITS_FOR_THE_RELAY = "from fedwatt_coordinator.service.remote import exchange; exchange.FALL_BACK_S = 60"
+WAITS_FOR_AN_ANSWER = "from fedwatt_coordinator.dispatch import claim; claim.ANSWER_WITHIN_S = 60"
 
 
 def start_aggregators(fleet, *names, options=()):
@@ -40,7 +44,8 @@ def test_old_and_new_agents_train_and_the_coordinator_touches_none_of_their_file
     fleet.task(server={"concurrency": 2, "aggregation_goal": 2}, stop={"max_versions": 6})
     new = fleet.agent("new")
     Release(RELEASE_0_1_0, tmp_path_factory.mktemp("release")).agent(fleet, "old")
-    aggregators = start_aggregators(fleet, "x", "y", options=["--country", "PL", "--watts", 40])
+    with fleet.patched(WAITS_FOR_THE_RELAY):
+        aggregators = start_aggregators(fleet, "x", "y", options=["--country", "PL", "--watts", 40])
     with closing(Tap(mosquitto.port)) as tap:
         fleet.url = tap.url
         fleet.serve("--remote-aggregators").ends()
@@ -63,7 +68,10 @@ def test_old_and_new_agents_train_and_the_coordinator_touches_none_of_their_file
     assert 0 < sum(row["cpu_s"] for row in rows) < used_s
     assert all(row["compute_j"] == pytest.approx(40 * row["cpu_s"]) for row in rows)
     weights_bytes = (fleet.bundle / "weights.bin").stat().st_size
-    assert 6 * weights_bytes <= sum(row["upload_bytes"] for row in rows) < 7 * weights_bytes, "one total a version"
+    # A total fits in one chunk, which starts with its hash. One that is slow to come is asked for and sent again.
+    totals = re.findall(rb"/up/_aggregator-./chunk(.{32})", bytes(tap.received), re.DOTALL)
+    assert len(set(totals)) == 6, "one total a version"
+    assert sum(row["upload_bytes"] for row in rows) // weights_bytes == len(totals)
     assert report["aggregators"]["co2e_g"] == pytest.approx(sum(row["co2e_g"] for row in rows))
     assert report["wasted"]["sessions"] == 0
     assert fleet.operate("account", fleet.run)["energy_j"] >= report["energy_j"] * 0.999
@@ -190,7 +198,8 @@ def test_a_local_aggregator_imports_nothing_from_the_users_working_folder(mosqui
 def test_a_second_coordinator_is_turned_away_before_it_starts_any_aggregator(fleet):
     fleet.task()
     fleet.serve("--aggregators", 1).says("the aggregator local-1 is connected")
-    second = fleet.start("fedwatt", "service", "--dir", "farm", "--aggregators", 1)
+    with fleet.patched(WAITS_FOR_AN_ANSWER):
+        second = fleet.start("fedwatt", "service", "--dir", "farm", "--aggregators", 1)
     second.ends(status=1)
     assert "another coordinator" in second.output
     assert "local-1" not in second.output
