@@ -44,7 +44,7 @@ class Mosquitto:
         for _ in range(3):
             command = [self.program(), "-c", self._config]
             self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, env=self._env)
-            until(lambda: self.process.poll() is not None or self._hangs_up(), 10)
+            until(lambda: self.process.poll() is not None or self._hangs_up())
             if self.process.poll() is None:
                 return
         raise AssertionError(f"Mosquitto ended with status {self.process.returncode}")

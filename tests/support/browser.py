@@ -33,6 +33,7 @@ class Browser:
         # With the driver named, Selenium downloads nothing and reports nothing.
         self.driver = webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
         self.open, self.close, self.run = self.driver.get, self.driver.quit, self.driver.execute_script
+        self.driver.set_script_timeout(120)  # a script may wait for a coordinator to start
         self.emulate(1280)
 
     @staticmethod

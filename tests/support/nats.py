@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import socket
+from contextlib import suppress
 
 from tests.support.brokers import free_port
 from tests.support.fleet import Process
@@ -14,6 +16,14 @@ jetstream {{ store_dir: "{folder}/node-{number}" }}
 mqtt {{ listen: 127.0.0.1:{port} }}
 cluster {{ name: test, listen: 127.0.0.1:{route_port}, routes: [{routes}] }}
 """
+_CONNECT, _ACCEPTED = b"\x10\x11\x00\x04MQTT\x04\x02\x00\x3c\x00\x05probe", b"\x20\x02\x00\x00"
+
+
+def _accepts_clients(url):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 30) as probe:
+        probe.sendall(_CONNECT)
+        return probe.recv(4) == _ACCEPTED
+    return False
 
 
 class NatsCluster:
@@ -34,9 +44,10 @@ class NatsCluster:
     def program():
         return os.environ.get("FEDWATT_NATS") or shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
 
-    def await_leader(self):
-        """Wait until it can keep MQTT sessions."""
+    def await_ready(self):
+        """Wait until each node has accepted a client. A node sets up its streams for the first, which may time out."""
         until(lambda: any("JetStream cluster new metadata leader" in node.output for node in self.nodes))
+        until(lambda: all(map(_accepts_clients, self.urls)), 120)
 
     def close(self):
         for node in self.nodes:

@@ -4,14 +4,15 @@ import socket
 import threading
 from contextlib import suppress
 
+from tests.support.brokers import free_port
+
 
 class Tap:
     def __init__(self, broker_port):
-        self._broker_port, self._server = broker_port, socket.create_server(("127.0.0.1", 0))
-        self.url = f"mqtt://127.0.0.1:{self._server.getsockname()[1]}"
+        self._broker_port, self._port, self._clients = broker_port, free_port(), []
+        self.url = f"mqtt://127.0.0.1:{self._port}"
         self.received, self.sent = bytearray(), bytearray()
-        self._address, self._clients = self._server.getsockname(), []
-        threading.Thread(target=self._accept, daemon=True).start()
+        self.mend()
 
     def cut(self):
         """Drop every connection, and refuse new ones until `mend`."""
@@ -21,7 +22,7 @@ class Tap:
                 client.shutdown(socket.SHUT_RDWR)
 
     def mend(self):
-        self._server = socket.create_server(self._address)
+        self._server = socket.create_server(("127.0.0.1", self._port))
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):

@@ -11,9 +11,10 @@ def until(condition, timeout_s=60):
 
 
 def is_gone(process):
+    """A process is a zombie once its first thread has ended, but has its files and locks until the last has."""
     import psutil  # the agent's tests run without it
 
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
     except psutil.NoSuchProcess:
         return True
