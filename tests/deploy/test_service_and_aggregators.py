@@ -55,6 +55,11 @@ def start_devices(fleet, names):
     fleet.task(server={"concurrency": len(names), "aggregation_goal": len(names)}, stop={"max_versions": 10**6})
 
 
+def await_version_2(log):
+    """The service says that a task is running a moment before it makes the task's log."""
+    until(lambda: log.exists() and "version 2:" in log.read_text(), 120)
+
+
 def test_the_units_train_with_local_and_remote_aggregators_and_stop_cleanly(machine, tmp_path, mlp_bundle):
     need("mosquitto", "setpriv")
     machine.stand_in_for_python()
@@ -80,8 +85,8 @@ def test_the_units_train_with_local_and_remote_aggregators_and_stop_cleanly(mach
         succeeded(machine.run("fedwatt", "submit", tmp_path / "task.toml", "--name", "first", "--dir", f"{HOME}/farm"))
         service.says("first: running")
         run = machine.path(f"{HOME}/farm/runs/first")
-        until(lambda: "version 2:" in machine.path(f"{HOME}/farm/logs/first.log").read_text(), 120)
-        assert "is connected" in aggregator.output
+        await_version_2(machine.path(f"{HOME}/farm/logs/first.log"))
+        aggregator.says("is connected")
 
         children = psutil.Process(service.pid).children(recursive=True)
         assert sum("--local" in child.cmdline() for child in children) == 2
@@ -129,7 +134,7 @@ def test_the_containers_train_and_each_replica_takes_an_identity_of_its_own(tmp_
         assert doctor(tmp_path, "c")[1]["coordinator"]["status"] == "ok", "a service answers before it has a task"
         fleet.spawn(container("coordinator", "fedwatt", "submit", "task.toml", "--name", "first")).ends()
         service.says("first: running")
-        until(lambda: "version 2:" in (tmp_path / "farm/logs/first.log").read_text(), 120)
+        await_version_2(tmp_path / "farm/logs/first.log")
         fleet.spawn(health_check).ends()
         for process in service, *replicas:
             process.terminate()

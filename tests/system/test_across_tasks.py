@@ -1,5 +1,6 @@
 """What holds over all of a service's tasks: the privacy budget, keepers, the day's schedule and the account."""
 
+import json
 import re
 
 import pytest
@@ -52,6 +53,10 @@ def test_masked_tasks_share_keepers_and_together_keep_to_the_fleets_total(servic
 
 
 def test_scheduled_tasks_share_one_day_which_outlasts_the_service(service, fleet):
+    def has_both_windows(run):
+        """A task may start a session a moment before it enters the day that another has planned."""
+        return [sum(json.loads(day["devices"])) for day in service.rows(run, "SELECT devices FROM days")] == [2 * 4]
+
     keys = schedule_keys(fleet) | {"local": {"steps": 2}, "stop": {"max_versions": 10**6}}
     agents = []
     for name, country in ("now", "FR"), ("later", "IN"):
@@ -61,6 +66,7 @@ def test_scheduled_tasks_share_one_day_which_outlasts_the_service(service, fleet
     service.submit("two", **keys)
     service.start()
     until(lambda: all(service.rows(run, "SELECT * FROM sessions") for run in ("one", "two")), 120)
+    until(lambda: has_both_windows("one") and has_both_windows("two"))
     agents[1].says("training window")
     service.process.kill()
     service.process.wait()

@@ -14,7 +14,7 @@ from tests.support.waiting import until
 SEEDS = {"a": {"x": 1, "y": 2}, "b": {"x": 3, "y": 4}}  # of each device's datasets
 KEYS = {
     "local": {"steps": 3, "batch_size": 8},
-    "server": {"concurrency": 2},
+    "server": {"concurrency": 2, "aggregation_goal": 2},  # so that a device which starts late misses no round
     "compression": {"upload": "int8"},
     "personal": {"local": "4"},
     "stop": {"max_versions": 6},

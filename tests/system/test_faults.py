@@ -101,6 +101,7 @@ def test_over_selection_stops_the_devices_that_are_not_needed(fleet):
     slow.says("waits for work")
     coordinator = fleet.serve()
     assign = fast.expect("assign")
+    until(lambda: fleet.sessions("slow"))
     fast.upload(assign, constant_delta(assign, 0))
     fast.log(assign)
     coordinator.ends()

@@ -187,6 +187,7 @@ def test_a_fleet_trains_on_after_a_revocation_and_a_killed_broker(tmp_path, mlp_
             agents[name] = fleet.agent(name)
         coordinator = fleet.serve("--log-format", "json")
         until(lambda: fleet.sessions("slow"))
+        agents["a"].says("is connected")
         assert stat.S_IMODE(secret[0].stat().st_mode) == 0o600
         second = fleet.start("fedwatt", "serve", "task.toml", "--out", "other")
         second.ends(1)

@@ -128,7 +128,7 @@ def test_it_trains_through_a_nats_cluster_with_each_kind_of_client_on_another_no
         closing(NatsCluster(tmp_path, 3)) as cluster,
         closing(Fleet(tmp_path, cluster.urls[0], mlp_bundle.folder)) as fleet,
     ):
-        cluster.await_leader()
+        cluster.await_ready()
         training = Training(fleet)
         fleet.agent("a")
         with using(fleet, cluster.urls[1]):

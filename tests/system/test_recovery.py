@@ -126,9 +126,8 @@ def test_a_full_disk_gives_one_message_and_a_run_that_resumes(small_disk, fleet)
 def test_a_resumed_run_waits_for_its_broker_and_hands_out_work_before_any_lease_ends(fleet, mosquitto):
     fleet.data("a", *blobs(50, 0))
     fleet.task(local={"steps": 10**9, "lr": 0.001}, server={"concurrency": 1, "session_timeout_s": 3600})
-    fleet.agent("a")
-    coordinator = fleet.serve()
-    until(lambda: fleet.sessions("a"))
+    agent, coordinator = fleet.agent("a"), fleet.serve()
+    agent.says("training on")  # a session is in the ledger a moment before its device hears of it
     coordinator.kill()
     mosquitto.kill()
     fleet.serve().says("waiting for it")

@@ -61,6 +61,7 @@ def test_tasks_run_side_by_side_and_repeat_and_one_that_fails_harms_no_other(ser
     service.submit("again", **short(1, repeat={"every": "1s", "times": 2}))
     for name in "parts.py", "sibling.py", "task.toml":
         (fleet.folder / name).unlink()
+    service.process.says("serving")
     assert_one_message(command("fedwatt", "service", "--dir", service.folder, "--broker", fleet.url), "another service")
 
     assert "ValueError: no good" in service.reaches("bad", "failed")["detail"]
@@ -111,6 +112,8 @@ def test_a_stopped_run_takes_a_late_usage_record_once_and_resumes(service, fleet
     assign = puppet.expect("assign")
     assert service.api.pause("one")["state"] == "paused"
     assert (service.folder / "runs/one" / MODEL_FILE).exists()
+    # A record that comes before the service has seen the process end is lost, and a puppet does not repeat it.
+    until(lambda: not psutil.Process(service.process.pid).children())
     for compute_s in 2, 3:
         puppet.log(assign, "cancelled", compute_s=compute_s)
         assert puppet.expect("receipt")["session"] == assign["session"]

@@ -204,12 +204,22 @@ def test_it_gives_up_on_data_or_a_session_that_kills_three_workers(lab, tmp_path
     assert "resuming from version 2" in caplog.text
 
 
+# It stays at the version that the file "hold" names until a checkpoint is due, and at the next until that is emptied.
+HOLDING = """
+import time
+from pathlib import Path
+def slow(version):
+    if str(version.version) == Path("hold").read_text():
+        time.sleep(2.1)
+    if str(version.version - 1) == Path("hold").read_text():
+        print("held", flush=True)
+        while Path("hold").read_text():
+            time.sleep(0.02)
+"""
+
+
 def test_the_command_resumes_after_ctrl_c_and_after_a_kill(lab, cluster):
-    # The callback holds the run at the version that the file "hold" names, for long enough that a checkpoint is due.
-    hold = "    if str(version.version) == Path('hold').read_text():\n        time.sleep(2.1)\n"
-    wait = "    if str(version.version - 1) == Path('hold').read_text():\n        print('held', flush=True)\n"
-    code = f"import time\nfrom pathlib import Path\ndef slow(version):\n{hold}{wait}        time.sleep(1)\n"
-    (lab.folder / "own.py").write_text(code)
+    (lab.folder / "own.py").write_text(HOLDING)
     task = lab.task(simulation={"devices": 4}, stop={"max_versions": 9}, callbacks=["own.py:slow"])
     arguments = ["simulate", task.name, "--out", "run", "--scheduler", cluster.address, "--json"]
     for version, sent, status in (2, signal.SIGINT, 130), (5, signal.SIGKILL, -signal.SIGKILL):
@@ -218,10 +228,10 @@ def test_the_command_resumes_after_ctrl_c_and_after_a_kill(lab, cluster):
         try:
             process.says("held")
             process.send_signal(sent)
+            (lab.folder / "hold").write_text("")
             process.ends(status)
         finally:
             process.kill()
-    (lab.folder / "hold").write_text("")
     last = command("fedwatt", *arguments, cwd=lab.folder)
     assert "resuming from version 5" in last.stderr
     assert json.loads(last.stdout)["versions"] == 9

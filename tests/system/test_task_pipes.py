@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from fedwatt_coordinator.dispatch import pipes
+from fedwatt_coordinator.dispatch import pipes, sharing
 from fedwatt_coordinator.dispatch.dispatcher import Dispatcher
 from fedwatt_coordinator.dispatch.notices import Interest, Turn
 from fedwatt_wire.broker import Broker
@@ -53,11 +53,12 @@ def next_of(source, kind):
         events = [event.message if isinstance(event, Received) else event for event in source.poll(0.05)]
         return [event for event in events if isinstance(event, kind)]
 
-    return until(look, 20)[0]
+    return until(look)[0]
 
 
-def test_a_device_passes_from_task_to_task_and_is_freed_when_its_task_dies(served):
+def test_a_device_passes_from_task_to_task_and_is_freed_when_its_task_dies(served, monkeypatch):
     device, (x, y), _ = served
+    monkeypatch.setattr(sharing, "MAX_TURN_S", 600.0)  # only a task's answer or its end may pass the turn on
     assert (x.reserve({"a": "x-1"}), y.reserve({"a": "y-1"})) == ({"a"}, set())
     x.send("a", Release("x-1", "received", ""))
     x.poll(0)
@@ -76,10 +77,10 @@ def test_chunks_are_paced_and_a_task_that_reads_nothing_holds_up_no_other(served
     assert y.reserve({"a": "y-1"})
     for index in range(50):
         device.send("a", Chunk(SHA256, index, bytes(100_000)))
-    until(lambda: (list(device.poll(0.01)), y_pipe.is_stuck)[1], 20)
+    until(lambda: (list(device.poll(0.01)), y_pipe.is_stuck)[1])
     while x.has_room():
         x.send("a", Chunk(SHA256, 7, b"weights"))
-    until(lambda: (x.poll(0.05), x.has_room())[1], 20)
+    until(lambda: (x.poll(0.05), x.has_room())[1])
     assert next_of(device, Chunk).data == b"weights"
     assert not x_pipe.is_stuck
 
@@ -90,7 +91,7 @@ def test_the_tasks_share_the_dispatchers_cpu_time_equally(request):
     busy_s = time.process_time() + 0.2
     while time.process_time() < busy_s:
         pass
-    until(lambda: all((port.poll(0.05), port.service_cpu_s >= 0.1)[1] for port in ports), 20)
+    until(lambda: all((port.poll(0.05), port.service_cpu_s >= 0.1)[1] for port in ports))
     assert sum(port.service_cpu_s for port in ports) < time.process_time() - start_s
 
 
