@@ -21,7 +21,8 @@ def no_software_gpu(monkeypatch):
 
 
 def test_the_demo_learns_on_its_embedded_broker(tmp_path):
-    result = command("fedwatt", "demo", "--out", tmp_path / "run", "--json")
+    (tmp_path / "selectors.py").write_text("raise SystemExit('this is not the standard module')")
+    result = command("fedwatt", "demo", "--out", "run", "--json", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report["metrics"]["accuracy"] >= 0.78

@@ -55,6 +55,8 @@ def test_tasks_run_side_by_side_and_repeat_and_one_that_fails_harms_no_other(ser
     fleet.data("a", *blobs(64, 0))
     fleet.agent("a")
     fleet.task(**short(3))
+    service.folder.mkdir(0o700, exist_ok=True)
+    (service.folder / "selectors.py").write_text("raise SystemExit('this is not the standard module')")
     service.start()
     assert fleet.operate("submit", "task.toml", "--name", "plain", "--dir", "dir")["name"] == "plain"
     service.submit("bad", **short(3, server={"aggregator": "parts.py:Raises"}))

@@ -1,10 +1,10 @@
 """Runs the demo's broker and agents as child processes that end with the demo, even if the demo is killed."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+from fedwatt_common import console
 from fedwatt_wire import FedwattError
 
 
@@ -27,7 +27,9 @@ class Children:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=os.environ | {"FEDWATT_BROKER": broker_url},  # not an argument, as it may hold a password
+                cwd=self._log_folder,  # Python imports from there, so it must hold none of the user's files
+                # The URL is no argument, as it may hold a password.
+                env=console.child_environment() | {"FEDWATT_BROKER": broker_url},
                 start_new_session=True,
             )
         return child

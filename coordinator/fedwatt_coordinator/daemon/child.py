@@ -32,6 +32,7 @@ _ANOTHER_OUT = re.compile("choose (a new folder for|another) --out")  # advice t
 def _serve(job: Job, port: PipePort) -> str | None:
     """Serve the run. Return the stop rule that was met, or None if the process was stopped first."""
     folder = ServiceFolder(job.service_dir)
+    os.chdir(folder.path)  # the working folder of a user's parts
     entry = folder.queue.get(job.name)
     out = folder.latest_run(entry)
     log.info("serving %s, on %s", out, time.strftime("%Y-%m-%d"))

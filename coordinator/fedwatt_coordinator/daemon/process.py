@@ -77,7 +77,7 @@ class TaskProcess:
                 stdout=log,
                 stderr=log,
                 pass_fds=descriptors,
-                cwd=job.service_dir,  # Python imports from there, so it must be a folder that only this user writes to
+                cwd=log_path.parent,  # Python imports from there, so it must hold no one's Python files
                 env=console.child_environment(),
                 start_new_session=True,
             )
