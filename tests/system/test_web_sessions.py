@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
+from fedwatt_coordinator.engine.events import UNANSWERED
 from tests.support.browser import Browser
 from tests.support.tab import Tab
 from tests.support.waiting import is_gone, until
@@ -164,7 +165,9 @@ def test_a_round_counts_when_the_page_is_reloaded_just_as_it_ends(world, lost):
     tab.reload()
     tab.start()
     coordinator.ends()
-    assert [row["device_outcome"] for row in fleet.sessions("phone")] == ["completed"] * 2
+    # If the page is slow to come back, the assignment that it missed is withdrawn and made again.
+    begun = [row for row in fleet.sessions("phone") if row["detail"] != UNANSWERED]
+    assert [row["device_outcome"] for row in begun] == ["completed"] * 2
     world.assert_totals_are_the_ledgers(tab)
 
 
