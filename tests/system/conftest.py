@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.service import Service
 from tests.support.site import Site
 from tests.support.web_world import world_in
 
@@ -17,3 +18,9 @@ def site(tmp_path, request):
 def world(shared_browser, tmp_path, mlp_bundle):
     with world_in(shared_browser, tmp_path, mlp_bundle) as world:
         yield world
+
+
+@pytest.fixture
+def service(fleet):
+    yield (made := Service(fleet))
+    print(made.logs)  # shown if the test failed

@@ -12,14 +12,7 @@ from tests.support.fleet import command
 from tests.support.private_fleet import KEEPERS, keeper_address, start_keeper
 from tests.support.samples import blobs
 from tests.support.schedules import schedule_keys
-from tests.support.service import Service
 from tests.support.waiting import until
-
-
-@pytest.fixture
-def service(fleet):
-    yield (made := Service(fleet))
-    print(made.logs)  # shown if the test failed
 
 
 def test_masked_tasks_share_keepers_and_together_keep_to_the_fleets_total(service, fleet):

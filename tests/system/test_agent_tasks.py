@@ -8,7 +8,6 @@ import fedwatt
 from fedwatt_agent.service.declines import UNUSABLE_DATA
 from tests.support.fleet import TRAINING
 from tests.support.samples import blobs
-from tests.support.service import Service
 from tests.support.waiting import until
 
 SEEDS = {"a": {"x": 1, "y": 2}, "b": {"x": 3, "y": 4}}  # of each device's datasets
@@ -19,12 +18,6 @@ KEYS = {
     "personal": {"local": "4"},
     "stop": {"max_versions": 6},
 }
-
-
-@pytest.fixture
-def service(fleet):
-    yield (made := Service(fleet))
-    print(made.logs)  # shown if the test failed
 
 
 def test_tasks_in_turn_get_the_weights_that_they_get_alone(service, fleet):

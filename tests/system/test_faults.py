@@ -9,15 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedwatt_wire.tensor_bytes import pack
+from tests.support.aggregators import constant_delta
 from tests.support.fleet import command
 from tests.support.samples import blobs
 from tests.support.waiting import until
 
 DEADLINE_S = 6
-
-
-def constant_delta(assign, value):
-    return np.full(assign["weights"]["size_bytes"] // 4, value, "<f4").tobytes()
 
 
 def moved_by(fleet, bundle):

@@ -9,12 +9,11 @@ from fedwatt_agent.planning.availability import AvailabilityHistory
 from fedwatt_agent.service import agent
 from tests.golden.listener import Listener
 from tests.support.samples import blobs
-from tests.support.service import Service
 from tests.support.waiting import until
 
 
-def test_a_device_that_is_gone_without_a_will_costs_a_round_nothing_and_returns_by_itself(fleet, mosquitto):
-    service, agents = Service(fleet), {}
+def test_a_device_that_is_gone_without_a_will_costs_a_round_nothing_and_returns_by_itself(service, fleet, mosquitto):
+    agents = {}
     with closing(Listener(mosquitto.port)) as listener:
         service.start()
         for seed, name in enumerate("ab"):
@@ -36,10 +35,10 @@ def test_a_device_that_is_gone_without_a_will_costs_a_round_nothing_and_returns_
     assert accepted == [{"device": "a"}, {"device": "b"}]
 
 
-def test_a_quiet_device_checks_in_when_its_hours_begin(fleet, mosquitto, monkeypatch, tmp_path):
+def test_a_quiet_device_checks_in_when_its_hours_begin(service, mosquitto, monkeypatch, tmp_path):
     monkeypatch.setattr(agent, "READ_CLOCK_EVERY_S", 0.1)
     monkeypatch.setattr(AvailabilityHistory, "allows", lambda *_: False)
-    Service(fleet).start()
+    service.start()
     device = fedwatt.Agent(blobs(20, 0), broker=mosquitto.url, name="a", state=tmp_path / "a", sensors=False)
     with closing(Listener(mosquitto.port)) as listener, device:
         until(lambda: device._running[0]._logic.wake_s > time.monotonic() + 100)  # it is quiet

@@ -12,7 +12,6 @@ from fedwatt_wire.files import is_locked
 from tests.support.brokers import Mosquitto
 from tests.support.fleet import assert_one_message, command
 from tests.support.samples import blobs
-from tests.support.service import Service
 from tests.support.service_chaos import survive
 from tests.support.waiting import is_gone, until
 
@@ -40,11 +39,10 @@ def stop(version):
 
 
 @pytest.fixture
-def service(fleet):
+def service(service, fleet):
     (fleet.folder / "parts.py").write_text(PARTS)
     (fleet.folder / "sibling.py").write_text("MESSAGE = 'no good'")
-    yield (made := Service(fleet))
-    print(made.logs)  # shown if the test failed
+    return service
 
 
 def short(versions, **keys):
