@@ -1,5 +1,7 @@
 """The page, in Chromium, under a service with several tasks."""
 
+import pytest
+
 from tests.support.phones import page_fleet
 from tests.support.samples import blobs
 from tests.support.service import Service
@@ -37,7 +39,8 @@ def test_a_browser_trains_one_agreed_run_at_a_time_and_is_then_asked_for_the_nex
         assert phone.errors() == []
 
 
-def test_a_run_that_is_replaced_by_one_without_noise_needs_a_new_consent(tmp_path, mlp_bundle):
+@pytest.mark.parametrize("sees_the_pause", [False, True])
+def test_a_run_that_is_replaced_by_one_without_noise_needs_a_new_consent(tmp_path, mlp_bundle, sees_the_pause):
     with page_fleet(tmp_path, mlp_bundle.folder) as fleet:
         fleet.data("a", *blobs(100, 0))
         service, keys = Service(fleet), {"local": {"steps": 2}, "stop": {"max_versions": 1}}
@@ -50,6 +53,9 @@ def test_a_run_that_is_replaced_by_one_without_noise_needs_a_new_consent(tmp_pat
         phone.tap("Start training")
         until(lambda: service.rows("one", "SELECT * FROM sessions WHERE NOT imputed"))
         service.api.pause("one")
+        if sees_the_pause:  # it then asks the server so often that its last answer is always recent
+            phone.run("dispatchEvent(new Event('hashchange'))")  # which spares the wait for its next request
+            phone.sees("No task is running")
         service.submit("one", replace=True, **keys, server={"concurrency": 1})
         phone.sees("Start training")
         assert not service.rows("one", "SELECT * FROM sessions WHERE outcome = 'accepted'")
