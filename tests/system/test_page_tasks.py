@@ -53,7 +53,7 @@ def test_a_run_that_is_replaced_by_one_without_noise_needs_a_new_consent(tmp_pat
         phone.tap("Start training")
         until(lambda: service.rows("one", "SELECT * FROM sessions WHERE NOT imputed"))
         service.api.pause("one")
-        if sees_the_pause:  # it then asks the server so often that its last answer is always recent
+        if sees_the_pause:  # its last answer is then recent, but lacks the run
             phone.run("dispatchEvent(new Event('hashchange'))")  # which spares the wait for its next request
             phone.sees("No task is running")
         service.submit("one", replace=True, **keys, server={"concurrency": 1})

@@ -242,10 +242,7 @@ export class Controller extends EventTarget {
 
   /** Look at the task again before a session reads the data. A run may start again with other terms, under its name. */
   async #examplesIfStillAgreed() {
-    await this.#queue;
-    // A recent answer will do, unless it is from before the run started again.
-    const isListed = this.membership.offer?.tasks?.some(({ run }) => run === this.task?.run);
-    if (!isListed || performance.now() - this.#askedMs > POLL_MS.waiting) await this.refresh();
+    await this.refresh();
     if (!this.hasAgreed) throw new Error("its owner has not agreed to the task's new terms");
     return this.data.examples();
   }
