@@ -22,7 +22,7 @@ from fedwatt_coordinator.privacy.plan import Plan
 from fedwatt_coordinator.store.connection import RUN_FORMAT, connect
 from fedwatt_coordinator.store.grids import Location
 from fedwatt_coordinator.store.migration import migrate
-from fedwatt_coordinator.store.prices import Prices
+from fedwatt_coordinator.store.prices import Prices, update_session
 from fedwatt_coordinator.store.reading import devices_without, stored_plan, stored_task
 from fedwatt_coordinator.store.session_kinds import DEVICE_SESSIONS, TRAINING_SESSIONS
 from fedwatt_coordinator.task.settings import Task
@@ -99,7 +99,8 @@ class Database:
 
     def update_run(self, **columns: Any) -> None:
         """Set these columns in the one row of the table `run`."""
-        self._db.execute(f"UPDATE run SET {_assignments(columns)}", columns)
+        assignments = ", ".join(f"{name} = :{name}" for name in columns)
+        self._db.execute(f"UPDATE run SET {assignments}", columns)
 
     def note_rewrite(self) -> None:
         """Tell live readers to read the run anew. They assume that a logged session with an outcome never changes."""
@@ -273,8 +274,7 @@ class Database:
             figures = self._prices.figures_again(row, device.power)
         else:
             figures = self._prices.figures(row, device, old["started_unix_s"])
-        columns |= figures
-        self._db.execute(_session_update(*columns), (*columns.values(), session))
+        update_session(self._db, session, columns | figures)
         self.sessions_co2e_g += figures["co2e_g"] - old["co2e_g"]
         if ending:
             self.logged_co2e_g += figures["co2e_g"]
@@ -350,14 +350,3 @@ def _device_columns(device: Device) -> dict[str, Any]:
     """Return the columns of the table `sessions` that describe the device."""
     columns = {key: getattr(device, key) for key in ("threads", "memory_bytes")} | Location.of(device)._asdict()
     return columns | {"device_model": device.model, "power": to_json(device.power)}
-
-
-@functools.cache
-def _session_update(*columns: str) -> str:
-    """Return the SQL that sets these columns of a session. Its parameters are their values, and then the session."""
-    return f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in columns)} WHERE session = ?"
-
-
-def _assignments(columns: Iterable[str]) -> str:
-    """Return the SQL "a = :a, b = :b" for the columns a and b."""
-    return ", ".join(f"{name} = :{name}" for name in columns)

@@ -27,7 +27,16 @@ from fedwatt_wire.schema import from_json
 log = logging.getLogger(__name__)
 
 MAX_WARNED_PLACES = 100  # devices name their own zones, and so could fill the log
-_ASSIGNMENTS = ", ".join(f"{name} = :{name}" for name in (*pricing.PRICED, "from_series", "intensity_source"))
+
+
+def update_session(db: sqlite3.Connection, session: str, columns: Mapping[str, Any]) -> None:
+    """Set these columns in a session's row, such as those that `Prices.figures` returns."""
+    db.execute(_update_statement(*columns), (*columns.values(), session))
+
+
+@functools.cache
+def _update_statement(*columns: str) -> str:
+    return f"UPDATE sessions SET {', '.join(f'{name} = ?' for name in columns)} WHERE session = ?"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -121,16 +130,12 @@ class Prices:
                 self._warn(location, value)
         return self._figures(row, power, value)
 
-    def write(self, db: sqlite3.Connection, session: str, figures: Mapping[str, Any]) -> None:
-        """Store the priced columns of one session."""
-        db.execute(f"UPDATE sessions SET {_ASSIGNMENTS} WHERE session = :session", {**figures, "session": session})
-
     def rewrite(self, db: sqlite3.Connection, *, use_series: bool) -> None:
         """Price every session and the server again, and store the figures. `use_series` is as in `figures_again`."""
         add_pricing_columns(db)  # a report's copy of an older run lacks them
         for row in db.execute("SELECT * FROM sessions WHERE power IS NOT NULL"):
             figures = self.figures_again(row, from_json(row["power"], Power), use_series=use_series)
-            self.write(db, row["session"], figures)
+            update_session(db, row["session"], figures)
         (cpu_s,) = db.execute("SELECT server_cpu_s FROM run").fetchone()
         db.execute("UPDATE run SET server_j = ?", (self.server_j(cpu_s),))
 
@@ -152,7 +157,7 @@ class Prices:
         for rowid, *key in candidates:
             if value := better(*key):
                 row = db.execute("SELECT * FROM sessions WHERE rowid = ?", (rowid,)).fetchone()
-                self.write(db, row["session"], self._figures(row, power_of(row["power"]), value))
+                update_session(db, row["session"], self._figures(row, power_of(row["power"]), value))
                 if value.lacks_place:
                     self._warn(Location(row["country"], row["zone"]), value)
                 yield row
